@@ -4,7 +4,6 @@ import contextlib
 import sys
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from datetime import timedelta
 
 import rich.console
@@ -27,22 +26,25 @@ def show_progress() -> Iterator[Progress]:
         yield Lines()
 
 
-@dataclass(frozen=True)
 class _Start:
-    """Where a task stood when we first heard of it. Resumed work says nothing about the pace."""
+    """Where a task stood when we first heard of it.
 
-    time: float
-    done: int
+    Resumed work says nothing about the pace, and neither does the time before the count moves.
+    """
+
+    def __init__(self, now: float, done: int) -> None:
+        self._began = self._still_at = now
+        self._done = done
 
     def describe(self, now: float, done: int, total: int | None) -> str:
         if total is None:
             return f"{done:,}"
-        if done <= self.done:
+        if done <= self._done:
+            self._still_at = now
             return f"{done:,}/{total:,}"
-        spent = now - self.time
         if done >= total:
-            return f"{done:,}/{total:,} in {timedelta(seconds=round(spent))}"
-        left = spent / (done - self.done) * (total - done)
+            return f"{done:,}/{total:,} in {timedelta(seconds=round(now - self._began))}"
+        left = (now - self._still_at) / (done - self._done) * (total - done)
         return f"{done:,}/{total:,}, {timedelta(seconds=round(left))} left"
 
 
@@ -54,10 +56,10 @@ class Lines:
 
     def __call__(self, task: str, done: int, total: int | None, note: str = "") -> None:
         now = self._clock()
-        start = self._starts.setdefault(task, _Start(now, done))
+        position = self._starts.setdefault(task, _Start(now, done)).describe(now, done, total)
         if now >= self._due.get(task, now) or done == total:
             self._due[task] = now + SECONDS_BETWEEN_LINES
-            say(f"{task}: {start.describe(now, done, total)}  {note}".rstrip())
+            say(f"{task}: {position}  {note}".rstrip())
 
 
 class _Bars:

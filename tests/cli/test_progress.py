@@ -14,6 +14,16 @@ def test_lines_are_occasional_and_leave_resumed_work_out_of_the_pace(capsys):
     ]
 
 
+def test_time_before_the_count_moves_is_left_out_of_the_pace(capsys):
+    progress = Lines(clock=iter([0, 20, 30, 50]).__next__)
+    for done in (0, 0, 1, 3):
+        progress("Distilling", done, 3)
+    assert capsys.readouterr().err.splitlines()[1:] == [
+        "Distilling: 1/3, 0:00:20 left",
+        "Distilling: 3/3 in 0:00:50",
+    ]
+
+
 def test_bars_show_text_that_looks_like_markup_as_it_is(capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")
