@@ -28,7 +28,7 @@ def place_matrix(
         return compute.backend.pack_roughly(replicate(model, matrix), compute.dtype)
     by_rows = NamedSharding(model.mesh, P(MODEL))
     parts = jax.make_array_from_callback(matrix.shape, by_rows, matrix.__getitem__)
-    return Columns(compute.backend.pack(parts, compute.dtype), MODEL)
+    return Columns(compute.backend.pack_roughly(parts, compute.dtype), MODEL)
 
 
 def drafter_specs(variables: PyTree[Array]) -> PyTree[P]:

@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from specformer_jax.models.base import BaseModel
-from tests.support.engines import make_engine
+from tests.support.engines import make_engine, unrounded_heads
 from tests.support.reference import load_reference
 
 
@@ -26,8 +26,14 @@ def plain(model):
 
 @pytest.fixture(scope="session")
 def wide_engine(model):
-    """For a drafter's name, an engine of 8 rows at k = 4."""
-    return functools.cache(lambda drafter: make_engine(model, drafter, k=4, batch_size=8))
+    """For a drafter's name, an engine of 8 rows at k = 4. It drafts as a mesh would."""
+
+    @functools.cache
+    def engine(drafter):
+        with unrounded_heads():
+            return make_engine(model, drafter, k=4, batch_size=8)
+
+    return engine
 
 
 @pytest.fixture(scope="session")

@@ -59,9 +59,7 @@ def make_engine(model, drafter, k, batch_size, max_length=160):
     """With its programs compiled. `drafter` is "none" or one of `DRAFTERS`."""
     head = lively_head(drafter, model) if drafter in KINDS else drafter
     depths = k if isinstance(k, tuple) else (k,)
-    with unrounded_heads():
-        tokenizer = Tokenizer.load(model.folder)
-        engine = Engine(model, tokenizer, head, max(depths), batch_size, max_length)
+    engine = Engine(model, Tokenizer.load(model.folder), head, max(depths), batch_size, max_length)
     if len(depths) > 1:
         engine.scheduler.chooser = ScriptedDepths(depths)
     engine.scheduler.reserve(batch_size, max_length or 1)

@@ -1,6 +1,7 @@
 """The Python side of the CPU kernels: layouts and calls."""
 
 import ctypes
+import functools
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -17,8 +18,6 @@ from specformer_jax.ops.cpu.arena import ARENA
 from specformer_jax.ops.cpu.build import load_kernels
 from specformer_jax.ops.rope import Rotation
 from specformer_jax.ops.xla import Backend, Matrix
-
-WEIGHT_OFFSET = 128  # As in rough.h.
 
 
 @struct.dataclass
@@ -43,8 +42,8 @@ class CpuBackend(Backend):
     may_round: bool = False
 
     def compiler_options(self) -> dict[str, Any]:
-        # That library would wake XLA's own threads, which then take the cores from the kernels'.
-        return _if_known({"xla_cpu_experimental_ynn_fusion_type": ""})
+        # YNNPACK would wake XLA's own threads, which then take the cores from the kernels'.
+        return _if_known("xla_cpu_experimental_ynn_fusion_type", "")
 
     def activation_dtype(self, precision: DTypeLike) -> np.dtype:
         return jnp.dtype(jnp.float32)
@@ -61,12 +60,13 @@ class CpuBackend(Backend):
         return _as_panels(words.view(np.uint32 if paired else np.float32), matrix.sharding)
 
     def pack_roughly(self, matrix: Float[Array, "out in"], dtype: DTypeLike) -> Matrix:
-        if matrix.shape[1] % 4 or not load_kernels().multiplies_bytes():
+        offset = load_kernels().byte_weight_offset()
+        if matrix.shape[1] % 4 or not offset:
             return self.pack(matrix, dtype)
         weights = np.array(matrix, np.float32, order="C")
         scales = np.maximum(np.abs(weights).max(axis=1), np.finfo(np.float32).eps) / 127
         weights /= scales[:, None]
-        weights += WEIGHT_OFFSET + 0.5
+        weights += offset + 0.5
         quads = weights.astype(np.uint8).view(np.int32)
         panels = _as_panels(quads, matrix.sharding)
         return replace(panels, scales=jax.device_put(scales, matrix.sharding))
@@ -140,13 +140,14 @@ class CpuBackend(Backend):
         return jax.ffi.ffi_call("specformer_sample", result)(logits, tokens, settings, keys)
 
 
-def _if_known(options: dict[str, Any]) -> dict[str, Any]:
+@functools.cache
+def _if_known(option: str, value: str) -> dict[str, Any]:
     """XLA renames its experimental options, and refuses one that it does not know."""
     try:
-        jax.jit(lambda: None).lower().compile(options)
+        jax.jit(lambda: None).lower().compile({option: value})
     except (jax.errors.JaxRuntimeError, ValueError):
         return {}
-    return options
+    return {option: value}
 
 
 def _as_panels(words: Shaped[np.ndarray, "columns depth"], sharding: Sharding) -> Panels:

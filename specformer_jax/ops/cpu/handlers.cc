@@ -43,7 +43,7 @@ void for_each_row(int64_t rows, int64_t size, const Body& body) {
   });
 }
 
-// A table of bfloat16 comes as uint16. A token outside it gets the nearest row, as in XLA.
+// A table of bfloat16 comes as uint16. A token outside it gets the nearest row.
 ffi::Error embed_rows(Any table, I32 tokens, ffi::Result<F32> y) {
   const int64_t rows = table.dimensions()[0], width = table.dimensions()[1];
   for_each_row(tokens.element_count(), width, [&](int64_t row) {
@@ -204,7 +204,7 @@ extern "C" void start_threads(int threads) {
 
 extern "C" int panel_width() { return kPanel; }
 
-extern "C" int multiplies_bytes() { return kMultipliesBytes; }
+extern "C" int byte_weight_offset() { return kWeightOffset; }
 
 extern "C" void pack_panels(const uint32_t* words, uint32_t* panels, int columns, int depth) {
   pack(*pool, words, panels, columns, depth);

@@ -128,14 +128,13 @@ inline void pack(Pool& pool, const uint32_t* words, uint32_t* panels, int64_t co
 
 // From bfloat16 [2 * depth][columns], where the columns fill whole panels.
 inline void pack_pairs(Pool& pool, const uint16_t* halves, Pair* panels, int64_t columns, int64_t depth) {
-  const auto widened = [](const uint16_t* x) { return __builtin_convertvector(load<Halves>(x), Bits); };
   constexpr int kLines = 16;  // So that both the reads and the writes come in runs.
   pool.for_each(ceil_div(depth, kLines), [&](int64_t run) {
     for (int64_t column = 0; column < columns; column += kLanes) {
       Pair* panel = panels + column / kPanel * depth * kPanel + column % kPanel;
       for (int64_t k = run * kLines; k < std::min(depth, (run + 1) * kLines); ++k) {
         const uint16_t* first = halves + 2 * k * columns + column;
-        const Bits pairs = widened(first) | widened(first + columns) << 16;
+        const Bits pairs = load_halves(first) | load_halves(first + columns) << 16;
         std::memcpy(panel + k * kPanel, &pairs, sizeof pairs);
       }
     }

@@ -5,7 +5,6 @@
 #if defined(__AVX512VNNI__)
 #include <immintrin.h>
 
-constexpr bool kMultipliesBytes = true;
 constexpr int kWeightOffset = 128;  // The instruction wants one side unsigned.
 
 // Four neighbouring inputs, or their weights.
@@ -47,5 +46,5 @@ inline void to_floats(float* sums, Rounding input, const float* scales, int64_t 
 }
 
 #else
-constexpr bool kMultipliesBytes = false;
+constexpr int kWeightOffset = 0;  // Tells the caller that there are no such products.
 #endif

@@ -22,12 +22,15 @@ inline Floats load(const float* from, int lanes) {
 
 inline void store(float* to, Floats v, int lanes) { std::memcpy(to, &v, 4 * lanes); }
 
+// Each in the low half of a lane.
+inline Bits load_halves(const uint16_t* from, int lanes = kLanes) {
+  Halves halves{};
+  std::memcpy(&halves, from, 2 * lanes);
+  return __builtin_convertvector(halves, Bits);
+}
+
 inline void widen(const uint16_t* bfloat16s, float* y, int64_t size) {
-  along(size, [&](int64_t d, int n) {
-    Halves halves{};
-    std::memcpy(&halves, bfloat16s + d, 2 * n);
-    store(y + d, (Floats)(__builtin_convertvector(halves, Bits) << 16), n);
-  });
+  along(size, [&](int64_t d, int n) { store(y + d, (Floats)(load_halves(bfloat16s + d, n) << 16), n); });
 }
 
 inline void rms_norm(const float* x, const float* scale, float* y, int64_t dim, float epsilon) {
