@@ -1,7 +1,7 @@
-# The published head, from prompts that the model writes itself. No data files are needed.
-# Add head.kind=specformer-plus for a head that drafts far better.
+# A head of the default kind, from prompts that the model writes itself. No data files are needed.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output_dir: runs/quickstart
+dtype: bfloat16  # Of training alone. Faster on a CPU with AVX-512 BF16.
 
 data:
   answer_tokens: 80000
@@ -12,13 +12,13 @@ data:
   batch_size: 32
 
 head:
-  kind: specformer
+  kind: specformer-plus
   depth: 4
   vocabulary: 4096
 
 train:
   epochs: 2
-  optimizer: adamw
-  learning_rate: 1e-3
+  batch_size: 4
+  learning_rate: 1.5e-3
   validate_every: 100
-  cache_gb: 1
+  cache_gb: 2
