@@ -17,10 +17,12 @@ SAMPLES_KEPT, SAMPLES_NEEDED = 5, 3
 # A neighbouring depth gets a step now and then, or a stale figure could never be corrected. The
 # worse it looks the rarer that is, within limits, so that probes waste about this share of time.
 PROBE_WASTE, STEPS_BETWEEN_PROBES = 0.007, (24, 144)
+# A single step starts cold and is noisy, which would decide close calls. Those get a longer probe.
+CLOSE_CALL_WASTE, CLOSE_CALL_STEPS = 0.15, 4
 # In steps. Acceptance is estimated from about this much recent history.
 MEMORY = 200
 PRIOR_ACCEPTANCE, PRIOR_WEIGHT = 0.5, 3.0
-# With no row to refill it, a batch lasts as long as its slowest rows, which gain about this share.
+# With at most one refill left, a batch lasts as long as its slowest rows. They gain this share.
 SLOWEST_ROWS_GAIN = 0.6
 
 
@@ -61,11 +63,12 @@ class DepthChooser:
         place = self.depths.index(best)
         neighbours = [k for i, k in enumerate(self.depths) if abs(i - place) == 1]
         probe = neighbours[self._probes % len(neighbours)]
-        wasted_steps = cost[probe] / cost[best] - tokens[probe] / tokens[best]
-        if self._since_probe < np.clip(wasted_steps / PROBE_WASTE, *STEPS_BETWEEN_PROBES):
+        waste = cost[probe] / cost[best] - tokens[probe] / tokens[best]
+        length = min(CLOSE_CALL_STEPS, steps) if waste < CLOSE_CALL_WASTE else 1
+        if self._since_probe < np.clip(length * waste / PROBE_WASTE, *STEPS_BETWEEN_PROBES):
             return best, steps
         self._since_probe, self._probes = 0, self._probes + 1
-        return probe, 1
+        return probe, length
 
     def learn(self, width: int, k: int, steps: int, seconds: float, accepted: Counter[int]) -> None:
         """`accepted[n]` counts the row steps of this burst that kept `n` drafts."""

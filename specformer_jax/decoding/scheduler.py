@@ -159,7 +159,8 @@ class Scheduler:
             fillers = sorted(set(slots.of_shard(shard)) - set(part), key=slots.cached.__getitem__)
             batch += sorted(part + fillers[: width - len(part)])
         steps = int(np.clip(BURST_SECONDS / self._step_seconds, 1, LONGEST_BURST))
-        self.k, steps = self.chooser.choose(width, 1 if single_step else steps, not self.queue)
+        draining = len(self.queue) <= len(batch)
+        self.k, steps = self.chooser.choose(width, 1 if single_step else steps, draining)
 
         rows = slots.rows(np.array(batch), live)
         blocks, seconds = self._runner.burst(rows, self.k, steps)

@@ -100,7 +100,8 @@ class Growth:
         def report(prompts: int, answer_tokens: int) -> None:
             # The other hosts are taken to be as far along as this one.
             tokens = reader.answer_tokens + (answer_tokens * jax.process_count() if index else 0)
-            done = min(tokens, reader.target) if reader.target else prompts_before + prompts
+            # The task goes on past its target, to the end of the shard.
+            done = min(tokens, reader.target - 1) if reader.target else prompts_before + prompts
             note = f"{tokens:,} answer tokens" if index else "validation prompts"
             self._progress(TASK, done, self._total, note)
 

@@ -57,9 +57,18 @@ def test_a_machine_that_slows_down_makes_no_other_depth_look_cheaper():
         assert chooser.choose(1, 9) in [(4, 9), (2, 1)]
 
 
+@pytest.mark.parametrize(("draft_cost", "length"), [(0.1, 4), (0.9, 1)])
+def test_only_a_close_call_gets_a_long_probe(draft_cost, length):
+    chooser = DepthChooser((0, 1))
+    simulate(chooser, draft_cost, 0.0, width=16)
+    chooser.learn(16, 0, 200, 200.0, Counter())
+    assert chooser.choose(16, 9) == (1, length)
+
+
 def test_a_draining_batch_drafts_only_for_a_clear_gain():
     chooser = DepthChooser((0, 1))
     simulate(chooser, 0.45, 0.6, width=16)
+    chooser.choose(16, 9)  # A probe may be due.
     assert [chooser.choose(16, 9, draining)[0] for draining in (False, True)] == [1, 0]
 
 

@@ -69,6 +69,12 @@ def test_more_answer_tokens_extend_a_corpus_and_fewer_take_its_start(tiny_model,
     assert large.digest == distill(tiny_model, tmp_path, progress=never).digest
 
 
+def test_progress_reaches_its_target_once(tiny_model, tmp_path):
+    calls = []
+    distill(tiny_model, tmp_path, answer_tokens=10, progress=lambda *call: calls.append(call[1:3]))
+    assert calls.index((10, 10)) == len(calls) - 1
+
+
 def test_a_named_corpus_serves_any_config_without_its_sources(tiny_model, tmp_path, source):
     made = distill(tiny_model, tmp_path, sources=source)
     Path(source).unlink()

@@ -55,6 +55,7 @@ inline Floats exp_nonpositive(Floats x) {
   const Floats n = shifted - kRounder;
   const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2, in two parts
   Floats series = splat(1.f / 5040);
+#pragma GCC unroll 8
   for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, .5f, 1.f, 1.f}) {
     series = series * r + term;
   }
