@@ -60,7 +60,7 @@ class Slots:
         self.cached[slot] += len(tokens)
 
     def rows(self, slots: Int[np.ndarray, " batch"], live: Sequence[int]) -> Rows:
-        """The others only fill the batch: they write past their cached part, and gain nothing."""
+        """The others only fill the batch: they gain nothing, and their cached part stays."""
         chosen = set(live)
         requests = [self.jobs[slot].request if slot in chosen else None for slot in slots]
         prompt_lengths = [len(request.prompt) if request else 0 for request in requests]

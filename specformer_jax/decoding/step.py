@@ -1,6 +1,6 @@
 """The decode step, and the pass over a prompt. Pure functions of one device's share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
 
 import jax.numpy as jnp
@@ -40,7 +40,7 @@ class Decoder:
         """
         drafts, memory = self._propose(weights, rows, memory, k)
         last_token = Text(rows.tokens, rows.length).tail(1)
-        span = Span.causal(rows.length - 1, k + 1)
+        span = replace(Span.causal(rows.length - 1, k + 1), wanted=rows.live * (k + 1))
         result = self._forward(weights, jnp.concatenate([last_token, drafts], axis=1), memory, span)
 
         position = span.index + 1
@@ -86,7 +86,7 @@ class Decoder:
     ) -> tuple[Memory, Int[Array, " batch"]]:
         """Reads one chunk of each prompt. After a prompt's last chunk, gives its first token."""
         chunk, view = self._backend.prompt_chunk, memory.view(rows)
-        span = Span.causal(start, chunk)
+        span = replace(Span.causal(start, chunk), wanted=rows.live * (rows.length - start))
         result = self._forward(weights, jnp.take_along_axis(rows.tokens, span.index, 1), view, span)
 
         last, position = jnp.clip(rows.length - 1 - start, 0, chunk - 1), rows.length[:, None]

@@ -14,6 +14,7 @@ from specformer_jax.models.layers import Attention, Compute, RMSNorm, SwiGLU, ne
 from specformer_jax.models.mesh import MODEL
 from specformer_jax.models.vocabulary import Logits
 from specformer_jax.ops import KVCache, Rotation, Span, rotation_at
+from specformer_jax.ops.cpu.backend import CpuBackend, LayerWeights
 
 States = Float[Array, "batch time width"]
 
@@ -25,6 +26,8 @@ class Pass(NamedTuple):
 
 
 class DecoderLayer(nn.Module):
+    """The CPU kernels have their own copy of this, in ops/cpu/layer.h. Change both."""
+
     config: ModelConfig
     compute: Compute
 
@@ -44,7 +47,22 @@ class DecoderLayer(nn.Module):
 # Under its own jit a layer is traced once, not once for each of the model's layers.
 @partial(jax.jit, static_argnums=0)
 def _apply_layer(layer: DecoderLayer, params: PyTree, *inputs: PyTree) -> PyTree:
+    backend = layer.compute.backend
+    if isinstance(backend, CpuBackend):
+        return backend.decoder_layer(_for_one_call(params), layer.config.norm_epsilon, *inputs)
     return layer.apply({"params": params}, *inputs)
+
+
+def _for_one_call(params: PyTree) -> LayerWeights:
+    attention, mlp = params["attention"], params["mlp"]
+    denses = [attention["qkv"], attention["out"], mlp["gate_up"], mlp["down"]]
+    norms = [params["attention_norm"], params["mlp_norm"]]
+    norms += [attention.get("query_norm", {}), attention.get("key_norm", {})]
+    return LayerWeights(
+        matrices=[dense["kernel"] for dense in denses],
+        biases=[dense.get("bias") for dense in denses],
+        scales=[norm.get("scale") for norm in norms],
+    )
 
 
 class Transformer(nn.Module):

@@ -27,6 +27,8 @@ class Span:
 
     start: Int[Array, " batch"]
     first: Int[Array, "batch time"]
+    # How many of each row's queries matter, from the first on. A back end may skip the rest.
+    wanted: Int[Array, " batch"] | None = None
 
     @classmethod
     def causal(cls, start: Int[Array, " batch"], time: int, window: int | None = None) -> "Span":

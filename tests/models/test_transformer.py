@@ -114,3 +114,19 @@ def test_on_the_cpu_logits_have_the_same_bits_in_any_batch_and_any_pieces(tiny_m
     _, together = forward(model, TOKENS)
     _, alone = forward(model, TOKENS[1:], cuts=(1, 6))
     np.testing.assert_array_equal(alone, together[1:])
+
+
+@pytest.mark.parametrize("wanted", [(0, 9), (4, 0), (3, 99), (0, 0)])
+def test_on_the_cpu_skipped_tokens_change_no_others_and_write_nothing(tiny_model, wanted):
+    model = BaseModel.open(str(tiny_model), devices=jax.devices("cpu"))
+
+    @jax.jit
+    def run(params, counts):
+        span = Span.causal(jnp.zeros(2, jnp.int32), 9).replace(wanted=counts)
+        caches = model.module.new_caches(2, 9)
+        return model.module.apply({"params": params}, TOKENS[:, :9], caches, span)
+
+    whole, part = (run(model.params, np.array(counts, np.int32)) for counts in [(9, 9), wanted])
+    kept = np.arange(9) < np.array(wanted)[:, None]
+    np.testing.assert_array_equal(part.final, whole.final * kept[..., None])
+    assert [row.any() for row in part.caches[-1].values] == [count > 0 for count in wanted]

@@ -83,6 +83,14 @@ def test_weights_keep_every_stored_bit(backend, stored):
     np.testing.assert_array_equal(found, matrix.T.astype(np.float32))
 
 
+@pytest.mark.parametrize("zeros", [[0], [6], [1, 2, 5], range(7)])
+def test_rows_of_zeros_change_no_other_rows_product(kernels, zeros):
+    x, matrix = normal(7, 18), normal(33, 18, dtype=jnp.bfloat16)
+    expected = product(kernels, x, matrix).copy()
+    x[zeros] = expected[zeros] = 0
+    np.testing.assert_array_equal(product(kernels, x, matrix), expected)
+
+
 def test_bfloat16_weights_stay_narrow_in_memory(kernels):
     assert kernels.pack(jnp.ones((64, 8), jnp.bfloat16), jnp.float32).data.nbytes == 64 * 8 * 2
 
@@ -95,14 +103,21 @@ def test_asked_for_bfloat16_the_kernels_round_inputs_but_not_sums():
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(4, 1), (52, 70), (30, 33), (576, 40)])
-def test_a_drafters_product_is_right_within_8_bits(backend, inputs, outputs):
+def test_a_drafters_product_is_right_within_7_bits(backend, inputs, outputs):
     x = normal(27, inputs) * np.geomspace(1e-6, 1e6, 27, dtype=np.float32)[:, None]
     matrix = normal(outputs, inputs, seed=1) * np.geomspace(1e-3, 1, outputs)[:, None]
     x[3], matrix[1:2] = 0, 0
     packed = backend.pack_roughly(jnp.asarray(matrix, jnp.float32), jnp.float32)
     found = jax.jit(backend.linear, static_argnums=2)(x, packed, jnp.float32)
     sizes = np.outer(np.linalg.norm(x, axis=1), np.linalg.norm(matrix, axis=1))
-    assert (np.abs(found - x.astype(float) @ matrix.T) <= 0.04 * sizes / inputs**0.5).all()
+    assert (np.abs(found - x.astype(float) @ matrix.T) <= 0.065 * sizes / inputs**0.5).all()
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_drafters_largest_bytes_do_not_overflow(kernels, sign):
+    packed = kernels.pack_roughly(jnp.ones((3, 4096)), jnp.float32)
+    found = kernels.linear(jnp.full((1, 4096), sign, jnp.float32), packed, jnp.float32)
+    np.testing.assert_allclose(found, np.full((1, 3), sign * 4096), **CLOSE)
 
 
 @pytest.mark.parametrize("stored", [np.float32, jnp.bfloat16])

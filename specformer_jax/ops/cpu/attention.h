@@ -37,6 +37,14 @@ struct Cache {
   }
 };
 
+// The tokens that are wanted of one row of a batch: `count` of them, from position `start`.
+struct Run {
+  int64_t slot, start, count;
+  int64_t token, packed;  // The first one's place among all tokens, and among the wanted ones.
+  const int32_t* first;   // The earliest position that each sees.
+};
+using Runs = std::vector<Run>;
+
 struct Query {
   const float* vector;
   float* result;
@@ -64,18 +72,17 @@ inline float softmax_weights(float* scores, int begin, int end, const Query& que
 
 // Answers up to kTileRows queries that share a slot and a key head.
 template <typename Word>
-void attend(const Cache<Word>& cache, int64_t slot, int64_t head, const Query* queries, int count) {
+void attend_tile(const Cache<Word>& cache, int64_t slot, int64_t head, const Query* queries, int count) {
   constexpr int kPer = Cache<Word>::kPer;
   int first = queries[0].first, last = queries[0].last;
   for (int q = 1; q < count; ++q) {
     first = std::min(first, queries[q].first), last = std::max(last, queries[q].last);
   }
   const int begin = first / kPanel * kPanel, end = (last / kPanel + 1) * kPanel;
-  const int64_t dim = cache.dim, stride = end - begin + kLanes;  // Odd strides spread over L1.
+  const int64_t dim = cache.dim;
 
-  thread_local std::vector<float> scratch;
-  scratch.resize(std::max<size_t>(scratch.size(), count * (dim + stride)));
-  const Rows<> vectors{scratch.data(), dim}, scores{vectors[count], stride};
+  thread_local Scratch scratch[2];
+  const Rows<> vectors = scratch[0].rows(count, dim), scores = scratch[1].rows(count, end - begin);
   for (int q = 0; q < count; ++q) std::copy_n(queries[q].vector, dim, vectors[q]);
 
   for (int position = begin; position < end; position += kPanel) {
@@ -95,4 +102,26 @@ void attend(const Cache<Word>& cache, int64_t slot, int64_t head, const Query* q
     const float scale = 1 / totals[q];
     for (int64_t d = 0; d < dim; ++d) queries[q].result[d] = vectors[q][d] * scale;
   }
+}
+
+// `queries` and `results` have a row for each wanted token, which starts with its `heads` vectors.
+template <typename Word>
+void attend(Pool& pool, const Cache<Word>& cache, const Runs& runs, int64_t heads, Rows<> queries,
+            Rows<> results) {
+  const int64_t group = heads / cache.heads;
+  int64_t tiles = 0;
+  for (const Run& run : runs) tiles = std::max(tiles, ceil_div(run.count * group, kTileRows));
+  pool.for_each(runs.size() * cache.heads * tiles, [&](int64_t item) {
+    const Run& run = runs[item / tiles / cache.heads];
+    const int64_t head = item / tiles % cache.heads, count = run.count * group;
+    const int64_t begin = count * (item % tiles) / tiles, end = count * (item % tiles + 1) / tiles;
+    Query part[kTileRows];
+    for (int64_t q = begin; q < end; ++q) {
+      const int64_t t = q / group, column = (head * group + q % group) * cache.dim;
+      const int32_t last = run.start + t;
+      part[q - begin] = {queries[run.packed + t] + column, results[run.packed + t] + column,
+                         std::clamp(run.first[t], 0, last), last};
+    }
+    if (begin < end) attend_tile(cache, run.slot, head, part, end - begin);
+  });
 }

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,16 @@ class Panels:
     columns: int = struct.field(pytree_node=False)
     # Only with 8-bit weights: each column's unit. See rough.h.
     scales: Float[Array, " columns"] | None = None
+
+
+class LayerWeights(NamedTuple):
+    """In the order of layer.h. None stands for a vector that the model lacks."""
+
+    # For qkv, out, gate_up and down.
+    matrices: list[Panels]
+    biases: list[Float[Array, " out"] | None]
+    # Of the norms before attention and the MLP, then those of queries and keys.
+    scales: list[Float[Array, " dim"] | None]
 
 
 @dataclass(frozen=True)
@@ -64,7 +74,7 @@ class CpuBackend(Backend):
         if matrix.shape[1] % 4 or not offset:
             return self.pack(matrix, dtype)
         weights = np.array(matrix, np.float32, order="C")
-        scales = np.maximum(np.abs(weights).max(axis=1), np.finfo(np.float32).eps) / 127
+        scales = np.maximum(np.abs(weights).max(axis=1), np.finfo(np.float32).eps) / (offset - 1)
         weights /= scales[:, None]
         weights += offset + 0.5
         quads = weights.astype(np.uint8).view(np.int32)
@@ -127,6 +137,35 @@ class CpuBackend(Backend):
     ) -> Float[Array, "batch time heads dim"]:
         where = cache.slot_of_each_row(), span.start, span.first
         return _call("attend", queries.shape, queries, cache.keys, cache.values, *where)
+
+    def decoder_layer(
+        self,
+        weights: LayerWeights,
+        epsilon: float,
+        x: Float[Array, "batch time width"],
+        rotation: Rotation,
+        cache: KVCache,
+        span: Span,
+    ) -> tuple[Float[Array, "batch time width"], KVCache]:
+        """Tokens that the span does not want cost nothing, and give zeros."""
+        (batch, time, _), absent = x.shape, np.zeros(0, np.float32)
+        arrays = (cache.keys, cache.values, x)
+        shapes = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
+        call = jax.ffi.ffi_call("specformer_layer", shapes, input_output_aliases={0: 0, 1: 1})
+        keys, values, y = call(
+            *arrays,
+            *rotation,
+            cache.slot_of_each_row(),
+            span.start,
+            span.first,
+            np.full(batch, time, np.int32) if span.wanted is None else span.wanted,
+            *(matrix.data for matrix in weights.matrices),
+            *(absent if vector is None else vector for vector in weights.biases + weights.scales),
+            qkv_width=np.int64(weights.matrices[0].columns),
+            epsilon=np.float32(epsilon),
+            may_round=self.may_round,
+        )
+        return y, replace(cache, keys=keys, values=values)
 
     def sample(
         self,

@@ -1,5 +1,5 @@
 // The entry points: XLA custom calls, and a few C functions for ctypes.
-#include "attention.h"
+#include "layer.h"
 #include "rough.h"
 #include "sample.h"
 #include "xla/ffi/api/ffi.h"
@@ -34,19 +34,32 @@ ffi::Error with_cache(Any keys, Any values, I32 start, int64_t time,
   return ffi::Error::Success();
 }
 
-// Shares rows out in runs long enough to be worth another thread.
-template <typename Body>
-void for_each_row(int64_t rows, int64_t size, const Body& body) {
-  const int64_t run = ceil_div(8192, size);
-  pool->for_each(ceil_div(rows, run), [&](int64_t i) {
-    for (int64_t row = i * run; row < std::min(rows, (i + 1) * run); ++row) body(row);
-  });
+// `counts` says how many tokens of each row are wanted. Null: all.
+Runs runs_of(I32 slots, I32 start, I32 first, const int32_t* counts = nullptr) {
+  const int64_t time = first.dimensions()[1];
+  Runs runs;
+  for (int64_t row = 0, packed = 0; row < first.dimensions()[0]; ++row) {
+    const int64_t count = counts ? std::clamp<int64_t>(counts[row], 0, time) : time;
+    if (!count) continue;
+    runs.push_back({slots.typed_data()[row], start.typed_data()[row], count, row * time, packed,
+                    first.typed_data() + row * time});
+    packed += count;
+  }
+  return runs;
+}
+
+Rows<> rows_of(F32 x) { return {x.typed_data(), x.dimensions().back()}; }
+
+// Panels of pairs come as uint32.
+Matrix matrix_of(Any panels, int64_t outputs) {
+  const bool paired = panels.element_type() == ffi::U32;
+  return {panels.untyped_data(), paired, panels.dimensions()[1] * (paired ? 2 : 1), outputs};
 }
 
 // A table of bfloat16 comes as uint16. A token outside it gets the nearest row.
 ffi::Error embed_rows(Any table, I32 tokens, ffi::Result<F32> y) {
   const int64_t rows = table.dimensions()[0], width = table.dimensions()[1];
-  for_each_row(tokens.element_count(), width, [&](int64_t row) {
+  pool->for_each_row(tokens.element_count(), width, [&](int64_t row) {
     const int64_t offset = std::clamp<int64_t>(tokens.typed_data()[row], 0, rows - 1) * width;
     float* out = y->typed_data() + row * width;
     if (table.element_type() == ffi::U16) {
@@ -58,43 +71,25 @@ ffi::Error embed_rows(Any table, I32 tokens, ffi::Result<F32> y) {
   return ffi::Error::Success();
 }
 
-// Panels of pairs come as uint32. `may_round` allows bfloat16 products.
 ffi::Error linear(F32 x, Any panels, ffi::Result<F32> y, bool may_round) {
-  const int64_t size = x.dimensions().back(), rows = x.element_count() / size;
-  const int64_t depth = panels.dimensions()[1];
-  const bool paired = panels.element_type() == ffi::U32;
-  if (size != (paired ? 2 * depth : depth)) return ffi::Error::InvalidArgument("the depths differ");
-  const Rows<> in{x.typed_data(), size}, out{y->typed_data(), y->dimensions().back()};
-  const Pair* pairs = static_cast<const Pair*>(panels.untyped_data());
-  if (!paired) {
-    matmul(*pool, in, rows, static_cast<const float*>(panels.untyped_data()), depth, out);
-#if defined(__AVX512BF16__)
-  } else if (may_round) {
-    thread_local std::vector<Pair> scratch;
-    scratch.resize(std::max<size_t>(scratch.size(), rows * depth));
-    const Rows<Pair> rounded{scratch.data(), depth};
-    for_each_row(rows, size, [&](int64_t row) { narrow(in[row], rounded[row], size); });
-    matmul(*pool, rounded, rows, pairs, depth, out);
-#endif
-  } else {
-    matmul(*pool, in, rows, pairs, depth, out);
-  }
+  const Matrix matrix = matrix_of(panels, y->dimensions().back());
+  if (x.dimensions().back() != matrix.inputs) return ffi::Error::InvalidArgument("the depths differ");
+  multiply_nonzero(*pool, rows_of(x), x.element_count() / matrix.inputs, matrix, rows_of(*y), may_round);
   return ffi::Error::Success();
 }
 
 ffi::Error rough_linear(F32 x, Any panels, F32 scales, ffi::Result<F32> y) {
-#if defined(__AVX512VNNI__)
+#if defined(HAS_BYTE_PRODUCTS)
   const int64_t size = x.dimensions().back(), rows = x.element_count() / size;
   const int64_t depth = panels.dimensions()[1];
   if (size != 4 * depth) return ffi::Error::InvalidArgument("the depths differ");
-  const Rows<> in{x.typed_data(), size}, out{y->typed_data(), y->dimensions().back()};
-  thread_local std::vector<Quad> scratch;
-  scratch.resize(std::max<size_t>(scratch.size(), rows * depth));
-  const Rows<Quad> quads{scratch.data(), depth};
+  const Rows<> in = rows_of(x), out = rows_of(*y);
+  thread_local Scratch scratch;
+  const Rows<Quad> quads = scratch.rows<Quad>(rows, depth);
   std::vector<Rounding> roundings(rows);
-  for_each_row(rows, size, [&](int64_t row) { roundings[row] = to_bytes(in[row], quads[row], size); });
-  matmul(*pool, quads, rows, static_cast<const Quad*>(panels.untyped_data()), depth, out);
-  for_each_row(rows, out.stride, [&](int64_t row) {
+  pool->for_each_row(rows, size, [&](int64_t row) { roundings[row] = to_bytes(in[row], quads[row], size); });
+  matmul(*pool, quads, rows, static_cast<const Quad*>(panels.untyped_data()), depth, out, out.stride);
+  pool->for_each_row(rows, out.stride, [&](int64_t row) {
     to_floats(out[row], roundings[row], scales.typed_data(), out.stride);
   });
   return ffi::Error::Success();
@@ -118,7 +113,7 @@ ffi::Error pack_matrix(Any matrix, ffi::Result<Any> panels, bool transposed) {
 // `scale` may have leading axes, which match the last ones of `x`: a scale for each group.
 ffi::Error norm_rows(F32 x, F32 scale, ffi::Result<F32> y, float epsilon) {
   const int64_t dim = x.dimensions().back();
-  for_each_row(x.element_count() / dim, dim, [&](int64_t row) {
+  pool->for_each_row(x.element_count() / dim, dim, [&](int64_t row) {
     rms_norm(x.typed_data() + row * dim, scale.typed_data() + row * dim % scale.element_count(),
              y->typed_data() + row * dim, dim, epsilon);
   });
@@ -128,7 +123,7 @@ ffi::Error norm_rows(F32 x, F32 scale, ffi::Result<F32> y, float epsilon) {
 ffi::Error rotate_rows(F32 x, F32 cos, F32 sin, ffi::Result<F32> y) {
   const int64_t dim = x.dimensions().back(), rows = x.element_count() / dim;
   const int64_t heads = x.element_count() / 2 / cos.element_count();
-  for_each_row(rows, dim, [&](int64_t row) {
+  pool->for_each_row(rows, dim, [&](int64_t row) {
     const int64_t angles = row / heads * dim / 2;
     rotate(x.typed_data() + row * dim, cos.typed_data() + angles, sin.typed_data() + angles,
            y->typed_data() + row * dim, dim / 2);
@@ -138,7 +133,7 @@ ffi::Error rotate_rows(F32 x, F32 cos, F32 sin, ffi::Result<F32> y) {
 
 ffi::Error swiglu_rows(F32 gate_up, ffi::Result<F32> y) {
   const int64_t hidden = y->dimensions().back();
-  for_each_row(y->element_count() / hidden, 4 * hidden, [&](int64_t row) {
+  pool->for_each_row(y->element_count() / hidden, kSwigluCost * hidden, [&](int64_t row) {
     swiglu(gate_up.typed_data() + row * 2 * hidden, y->typed_data() + row * hidden, hidden);
   });
   return ffi::Error::Success();
@@ -163,23 +158,31 @@ ffi::Error write_cache(Any, Any, F32 keys, F32 values, I32 slots, I32 start,
 ffi::Error attend_cache(F32 queries, Any keys, Any values, I32 slots, I32 start, I32 first,
                         ffi::Result<F32> results) {
   const auto shape = queries.dimensions();
-  const int64_t batch = shape[0], time = shape[1], heads = shape[2];
-  return with_cache(keys, values, start, time, [&](const auto& cache) {
-    const int64_t group = heads / cache.heads, count = time * group;
-    const int64_t tiles = ceil_div(count, kTileRows);
-    pool->for_each(batch * cache.heads * tiles, [&](int64_t item) {
-      const int64_t row = item / tiles / cache.heads, head = item / tiles % cache.heads;
-      const int64_t begin = count * (item % tiles) / tiles, end = count * (item % tiles + 1) / tiles;
-      Query tile_queries[kTileRows];
-      for (int64_t q = begin; q < end; ++q) {
-        const int64_t t = q / group, token = row * time + t;
-        const int64_t offset = (token * heads + head * group + q % group) * cache.dim;
-        const int32_t last = start.typed_data()[row] + t;
-        tile_queries[q - begin] = {queries.typed_data() + offset, results->typed_data() + offset,
-                                   std::clamp(first.typed_data()[token], 0, last), last};
-      }
-      attend(cache, slots.typed_data()[row], head, tile_queries, end - begin);
-    });
+  const int64_t heads = shape[2], size = heads * shape[3];
+  return with_cache(keys, values, start, shape[1], [&](const auto& cache) {
+    attend(*pool, cache, runs_of(slots, start, first), heads, {queries.typed_data(), size},
+           {results->typed_data(), size});
+  });
+}
+
+// `weights` are in the order of Layer's fields, and empty where the model has none.
+ffi::Error run_layer(Any, Any, F32 x, F32 cos, F32 sin, I32 slots, I32 start, I32 first, I32 counts,
+                     ffi::RemainingArgs weights, ffi::Result<Any> keys, ffi::Result<Any> values,
+                     ffi::Result<F32> y, int64_t qkv_width, float epsilon, bool may_round) {
+  const int64_t width = x.dimensions().back();
+  const auto matrix = [&](int i, int64_t outputs) { return matrix_of(*weights.get<Any>(i), outputs); };
+  const auto vector = [&](int i) {
+    const F32 buffer = *weights.get<F32>(i);
+    return buffer.element_count() ? buffer.typed_data() : nullptr;
+  };
+  const Matrix down = matrix(3, width);
+  const Layer layer{matrix(0, qkv_width), matrix(1, width), matrix(2, 2 * down.inputs), down,
+                    vector(4), vector(5), vector(6), vector(7),
+                    vector(8), vector(9), vector(10), vector(11), epsilon, may_round};
+  std::fill_n(y->typed_data(), y->element_count(), 0);
+  return with_cache(*keys, *values, start, x.dimensions()[1], [&](const auto& cache) {
+    decoder_layer(*pool, layer, cache, runs_of(slots, start, first, counts.typed_data()),
+                  {rows_of(cos), rows_of(sin)}, rows_of(x), rows_of(*y));
   });
 }
 
@@ -187,7 +190,7 @@ ffi::Error attend_cache(F32 queries, Any keys, Any values, I32 slots, I32 start,
 ffi::Error sample_rows(F32 logits, I32 tokens, F32 settings, ffi::Buffer<ffi::U32> keys,
                        ffi::Result<I32> picked) {
   const int64_t size = logits.dimensions().back();
-  for_each_row(picked->element_count(), size, [&](int64_t row) {
+  pool->for_each_row(picked->element_count(), size, [&](int64_t row) {
     const int32_t* names = tokens.typed_data() + row * size % tokens.element_count();
     const Settings own = load<Settings>(settings.typed_data() + 4 * row);
     const float* values = logits.typed_data() + row * size;
@@ -231,6 +234,11 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specformer_write, write_cache,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specformer_attend, attend_cache,
                               ffi::Ffi::Bind().Arg<F32>().Arg<Any>().Arg<Any>()
                                   .Arg<I32>().Arg<I32>().Arg<I32>().Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specformer_layer, run_layer,
+                              ffi::Ffi::Bind().Arg<Any>().Arg<Any>().Arg<F32>().Arg<F32>().Arg<F32>()
+                                  .Arg<I32>().Arg<I32>().Arg<I32>().Arg<I32>().RemainingArgs()
+                                  .Ret<Any>().Ret<Any>().Ret<F32>().Attr<int64_t>("qkv_width")
+                                  .Attr<float>("epsilon").Attr<bool>("may_round"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specformer_sample, sample_rows,
                               ffi::Ffi::Bind().Arg<F32>().Arg<I32>().Arg<F32>()
                                   .Arg<ffi::Buffer<ffi::U32>>().Ret<I32>());

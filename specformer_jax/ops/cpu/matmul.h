@@ -19,15 +19,6 @@ constexpr int kTileRows = kRegisters == 32 ? 12 : 5;  // Two sums a row must sta
 constexpr int kBlockRows = 8 * kTileRows;             // A block of inputs must stay in L2.
 constexpr int kPrefetchBytes = 6144;
 
-// Rows of words, `stride` apart.
-template <typename Word = float>
-struct Rows {
-  Word* data;
-  int64_t stride;
-  Word* operator[](int64_t row) const { return data + row * stride; }
-  Rows from(int64_t row, int64_t column = 0) const { return {(*this)[row] + column, stride}; }
-};
-
 // Adds the products of line `k` of a panel to one row's sums, for each mix of types.
 inline void add_line(Floats (&sums)[2], const float* x, int64_t k, const float* line) {
   sums[0] += x[k] * load(line);
@@ -78,6 +69,7 @@ void tile(int rows, Rows<Input> x, const Weight* panel, int64_t depth, Rows<> y,
     if (rows < kRows) return tile<Input, Weight, kRows - 1>(rows, x, panel, depth, y, columns, ahead);
   }
   Floats sums[kRows][2] = {};
+#pragma GCC unroll 2
   for (int64_t k = 0; k < depth; ++k, panel += kPanel, ahead.from += ahead.step) {
     for (int byte = 0; byte < kLineBytes; byte += 64) __builtin_prefetch(ahead.from + byte, 0, 2);
 #pragma GCC unroll 16
@@ -95,8 +87,9 @@ void tile(int rows, Rows<Input> x, const Weight* panel, int64_t depth, Rows<> y,
 }
 
 template <typename Input, typename Weight>
-void matmul(Pool& pool, Rows<Input> x, int64_t rows, const Weight* matrix, int64_t depth, Rows<> y) {
-  const int64_t columns = y.stride, panels = ceil_div(columns, kPanel), size = depth * kPanel;
+void matmul(Pool& pool, Rows<Input> x, int64_t rows, const Weight* matrix, int64_t depth, Rows<> y,
+            int64_t columns) {
+  const int64_t panels = ceil_div(columns, kPanel), size = depth * kPanel;
   const int64_t blocks = ceil_div(rows, kBlockRows);
   pool.for_each(blocks * panels, [&](int64_t item) {
     const int64_t block = item / panels, column = item % panels * kPanel;

@@ -3,12 +3,15 @@
 // OpenMP keeps a team for each calling thread, and XLA calls from several, so its teams would
 // fight for the cores. Here there is one team, and the caller never waits for a worker to wake.
 #pragma once
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
 #include <thread>
 #include <vector>
+
+#include "vector.h"
 
 class Pool {
  public:
@@ -39,6 +42,15 @@ class Pool {
     work(job, 0);
     job_ = nullptr;
     for (int spins = 0; working_ > 0; ++spins) relax(spins);
+  }
+
+  // Shares rows of `size` values out in stretches long enough to be worth another thread.
+  template <typename Body>
+  void for_each_row(int64_t rows, int64_t size, const Body& body) {
+    const int64_t stretch = ceil_div(8192, size);
+    for_each(ceil_div(rows, stretch), [&](int64_t i) {
+      for (int64_t row = i * stretch; row < std::min(rows, (i + 1) * stretch); ++row) body(row);
+    });
   }
 
  private:

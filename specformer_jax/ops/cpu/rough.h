@@ -2,10 +2,27 @@
 #pragma once
 #include "matmul.h"
 
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512VNNI__) || (defined(__AVX2__) && !defined(__AVX512F__))
+#define HAS_BYTE_PRODUCTS
 #include <immintrin.h>
 
-constexpr int kWeightOffset = 128;  // The instruction wants one side unsigned.
+// The instructions want one side unsigned, so weights are stored with an offset.
+#if defined(__AVX512VNNI__)
+constexpr int kWeightOffset = 128;
+
+inline Ints add_quads(Ints sums, Ints weights, Ints inputs) {
+  return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)inputs);
+}
+#else
+constexpr int kWeightOffset = 64;  // Seven bits, so that two products fit in sixteen.
+
+inline Ints add_quads(Ints sums, Ints weights, Ints inputs) {
+  const __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs);
+  return sums + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+}
+#endif
+
+using Bytes = int8_t __attribute__((vector_size(kLanes)));
 
 // Four neighbouring inputs, or their weights.
 struct Quad {
@@ -19,23 +36,29 @@ struct Rounding {
 
 // The sums are integers here, in the bits of floats, until `to_floats`.
 inline void add_line(Floats (&sums)[2], const Quad* x, int64_t k, const Quad* line) {
-  const __m512i quad = _mm512_set1_epi32(load<int32_t>(x + k));
-  sums[0] = (Floats)_mm512_dpbusd_epi32((__m512i)sums[0], load<__m512i>(line), quad);
-  sums[1] = (Floats)_mm512_dpbusd_epi32((__m512i)sums[1], load<__m512i>(line + kLanes), quad);
+  const Ints quad = load<int32_t>(x + k) - Ints{};
+  sums[0] = (Floats)add_quads((Ints)sums[0], load<Ints>(line), quad);
+  sums[1] = (Floats)add_quads((Ints)sums[1], load<Ints>(line + kLanes), quad);
 }
 
 inline Rounding to_bytes(const float* x, Quad* quads, int64_t size) {
   Floats peaks = splat(1e-30f);
-  along(size, [&](int64_t d, int n) { peaks = _mm512_max_ps(peaks, _mm512_abs_ps(load(x + d, n))); });
-  const float scale = _mm512_reduce_max_ps(peaks) / 127;
-  Ints total{};
   along(size, [&](int64_t d, int n) {
-    const __m512i whole = _mm512_cvtps_epi32(load(x + d, n) * (1 / scale));
-    const __m128i bytes = _mm512_cvtsepi32_epi8(whole);
-    std::memcpy(quads + d / 4, &bytes, n);
-    total += (Ints)whole;
+    const Floats sizes = (Floats)((Bits)load(x + d, n) & 0x7fffffffu);
+    peaks = select(sizes > peaks, sizes, peaks);
   });
-  return {scale, _mm512_reduce_add_epi32((__m512i)total)};
+  Rounding rounding{};
+  for (int i = 0; i < kLanes; ++i) rounding.scale = std::max(rounding.scale, peaks[i] / 127);
+  const float inverse = 1 / rounding.scale;
+  Ints totals{};
+  along(size, [&](int64_t d, int n) {
+    const Ints whole = (Ints)(load(x + d, n) * inverse + kRounder) - (Ints)splat(kRounder);
+    const Bytes bytes = __builtin_convertvector(whole, Bytes);
+    std::memcpy(quads + d / 4, &bytes, n);
+    totals += whole;
+  });
+  for (int i = 0; i < kLanes; ++i) rounding.total += totals[i];
+  return rounding;
 }
 
 inline void to_floats(float* sums, Rounding input, const float* scales, int64_t size) {

@@ -2,8 +2,34 @@
 #pragma once
 #include <algorithm>
 #include <cmath>
+#include <vector>
 
 #include "vector.h"
+
+// Rows of words, `stride` apart.
+template <typename Word = float>
+struct Rows {
+  Word* data;
+  int64_t stride;
+  Word* operator[](int64_t row) const { return data + row * stride; }
+  Rows from(int64_t row, int64_t column = 0) const { return {(*this)[row] + column, stride}; }
+};
+
+// Memory that a thread keeps between calls. Each call of `rows` ends the use of the last.
+class Scratch {
+ public:
+  // An odd number of vectors apart, so that the rows spread over the sets of L1.
+  template <typename Word = float>
+  Rows<Word> rows(int64_t count, int64_t size) {
+    static_assert(sizeof(Word) == sizeof(float));
+    const int64_t vectors = ceil_div(size, kLanes) | 1;
+    memory_.resize(std::max<size_t>(memory_.size(), count * vectors));
+    return {reinterpret_cast<Word*>(memory_.data()), vectors * kLanes};
+  }
+
+ private:
+  std::vector<Floats> memory_;
+};
 
 // Calls `body(offset, lanes)` along a row. Only the last call may have fewer than kLanes.
 // Inlined, the whole vectors' loads have a constant size, and need no call to memcpy.
@@ -47,6 +73,8 @@ inline void rotate(const float* x, const float* cos, const float* sin, float* y,
     store(y + half + d, high * load(cos + d, n) + low * load(sin + d, n), n);
   });
 }
+
+constexpr int kSwigluCost = 4;  // For each value, against a norm.
 
 inline void swiglu(const float* gate_up, float* y, int64_t hidden) {
   along(hidden, [&](int64_t d, int n) {

@@ -4,7 +4,6 @@
 // So probability / u bounds a token's score, and the logarithm is needed for only a few tokens.
 #pragma once
 #include <functional>
-#include <vector>
 
 #include "rows.h"
 
@@ -49,9 +48,8 @@ inline int64_t sample(const float* logits, const int32_t* tokens, int64_t size, 
 
   // Probabilities relative to the likeliest, and zero outside the top k.
   float floor = -INFINITY;
-  thread_local std::vector<float> scratch;
-  scratch.resize(std::max<size_t>(scratch.size(), size + kLanes));
-  float* mass = scratch.data();
+  thread_local Scratch scratch;
+  float* mass = scratch.rows(1, size + kLanes)[0];
   if (settings.top_k > 0 && settings.top_k < size) {
     float* end = mass + int64_t(settings.top_k);
     floor = std::partial_sort_copy(logits, logits + size, mass, end, std::greater<>())[-1];

@@ -47,9 +47,10 @@ inline float sum_lanes(Floats v) {
   return total;
 }
 
+constexpr float kRounder = 12582912.f;  // Adding 1.5 * 2^23 leaves an integer in the low bits.
+
 // e^x for x <= 0, to float32 precision: 2^n times a Taylor series of the remainder.
 inline Floats exp_nonpositive(Floats x) {
-  constexpr float kRounder = 12582912.f;  // Adding 1.5 * 2^23 leaves an integer in the low bits.
   const Ints underflows = x < -87.f;
   const Floats shifted = x * 1.44269504f + kRounder;
   const Floats n = shifted - kRounder;

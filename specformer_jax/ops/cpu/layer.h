@@ -1,0 +1,90 @@
+// A layer of the base model in one call, as DecoderLayer in models/transformer.py defines it.
+//
+// Between separate calls, XLA's bookkeeping would leave all threads but one idle for a fifth of a step.
+#pragma once
+#include "attention.h"
+#include "linear.h"
+
+// Biases, and the scales of queries and keys, are null where the model has none.
+struct Layer {
+  Matrix qkv, out, gate_up, down;
+  const float *qkv_bias, *out_bias, *gate_up_bias, *down_bias;
+  const float *attention_scale, *mlp_scale, *query_scale, *key_scale;
+  float epsilon;
+  bool may_round;
+};
+
+// One row for each token of the batch.
+struct Angles {
+  Rows<> cos, sin;
+};
+
+inline void add(float* to, const float* x, int64_t size) {
+  if (x) along(size, [&](int64_t d, int n) { store(to + d, load(to + d, n) + load(x + d, n), n); });
+}
+
+// Finishes the queries in place, and puts the keys and values in the cache.
+template <typename Word>
+void place_heads(Pool& pool, const Layer& layer, const Cache<Word>& cache, const Runs& runs,
+                 Angles angles, Rows<> qkv) {
+  const int64_t dim = cache.dim, heads = layer.out.inputs / dim, group = heads / cache.heads;
+  pool.for_each(runs.size() * cache.heads, [&](int64_t item) {
+    const Run& run = runs[item / cache.heads];
+    const int64_t kv_head = item % cache.heads;
+    for (int64_t t = 0; t < run.count; ++t) {
+      const auto biased = [&](int64_t head) {
+        float* x = qkv[run.packed + t] + head * dim;
+        if (layer.qkv_bias) add(x, layer.qkv_bias + head * dim, dim);
+        return x;
+      };
+      const auto turned = [&](float* x, const float* scale) {
+        if (scale) rms_norm(x, scale, x, dim, layer.epsilon);
+        rotate(x, angles.cos[run.token + t], angles.sin[run.token + t], x, dim / 2);
+        return x;
+      };
+      for (int64_t q = 0; q < group; ++q) turned(biased(kv_head * group + q), layer.query_scale);
+      cache.write(run.slot, kv_head, run.start + t, turned(biased(heads + kv_head), layer.key_scale),
+                  biased(heads + cache.heads + kv_head));
+    }
+  });
+}
+
+// Computes only the runs' tokens, packed together. It leaves the other rows of `y` as they are.
+template <typename Word>
+void decoder_layer(Pool& pool, const Layer& layer, const Cache<Word>& cache, const Runs& runs,
+                   Angles angles, Rows<> x, Rows<> y) {
+  std::vector<int64_t> tokens;
+  for (const Run& run : runs) {
+    for (int64_t t = 0; t < run.count; ++t) tokens.push_back(run.token + t);
+  }
+  const int64_t rows = tokens.size(), width = layer.qkv.inputs, hidden = layer.down.inputs;
+  thread_local Scratch scratch[2];
+  const int64_t widest = std::max({layer.qkv.outputs, layer.gate_up.outputs, width});
+  const Rows<> in = scratch[0].rows(rows, std::max({width, layer.out.inputs, hidden}));
+  const Rows<> out = scratch[1].rows(rows, widest);
+  const auto project = [&](Matrix matrix) { multiply(pool, in, rows, matrix, out, layer.may_round); };
+
+  pool.for_each_row(rows, width, [&](int64_t row) {
+    std::copy_n(x[tokens[row]], width, y[tokens[row]]);
+    rms_norm(y[tokens[row]], layer.attention_scale, in[row], width, layer.epsilon);
+  });
+  project(layer.qkv);
+  place_heads(pool, layer, cache, runs, angles, out);
+  attend(pool, cache, runs, layer.out.inputs / cache.dim, out, in);
+  project(layer.out);
+  pool.for_each_row(rows, width, [&](int64_t row) {
+    add(out[row], layer.out_bias, width);
+    add(y[tokens[row]], out[row], width);
+    rms_norm(y[tokens[row]], layer.mlp_scale, in[row], width, layer.epsilon);
+  });
+  project(layer.gate_up);
+  pool.for_each_row(rows, kSwigluCost * hidden, [&](int64_t row) {
+    add(out[row], layer.gate_up_bias, 2 * hidden);
+    swiglu(out[row], in[row], hidden);
+  });
+  project(layer.down);
+  pool.for_each_row(rows, width, [&](int64_t row) {
+    add(out[row], layer.down_bias, width);
+    add(y[tokens[row]], out[row], width);
+  });
+}
