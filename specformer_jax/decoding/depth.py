@@ -41,22 +41,23 @@ class DepthChooser:
         # For each position: how often all before it were right, and how often it was too.
         self._reached, self._accepted = np.zeros((2, max(depths)))
         self._since_probe = self._probes = 0
-        # The latest burst's width and depth, and its seconds for each unit of cost.
+        # The latest burst's rows and depth, and its seconds for each unit of cost.
         self._latest, self._pace = (0, 0), 1.0
         if record is not None:
             with contextlib.suppress(SpecformerError, TypeError, ValueError):
                 for key, samples in read_json(record).items():
                     self._costs[key].extend(filter(lambda x: x > 0, map(float, samples)))
 
-    def choose(self, width: int, steps: int, draining: bool = False) -> tuple[int, int]:
-        """The depth of the next burst at this batch width, and its length: at most `steps`."""
+    def choose(self, rows: int, steps: int, draining: bool = False) -> tuple[int, int]:
+        """The depth of the next burst of so many running rows, and its length: at most `steps`."""
         if len(self.depths) == 1:
             return self.depths[0], steps
-        samples = {k: self._costs[f"{width}x{k}"] for k in self.depths}
+        samples = {k: self._samples(rows, k) for k in self.depths}
         least_known = min(self.depths, key=lambda k: len(samples[k]))
         if len(samples[least_known]) < SAMPLES_NEEDED:
-            return least_known, 1
-        share = SLOWEST_ROWS_GAIN if draining and width > 1 else 1
+            # A new count of rows first takes the cheapest step, to compare the others with.
+            return least_known if rows == self._latest[0] else self.depths[0], 1
+        share = SLOWEST_ROWS_GAIN if draining and rows > 1 else 1
         tokens = [1 + share * (gained - 1) for gained in self._expected_tokens()]
         cost = {k: statistics.median(samples[k]) for k in self.depths}
         best = max(self.depths, key=lambda k: tokens[k] / cost[k])
@@ -70,9 +71,9 @@ class DepthChooser:
         self._since_probe, self._probes = 0, self._probes + 1
         return probe, length
 
-    def learn(self, width: int, k: int, steps: int, seconds: float, accepted: Counter[int]) -> None:
+    def learn(self, rows: int, k: int, steps: int, seconds: float, accepted: Counter[int]) -> None:
         """`accepted[n]` counts the row steps of this burst that kept `n` drafts."""
-        self._learn_cost(width, k, seconds / steps)
+        self._learn_cost(rows, k, seconds / steps)
         self._since_probe += steps
         fade = (1 - 1 / MEMORY) ** steps
         self._reached *= fade
@@ -87,13 +88,17 @@ class DepthChooser:
             with contextlib.suppress(SpecformerError):  # They can be measured again.
                 write_atomically(self._record, json.dumps(costs).encode())
 
-    def _learn_cost(self, width: int, k: int, seconds: float) -> None:
+    def _samples(self, rows: int, k: int) -> deque[float]:
+        """Counts of rows share their samples, up to the next power of two."""
+        return self._costs[f"{1 << (rows - 1).bit_length()}x{k}"]
+
+    def _learn_cost(self, rows: int, k: int, seconds: float) -> None:
         """Depths are compared only across a switch, so longer rows or a busy machine move none."""
-        samples = self._costs[f"{width}x{k}"]
-        switched = width == self._latest[0] and k != self._latest[1]
-        if switched or len(samples) < SAMPLES_NEEDED:
+        samples = self._samples(rows, k)
+        is_news = k != self._latest[1] or len(samples) < SAMPLES_NEEDED
+        if not samples or (rows == self._latest[0] and is_news):
             samples.append(seconds / self._pace)
-        self._latest, self._pace = (width, k), seconds / statistics.median(samples)
+        self._latest, self._pace = (rows, k), seconds / statistics.median(samples)
 
     def _expected_tokens(self) -> list[float]:
         """Tokens a step at each depth. An untried position is taken to be like the one before."""

@@ -26,7 +26,7 @@ from specformer_jax.errors import SpecformerError
 from specformer_jax.files.cache import cache_dir
 from specformer_jax.models.base import BaseModel
 from specformer_jax.models.mesh import MeshShape
-from specformer_jax.ops.machine import machine_key, remember_compilations
+from specformer_jax.ops.machine import machine_key, remember_compilations, thread_count
 
 # A text, a list of chat messages, a list of token ids, or a record as in an input file.
 PromptLike = str | Sequence[Any] | Mapping[str, Any] | Prompt
@@ -192,7 +192,8 @@ class Engine:
 
     def _cost_record(self) -> Path:
         head = self.head.settings if isinstance(self.head, Head) else self.head
-        setup = repr((machine_key(), self.model.config, self.model.describe_devices(), head))
+        machine = machine_key(), thread_count(), self.model.describe_devices()
+        setup = repr((machine, self.model.config, head))
         return cache_dir("step-costs") / f"{hashlib.sha256(setup.encode()).hexdigest()[:24]}.json"
 
 

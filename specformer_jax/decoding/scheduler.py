@@ -153,14 +153,15 @@ class Scheduler:
         live = [slot for part in by_shard for slot in part]
         if not live:
             return []
-        width = next(w for w in slots.size.widths if w >= max(map(len, by_shard)))
+        running = max(map(len, by_shard))
+        width = next(w for w in slots.size.widths if w >= running)
         batch: list[int] = []
         for shard, part in enumerate(by_shard):
             fillers = sorted(set(slots.of_shard(shard)) - set(part), key=slots.cached.__getitem__)
             batch += sorted(part + fillers[: width - len(part)])
         steps = int(np.clip(BURST_SECONDS / self._step_seconds, 1, LONGEST_BURST))
         draining = len(self.queue) <= len(batch)
-        self.k, steps = self.chooser.choose(width, 1 if single_step else steps, draining)
+        self.k, steps = self.chooser.choose(running, 1 if single_step else steps, draining)
 
         rows = slots.rows(np.array(batch), live)
         blocks, seconds = self._runner.burst(rows, self.k, steps)
@@ -170,7 +171,7 @@ class Scheduler:
         jobs, accepted = [slots.jobs[slot] for slot in live], Counter[int]()
         for slot, row in zip(live, blocks[np.asarray(rows.live), :steps].tolist(), strict=True):
             self._absorb(slot, row, accepted)
-        self.chooser.learn(width, self.k, steps, seconds, accepted)
+        self.chooser.learn(running, self.k, steps, seconds, accepted)
         self.stats.decode_seconds += time.perf_counter() - began
         return jobs
 

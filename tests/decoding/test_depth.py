@@ -68,7 +68,8 @@ def test_only_a_close_call_gets_a_long_probe(draft_cost, length):
 def test_a_draining_batch_drafts_only_for_a_clear_gain():
     chooser = DepthChooser((0, 1))
     simulate(chooser, 0.45, 0.6, width=16)
-    chooser.choose(16, 9)  # A probe may be due.
+    chooser.learn(16, 1, 200, 200 * 1.45, Counter())
+    chooser.choose(16, 9)  # The probe that is now due.
     assert [chooser.choose(16, 9, draining)[0] for draining in (False, True)] == [1, 0]
 
 
@@ -77,6 +78,25 @@ def test_each_batch_width_has_its_own_costs():
     for width, draft_cost, best in [(1, 0.05, 4), (16, 2.0, 0), (1, 0.05, 4)]:
         steps_at, _ = simulate(chooser, draft_cost, 0.8, width, bursts=60)
         assert steps_at.most_common(1)[0][0] == best
+
+
+def test_a_row_that_ends_at_a_switch_makes_no_depth_look_cheaper():
+    chooser = DepthChooser((0, 1))
+    simulate(chooser, 0.9, 0.5, width=16)
+    for _ in range(8):
+        chooser.learn(16, 0, 1, 1.0, Counter())
+        chooser.learn(9, 1, 1, 1.9 * 9 / 16, Counter([0, 1]))
+    assert chooser.choose(16, 9) in [(0, 9), (1, 1)]
+
+
+def test_a_batch_that_fills_during_the_first_trials_makes_no_depth_look_dearer():
+    chooser = DepthChooser((0, 1))
+    for rows in [33, 43, 53, 63, 64, 64, 64, 64, 64, 64, 64]:
+        k, _ = chooser.choose(rows, 1)
+        chooser.learn(rows, k, 1, rows * (1 + 0.45 * k), Counter([k, 0] * rows))
+        if rows < 64:
+            assert k == 0
+    assert chooser.choose(64, 9) == (1, 9)
 
 
 def test_remembered_costs_are_used_at_once_and_corrected_when_stale(tmp_path):
