@@ -9,8 +9,11 @@ from pydantic import Field, SerializeAsAny
 from specformer_jax.decoding.loading import DEFAULT_MODEL
 from specformer_jax.drafters.kinds import parse_head_settings
 from specformer_jax.drafters.protocol import TrainedSettings
+from specformer_jax.errors import SpecformerError
 from specformer_jax.files.settings import Settings, read_settings, validate
 from specformer_jax.training.data_settings import DataSettings
+
+FORMAT_VERSION = 1
 
 
 class TrainSettings(Settings):
@@ -44,7 +47,12 @@ class TrainSettings(Settings):
     cache_dir: str | None = None
 
 
-class TrainConfig(Settings):
+class _Versioned(Settings):
+    # A config that names none is of the first version.
+    format_version: int = Field(default=1, ge=1)
+
+
+class TrainConfig(_Versioned):
     model: str = DEFAULT_MODEL
     output_dir: str = Field(min_length=1)
     seed: int = Field(default=0, ge=0, lt=2**31)
@@ -62,5 +70,12 @@ def load_train_config(
 ) -> TrainConfig:
     origin = "The command line" if path is None else os.fspath(path)
     values = read_settings(path, overrides)
+    # A later format may have other keys, so its version is read first.
+    named = {"format_version": values.get("format_version")}
+    if (version := validate(_Versioned, named, origin).format_version) > FORMAT_VERSION:
+        raise SpecformerError(
+            f"{origin} has format_version {version}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade specformer-jax."
+        )
     head = parse_head_settings(values.get("head") or {}, origin)
     return validate(TrainConfig, {**values, "head": head}, origin)

@@ -25,6 +25,7 @@ from specformer_jax.training.lease import Lease, in_use
 FORMAT_VERSION = 1
 # These change where and how fast a run goes, and its result by rounding at most.
 FREE_KEYS: dict[str, Any] = {
+    "format_version": True,
     "output_dir": True,
     "mesh": True,
     "data": {"corpus", "batch_size", "k"},

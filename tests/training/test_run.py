@@ -73,6 +73,12 @@ def test_an_unknown_key_is_refused_with_the_nearest(configure, typo, meant):
         configure(f"{typo}=3")
 
 
+def test_a_config_from_a_later_release_is_named_before_its_unknown_keys(configure):
+    assert configure("format_version=1") == configure()
+    with pytest.raises(SpecformerError, match=r"format_version 2, .* Upgrade"):
+        configure("format_version=2", "head.novelty=3")
+
+
 @pytest.mark.parametrize("change", ["seed=1", "train.steps=7", "head.depth=3", "data.raw=true"])
 def test_a_changed_config_is_refused(configure, unbroken, tmp_path, change):
     shutil.copytree(unbroken, tmp_path, dirs_exist_ok=True)
