@@ -5,6 +5,7 @@ own logits, so it often draws the same token, and no draft can change what is dr
 al., arXiv:2408.07978).
 """
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
@@ -13,6 +14,7 @@ _GOLDEN = np.uint32(0x9E3779B9)
 _BELOW_ONE = 1 - 2.0**-24
 
 
+@jax.jit  # Traced once, for a quicker start.
 def _mix(x: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
     """MurmurHash3's finaliser: each input bit flips half of the output bits."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)

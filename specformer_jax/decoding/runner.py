@@ -42,21 +42,22 @@ class Runner:
         options = programs.decoder.model.compute.backend.compiler_options()
         # Tracing needs the interpreter and compiling does not, so the two overlap.
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            lowered = programs.prefill().lower(*state, one_each, one_each.slot)
-            prefill = pool.submit(lowered.compile, options)
             bursts = {}
             for width in size.widths:
                 rows = blank_rows(shards * width, size.capacity)
-                for k in depths:
+                for k in sorted(depths, reverse=True):  # The quickest to compile come last.
                     lowered = programs.burst(k).lower(*state, rows, np.int32(0))
                     bursts[width, k] = pool.submit(lowered.compile, options)
+            lowered = programs.prefill().lower(*state, one_each, one_each.slot)
+            prefill = pool.submit(lowered.compile, options)
+            new_memory = programs.new_memory(size.slots, size.capacity).lower().compile()
             if size.slots > 1:
                 pairs = np.zeros((shards, 2), np.int32)
                 self._copy_slot = programs.copy_slot().lower(layout, pairs).compile()
         self._prefill = prefill.result()
         self._bursts = {key: future.result() for key, future in bursts.items()}
         return_freed_memory()
-        self._memory = programs.new_memory(size.slots, size.capacity)()
+        self._memory = new_memory()
         # What a call costs before its first step. It must not count against short bursts.
         self._overhead = {
             (width, k): min(

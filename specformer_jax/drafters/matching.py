@@ -4,6 +4,7 @@
 `s + 1` is a guess at the next.
 """
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
@@ -12,6 +13,7 @@ LONGEST_MATCH = 8
 Matches = Int[Array, "rows length"]
 
 
+@jax.jit  # Traced once, for a quicker start.
 def extend_matches(
     matches: Matches, tokens: Int[Array, "#rows length"], token: Int[Array, " rows"]
 ) -> Matches:
