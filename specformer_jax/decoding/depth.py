@@ -22,8 +22,6 @@ CLOSE_CALL_WASTE, CLOSE_CALL_STEPS = 0.15, 4
 # In steps. Acceptance is estimated from about this much recent history.
 MEMORY = 200
 PRIOR_ACCEPTANCE, PRIOR_WEIGHT = 0.5, 3.0
-# With at most one refill left, a batch lasts as long as its slowest rows. They gain this share.
-SLOWEST_ROWS_GAIN = 0.6
 
 
 def auto_depths(deepest: int) -> tuple[int, ...]:
@@ -48,7 +46,7 @@ class DepthChooser:
                 for key, samples in read_json(record).items():
                     self._costs[key].extend(filter(lambda x: x > 0, map(float, samples)))
 
-    def choose(self, rows: int, steps: int, draining: bool = False) -> tuple[int, int]:
+    def choose(self, rows: int, steps: int) -> tuple[int, int]:
         """The depth of the next burst of so many running rows, and its length: at most `steps`."""
         if len(self.depths) == 1:
             return self.depths[0], steps
@@ -57,8 +55,7 @@ class DepthChooser:
         if len(samples[least_known]) < SAMPLES_NEEDED:
             # A new count of rows first takes the cheapest step, to compare the others with.
             return least_known if rows == self._latest[0] else self.depths[0], 1
-        share = SLOWEST_ROWS_GAIN if draining and rows > 1 else 1
-        tokens = [1 + share * (gained - 1) for gained in self._expected_tokens()]
+        tokens = self._expected_tokens()
         cost = {k: statistics.median(samples[k]) for k in self.depths}
         best = max(self.depths, key=lambda k: tokens[k] / cost[k])
         place = self.depths.index(best)

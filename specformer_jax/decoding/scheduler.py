@@ -160,8 +160,7 @@ class Scheduler:
             fillers = sorted(set(slots.of_shard(shard)) - set(part), key=slots.cached.__getitem__)
             batch += sorted(part + fillers[: width - len(part)])
         steps = int(np.clip(BURST_SECONDS / self._step_seconds, 1, LONGEST_BURST))
-        draining = len(self.queue) <= len(batch)
-        self.k, steps = self.chooser.choose(running, 1 if single_step else steps, draining)
+        self.k, steps = self.chooser.choose(running, 1 if single_step else steps)
 
         rows = slots.rows(np.array(batch), live)
         blocks, seconds = self._runner.burst(rows, self.k, steps)

@@ -65,14 +65,6 @@ def test_only_a_close_call_gets_a_long_probe(draft_cost, length):
     assert chooser.choose(16, 9) == (1, length)
 
 
-def test_a_draining_batch_drafts_only_for_a_clear_gain():
-    chooser = DepthChooser((0, 1))
-    simulate(chooser, 0.45, 0.6, width=16)
-    chooser.learn(16, 1, 200, 200 * 1.45, Counter())
-    chooser.choose(16, 9)  # The probe that is now due.
-    assert [chooser.choose(16, 9, draining)[0] for draining in (False, True)] == [1, 0]
-
-
 def test_each_batch_width_has_its_own_costs():
     chooser = DepthChooser(DEPTHS)
     for width, draft_cost, best in [(1, 0.05, 4), (16, 2.0, 0), (1, 0.05, 4)]:

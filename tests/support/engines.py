@@ -72,7 +72,7 @@ class ScriptedDepths(DepthChooser):
     def follow(self, *depths):
         self._script = itertools.cycle(depths)
 
-    def choose(self, width, steps, draining):
+    def choose(self, width, steps):
         return next(self._script), min(steps, 3)
 
 
