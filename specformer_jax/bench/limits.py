@@ -2,7 +2,7 @@
 
 import functools
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import jax
@@ -42,13 +42,18 @@ def roofline_speedup(
 
 
 def measure_limits(model: BaseModel) -> Limits:
-    """From a matrix-vector product and a square one. On a CPU they go to NumPy's BLAS."""
+    """From a matrix-vector product and a square one."""
     device, dtype = model.mesh.local_devices[0], model.compute.precision
-    ones: Callable[..., np.ndarray | jax.Array]
-    if device.platform == "cpu":
-        ones, sides = functools.partial(np.ones, dtype=np.float32), CPU_SIDES
-    else:
-        ones, sides = functools.partial(jnp.ones, dtype=dtype, device=device), ACCELERATOR_SIDES
+    if device.platform != "cpu":
+        return _limits_of(
+            functools.partial(jnp.ones, dtype=dtype, device=device), ACCELERATOR_SIDES
+        )
+    # Either XLA or NumPy's BLAS may reach only half of what the processor can do.
+    tries = [_limits_of(functools.partial(x.ones, dtype=np.float32), CPU_SIDES) for x in (jnp, np)]
+    return Limits(max(t.bytes_per_second for t in tries), max(t.flops_per_second for t in tries))
+
+
+def _limits_of(ones: Callable[..., np.ndarray | jax.Array], sides: Mapping[str, int]) -> Limits:
     matrix, square = (ones((side, side)) for side in sides.values())
     return Limits(
         matrix.nbytes / _best_seconds(matrix, ones(len(matrix))),
