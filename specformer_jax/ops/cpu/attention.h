@@ -87,7 +87,8 @@ void attend_tile(const Cache<Word>& cache, int64_t slot, int64_t head, const Que
 
   for (int position = begin; position < end; position += kPanel) {
     const Word* panel = cache.key_panel(slot, head, position);
-    tile(count, vectors, panel, dim / kPer, scores.from(0, position - begin), kPanel, just_ahead(panel));
+    tile(count, vectors, panel, dim / kPer, scores.from(0, position - begin), kPanel,
+         just_ahead(panel, dim / kPer));
   }
   float totals[kTileRows];
   for (int q = 0; q < count; ++q) {
@@ -95,8 +96,9 @@ void attend_tile(const Cache<Word>& cache, int64_t slot, int64_t head, const Que
   }
   for (int64_t column = 0; column < dim; column += kPanel) {
     const Word* panel = cache.value_line(slot, head, column, begin);
-    tile(count, scores, panel, (last - begin) / kPer + 1, vectors.from(0, column),
-         std::min<int64_t>(kPanel, dim - column), just_ahead(panel));
+    const int64_t lines = (last - begin) / kPer + 1;
+    tile(count, scores, panel, lines, vectors.from(0, column), std::min<int64_t>(kPanel, dim - column),
+         just_ahead(panel, lines));
   }
   for (int q = 0; q < count; ++q) {
     const float scale = 1 / totals[q];

@@ -17,7 +17,12 @@ constexpr int kPanel = 2 * kLanes;
 constexpr int kLineBytes = 4 * kPanel;
 constexpr int kTileRows = kRegisters == 32 ? 12 : 5;  // Two sums a row must stay in registers.
 constexpr int kBlockRows = 8 * kTileRows;             // A block of inputs must stay in L2.
-constexpr int kPrefetchBytes = 6144;
+constexpr int kPrefetchBytes = 10240;
+#if defined(__SSE4A__)  // Only AMD has it. There, fetching into L1 is faster than into L2.
+constexpr int kPrefetchLocality = 3;
+#else
+constexpr int kPrefetchLocality = 2;
+#endif
 
 // Adds the products of line `k` of a panel to one row's sums, for each mix of types.
 inline void add_line(Floats (&sums)[2], const float* x, int64_t k, const float* line) {
@@ -57,8 +62,17 @@ struct Prefetch {
   int64_t step;
 };
 
-inline Prefetch just_ahead(const void* panel) {
-  return {static_cast<const char*>(panel) + kPrefetchBytes, kLineBytes};
+[[gnu::always_inline]] inline void fetch(const char* from, int bytes) {
+  for (int byte = 0; byte < bytes; byte += 64) __builtin_prefetch(from + byte, 0, kPrefetchLocality);
+}
+
+// For a panel of so many lines. Its start is fetched now, unless this thread has just read up to it.
+inline Prefetch just_ahead(const void* panel, int64_t lines) {
+  thread_local const char* reached;
+  const char* start = static_cast<const char*>(panel);
+  if (start != reached) fetch(start, kPrefetchBytes);
+  reached = start + lines * kLineBytes;
+  return {start + kPrefetchBytes, kLineBytes};
 }
 
 // y[rows][columns] = x[rows] * panel, for at most kTileRows rows and kPanel columns.
@@ -71,7 +85,7 @@ void tile(int rows, Rows<Input> x, const Weight* panel, int64_t depth, Rows<> y,
   Floats sums[kRows][2] = {};
 #pragma GCC unroll 2
   for (int64_t k = 0; k < depth; ++k, panel += kPanel, ahead.from += ahead.step) {
-    for (int byte = 0; byte < kLineBytes; byte += 64) __builtin_prefetch(ahead.from + byte, 0, 2);
+    fetch(ahead.from, kLineBytes);
 #pragma GCC unroll 16
     for (int row = 0; row < kRows; ++row) add_line(sums[row], x[row], k, panel);
   }
@@ -102,7 +116,7 @@ void matmul(Pool& pool, Rows<Input> x, int64_t rows, const Weight* matrix, int64
       const Prefetch share{reinterpret_cast<const char*>(panel + size + size * t / tiles),
                            ceil_div(kLineBytes, tiles)};
       tile(end - begin, x.from(begin), panel, depth, y.from(begin, column),
-           std::min<int64_t>(kPanel, columns - column), tiles > 1 ? share : just_ahead(panel));
+           std::min<int64_t>(kPanel, columns - column), tiles > 1 ? share : just_ahead(panel, depth));
     }
   });
 }
