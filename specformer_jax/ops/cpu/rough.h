@@ -2,7 +2,7 @@
 #pragma once
 #include "matmul.h"
 
-#if defined(__AVX512VNNI__) || (defined(__AVX2__) && !defined(__AVX512F__))
+#if defined(__AVX512BW__) || (defined(__AVX2__) && !defined(__AVX512F__))
 #define HAS_BYTE_PRODUCTS
 #include <immintrin.h>
 
@@ -17,8 +17,13 @@ inline Ints add_quads(Ints sums, Ints weights, Ints inputs) {
 constexpr int kWeightOffset = 64;  // Seven bits, so that two products fit in sixteen.
 
 inline Ints add_quads(Ints sums, Ints weights, Ints inputs) {
+#if defined(__AVX512BW__)
+  const __m512i pairs = _mm512_maddubs_epi16((__m512i)weights, (__m512i)inputs);
+  return sums + (Ints)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
+#else
   const __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs);
   return sums + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+#endif
 }
 #endif
 
