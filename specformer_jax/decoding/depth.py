@@ -50,16 +50,16 @@ class DepthChooser:
         """The depth of the next burst of so many running rows, and its length: at most `steps`."""
         if len(self.depths) == 1:
             return self.depths[0], steps
-        samples = {k: self._samples(rows, k) for k in self.depths}
-        least_known = min(self.depths, key=lambda k: len(samples[k]))
+        tokens = self._expected_tokens()
+        samples = self._contenders(rows, tokens)
+        least_known = min(samples, key=lambda k: len(samples[k]))
         if len(samples[least_known]) < SAMPLES_NEEDED:
             # A new count of rows first takes the cheapest step, to compare the others with.
             return least_known if rows == self._latest[0] else self.depths[0], 1
-        tokens = self._expected_tokens()
-        cost = {k: statistics.median(samples[k]) for k in self.depths}
-        best = max(self.depths, key=lambda k: tokens[k] / cost[k])
+        cost = {k: statistics.median(samples[k]) for k in samples}
+        best = max(cost, key=lambda k: tokens[k] / cost[k])
         place = self.depths.index(best)
-        neighbours = [k for i, k in enumerate(self.depths) if abs(i - place) == 1]
+        neighbours = [k for i, k in enumerate(cost) if abs(i - place) == 1]
         probe = neighbours[self._probes % len(neighbours)]
         waste = cost[probe] / cost[best] - tokens[probe] / tokens[best]
         length = min(CLOSE_CALL_STEPS, steps) if waste < CLOSE_CALL_WASTE else 1
@@ -88,6 +88,19 @@ class DepthChooser:
     def _samples(self, rows: int, k: int) -> deque[float]:
         """Counts of rows share their samples, up to the next power of two."""
         return self._costs[f"{1 << (rows - 1).bit_length()}x{k}"]
+
+    def _contenders(self, rows: int, tokens: Sequence[float]) -> dict[int, deque[float]]:
+        """The depths worth timing, with their samples. A deeper step never costs less."""
+        contenders, best_speed = {}, 0.0
+        for k in self.depths:
+            contenders[k] = samples = self._samples(rows, k)
+            if not samples:
+                break
+            cost = statistics.median(samples)
+            best_speed = max(best_speed, tokens[k] / cost)
+            if tokens[-1] / cost < best_speed:
+                break
+        return contenders
 
     def _learn_cost(self, rows: int, k: int, seconds: float) -> None:
         """Depths are compared only across a switch, so longer rows or a busy machine move none."""

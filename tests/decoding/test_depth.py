@@ -42,6 +42,19 @@ def test_useless_drafts_cost_a_wide_batch_about_a_hundredth(draft_cost):
     assert simulate(DepthChooser(DEPTHS), draft_cost, 0.0, width=16, bursts=2000)[1] > 0.985
 
 
+def test_a_depth_that_cannot_win_is_never_timed():
+    steps_at, _ = simulate(DepthChooser(DEPTHS), 0.9, 0.5, width=64)
+    assert steps_at[1] > 0 == steps_at[4]
+
+
+def test_a_deep_chain_is_found_where_a_single_draft_loses():
+    chooser = DepthChooser(DEPTHS)
+    for _ in range(60):
+        k, steps = chooser.choose(1, 4)
+        chooser.learn(1, k, steps, steps * (2.5 if k else 1.0), Counter({k: steps}))
+    assert 4 in [chooser.choose(1, 4)[0] for _ in range(2)]
+
+
 def test_it_stops_drafting_and_starts_again_as_acceptance_changes():
     chooser = DepthChooser(DEPTHS)
     for acceptance, best in [(0.9, 4), (0.0, 0), (0.9, 4)]:
