@@ -33,7 +33,7 @@ peers: .venv/has-development
 tpu-compile: .venv-tpu/has-libtpu
 	JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-8 \
 		TPU_WORKER_HOSTNAMES=localhost unshare --net --map-root-user \
-		.venv-tpu/bin/python -m benchmarks.tpu_compile $(ARGS)
+		.venv-tpu/bin/python -m benchmarks.tpu.compile $(ARGS)
 
 .venv-tpu/has-libtpu: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv-tpu

@@ -9,13 +9,13 @@ from functools import cached_property
 from specformer_jax.bench.prompts import BUILT_IN, find_sets, mix, read_sets
 from specformer_jax.bench.runs import Answer, Run
 from specformer_jax.data.tokenizer import Tokenizer
-from specformer_jax.decoding import loading
-from specformer_jax.decoding.engine import Engine
-from specformer_jax.decoding.jobs import Request
-from specformer_jax.decoding.sampling import Sampling
-from specformer_jax.decoding.stats import Stats
-from specformer_jax.models.base import BaseModel
+from specformer_jax.engine import loading
+from specformer_jax.engine.engine import Engine
+from specformer_jax.engine.sequence import Request
+from specformer_jax.engine.stats import Stats
+from specformer_jax.models.loader import TargetModel
 from specformer_jax.ops.machine import thread_count
+from specformer_jax.sampling.params import Sampling
 
 
 def make_parser(description: str | None, rounds: int | None = 3) -> argparse.ArgumentParser:
@@ -34,7 +34,7 @@ class Setup:
     """The model, head and prompts that the options name."""
 
     def __init__(self, options: argparse.Namespace) -> None:
-        self.model = BaseModel.open(options.model)
+        self.model = TargetModel.open(options.model)
         self.tokenizer = Tokenizer.load(self.model.folder)
         named = options.head
         self.head = loading.open_head(named) if named else loading.default_head(self.model)
@@ -46,7 +46,7 @@ class Setup:
         print(self.description, flush=True)
 
     @cached_property
-    def endless_model(self) -> BaseModel:
+    def endless_model(self) -> TargetModel:
         """The same weights without end tokens, so that every answer runs to its cap."""
         model = replace(self.model, config=replace(self.model.config, end_tokens=()))
         vars(model)["params"] = self.model.params

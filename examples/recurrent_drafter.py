@@ -15,10 +15,7 @@ from jaxtyping import Array, Float, Int, PyTree
 from pydantic import Field
 
 from specformer_jax.cli import main
-from specformer_jax.drafters.kinds import KINDS
-from specformer_jax.drafters.lessons import Lesson
-from specformer_jax.drafters.losses import cross_entropy, label_log_probs
-from specformer_jax.drafters.protocol import (
+from specformer_jax.drafters.base import (
     DrafterSettings,
     Observation,
     Pick,
@@ -27,7 +24,10 @@ from specformer_jax.drafters.protocol import (
     TrainedDrafter,
     TrainedSettings,
 )
-from specformer_jax.models.layers import RMSNorm, SwiGLU
+from specformer_jax.drafters.losses import cross_entropy, label_log_probs
+from specformer_jax.drafters.registry import KINDS
+from specformer_jax.drafters.training_batch import TrainingBatch
+from specformer_jax.models.layers.basic import RMSNorm, SwiGLU
 
 State = Float[Array, "rows width"]
 
@@ -42,12 +42,12 @@ class Recurrent(TrainedDrafter):
     Settings: ClassVar[type[DrafterSettings]] = RecurrentSettings
 
     @property
-    def taps(self) -> tuple[int, ...]:
-        return (self.base.layers,)
+    def aux_layers(self) -> tuple[int, ...]:
+        return (len(self.target.layers),)
 
     def setup(self) -> None:
-        self.norm = RMSNorm(self.base.norm_epsilon, self.compute, axes=2)
-        self.mlp = SwiGLU(self.base.width, self.settings.hidden, self.compute)
+        self.norm = RMSNorm(self.spec.norm_epsilon, self.compute, axes=2)
+        self.mlp = SwiGLU(self.spec.width, self.settings.hidden, self.compute)
 
     def advance(self, h: State, token: Int[Array, " rows"]) -> State:
         """From the state that gave `token` to the state that gives the next one."""
@@ -58,10 +58,10 @@ class Recurrent(TrainedDrafter):
 
     @nn.nowrap
     def new_state(self, slots: int, capacity: int) -> PyTree:
-        return jnp.zeros((slots, self.base.width), self.compute.dtype)
+        return jnp.zeros((slots, self.spec.width), self.compute.dtype)
 
     def observe(self, state: PyTree, seen: Observation) -> PyTree:
-        return seen.at_last(seen.taps)[:, 0]
+        return seen.at_last(seen.hidden_states)[:, 0]
 
     def propose(
         self, state: PyTree, text: Text, k: int, pick: Pick
@@ -74,12 +74,14 @@ class Recurrent(TrainedDrafter):
 
     # Training.
 
-    def encode(self, lesson: Lesson) -> PyTree:
+    def encode(self, batch: TrainingBatch) -> PyTree:
         return ()
 
-    def score(self, encoded: PyTree, lesson: Lesson, anchors: Int[Array, " anchors"]) -> Score:
-        targets = lesson.targets(anchors, self.settings.depth)
-        states = [lesson.taps[anchors, 0].astype(self.compute.dtype)]
+    def score(
+        self, encoded: PyTree, batch: TrainingBatch, anchors: Int[Array, " anchors"]
+    ) -> Score:
+        targets = batch.targets(anchors, self.settings.depth)
+        states = [batch.hidden_states[anchors, 0].astype(self.compute.dtype)]
         for token in targets.previous.T:
             states.append(self.advance(states[-1], token))
         logits = self.lm_head(jnp.stack(states[1:], axis=1))

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from specformer_jax.drafters.kinds import KINDS
+from specformer_jax.drafters.registry import KINDS
 from specformer_jax.training.config import load_train_config
 from tests.support.corpora import QUESTIONS, write_records
 

@@ -8,6 +8,6 @@ data:
   answer_tokens: 400000
 
 train:
-  # Heads with the same taps read one another's lessons.
+  # Heads with the same hidden states read one another's batches.
   cache_dir: runs/compare/cache
   cache_gb: 20

@@ -5,8 +5,8 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
-from specformer_jax.bench.figures import Gain, Result, Timing
 from specformer_jax.bench.markdown import escape, table
+from specformer_jax.bench.metrics import Gain, Result, Timing
 from specformer_jax.bench.plots import Point, plot_acceptance, plot_speedup
 
 FORMAT_VERSION = 1

@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 
-from specformer_jax.decoding.engine import Engine
-from specformer_jax.decoding.jobs import Job, Request
-from specformer_jax.decoding.stats import Stats
+from specformer_jax.engine.engine import Engine
+from specformer_jax.engine.sequence import Job, Request
+from specformer_jax.engine.stats import Stats
 
 
 @dataclass(frozen=True)

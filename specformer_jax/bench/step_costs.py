@@ -15,15 +15,15 @@ from jax.stages import Compiled
 from jaxtyping import Array
 
 from specformer_jax.bench.timing import interleave
-from specformer_jax.decoding.picking import RowSampling
-from specformer_jax.decoding.programs import Programs
-from specformer_jax.decoding.sampling import Sampling
-from specformer_jax.decoding.state import Memory, Rows
-from specformer_jax.decoding.step import NO_TOKEN, Decoder, Weights
-from specformer_jax.drafters.head import Head
-from specformer_jax.drafters.protocol import TrainedSettings
-from specformer_jax.models.base import BaseModel
+from specformer_jax.drafters.base import TrainedSettings
+from specformer_jax.drafters.formats.head import Head
+from specformer_jax.engine.programs import Programs
+from specformer_jax.engine.state import Memory, Rows
+from specformer_jax.engine.step import NO_TOKEN, Decoder, Weights
+from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.mesh import DATA
+from specformer_jax.sampling.params import Sampling
+from specformer_jax.sampling.sampler import RowSampling
 
 STEPS = 16
 
@@ -52,7 +52,7 @@ class StepTimer:
 
     def __init__(
         self,
-        model: BaseModel,
+        model: TargetModel,
         head: TrainedSettings,
         batches: Sequence[int],
         depths: Sequence[int],

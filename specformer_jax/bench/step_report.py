@@ -10,7 +10,7 @@ from specformer_jax.bench.plots import Point, plot_speedup
 from specformer_jax.bench.report import JSON, MARKDOWN, SPEEDUP_PLOT, as_json, as_markdown
 from specformer_jax.bench.step_costs import StepCost
 from specformer_jax.bench.timing import Spread
-from specformer_jax.models.base import BaseModel
+from specformer_jax.models.loader import TargetModel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +24,7 @@ class StepResult:
     modelled_roofline_speedup: float
 
     @classmethod
-    def of(cls, cost: StepCost, acceptance: float, limits: Limits, model: BaseModel) -> Self:
+    def of(cls, cost: StepCost, acceptance: float, limits: Limits, model: TargetModel) -> Self:
         tokens = cost.modelled_speedup(acceptance) * cost.theta
         return cls(
             cost.batch,

@@ -7,21 +7,21 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Self
 
-from specformer_jax.bench import figures
-from specformer_jax.bench.entrant import Entrant, bytes_in_use
-from specformer_jax.bench.figures import PLAIN, Result, Rounds, Timing
+from specformer_jax.bench import metrics
+from specformer_jax.bench.candidate import Candidate, bytes_in_use
 from specformer_jax.bench.limits import Limits, roofline_speedup
+from specformer_jax.bench.metrics import PLAIN, Result, Rounds, Timing
 from specformer_jax.bench.prompts import mix
 from specformer_jax.bench.runs import Run, total
 from specformer_jax.bench.timing import interleave
 from specformer_jax.data.tokenizer import Tokenizer
-from specformer_jax.decoding.compare import Difference, first_difference
-from specformer_jax.decoding.jobs import Request
-from specformer_jax.decoding.loading import Depth, Draft
-from specformer_jax.decoding.stats import Stats
+from specformer_jax.engine.compare import Difference, first_difference
+from specformer_jax.engine.loading import Depth, Draft
+from specformer_jax.engine.sequence import Request
+from specformer_jax.engine.stats import Stats
 from specformer_jax.errors import SpecformerError
-from specformer_jax.models.base import BaseModel
-from specformer_jax.training.progress import Progress, no_progress
+from specformer_jax.models.loader import TargetModel
+from specformer_jax.progress import Progress, no_progress
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ FEWEST_BATCHES = 2
 
 @dataclass(frozen=True)
 class Sweep:
-    model: BaseModel
+    model: TargetModel
     tokenizer: Tokenizer
     # For each name: the head, and the values of `k` to try.
     heads: Mapping[str, tuple[Draft, Sequence[Depth]]]
@@ -40,14 +40,14 @@ class Sweep:
 
     def check_fits(self, batch_size: int) -> None:
         for name in self.heads:
-            self._entrant(name, batch_size).check_fits()
+            self._candidate(name, batch_size).check_fits()
 
     def without_loops(self, batch_size: int) -> Self:
         """Without the prompts whose plain answer loops."""
         self.progress("Finding answers that loop", 0, 1)
-        answers = self._entrant(PLAIN, batch_size).run(0, self._requests).answers
+        answers = self._candidate(PLAIN, batch_size).run(0, self._requests).answers
         sets = {
-            name: [self._requests[i] for i in places if not figures.loops(answers[i].tokens)]
+            name: [self._requests[i] for i in places if not metrics.loops(answers[i].tokens)]
             for name, places in self._places.items()
         }
         if not any(sets.values()):
@@ -60,46 +60,46 @@ class Sweep:
         done, turns = itertools.count(1), sum(len(depths) for _, depths in self.heads.values())
         self.progress(f"Batch {batch_size}", 0, turns)
         for name, (_, depths) in self.heads.items():
-            entrant = self._entrant(name, batch_size)
+            candidate = self._candidate(name, batch_size)
             for k in depths:
-                rounds = [[entrant.run(k, self._requests)]]
+                rounds = [[candidate.run(k, self._requests)]]
                 self.progress(f"Batch {batch_size}", next(done), turns)
                 yield self._result(name, k, batch_size, rounds, None, None)
-            entrant.release()
+            candidate.release()
 
     def time(self, batch_size: int, rounds: int, limits: Limits) -> Iterator[Result]:
         """Plain decoding comes first."""
         resting = self._resting_bytes
-        entrants = {name: self._entrant(name, batch_size) for name in self._lineup}
-        runs = self._take_turns(entrants, batch_size, rounds)
-        for entrant in entrants.values():
-            entrant.release()
+        candidates = {name: self._candidate(name, batch_size) for name in self._lineup}
+        runs = self._take_turns(candidates, batch_size, rounds)
+        for candidate in candidates.values():
+            candidate.release()
         plain = runs[PLAIN, 0]
         for (name, k), own in runs.items():
             stats = _totals(own)
             bound = roofline_speedup(
                 limits, self.model, batch_size, _mean_k(stats), stats.tokens_per_step
             )
-            peak = resting + entrants[name].footprint
-            timing = figures.timing(own, plain, peak, bound, self._differences(own, plain))
+            peak = resting + candidates[name].footprint
+            timing = metrics.timing(own, plain, peak, bound, self._differences(own, plain))
             yield self._result(name, k, batch_size, own, plain if batch_size == 1 else None, timing)
 
     def _take_turns(
-        self, entrants: Mapping[str, Entrant], batch_size: int, rounds: int
+        self, candidates: Mapping[str, Candidate], batch_size: int, rounds: int
     ) -> Mapping[tuple[str, Depth], Rounds]:
-        workloads, rivals = split(self._requests, batch_size), list(entrants.values())
+        workloads, rivals = split(self._requests, batch_size), list(candidates.values())
         pairs = [(name, k) for name, (_, depths) in self._lineup.items() for k in depths]
-        for done, entrant in enumerate(rivals):
+        for done, candidate in enumerate(rivals):
             self.progress(f"Compiling for batch {batch_size}", done, len(rivals))
-            entrant.make_room(rivals)
-            entrant.warm_up(workloads[0])
+            candidate.make_room(rivals)
+            candidate.warm_up(workloads[0])
         self.progress(f"Compiling for batch {batch_size}", len(rivals), len(rivals))
         turns, all_turns = itertools.count(), len(pairs) * len(workloads) * rounds
 
         def turn(name: str, k: Depth, requests: Sequence[Request]) -> Run:
             self.progress(f"Batch {batch_size}", next(turns), all_turns)
-            entrants[name].make_room(rivals)
-            return entrants[name].run(k, requests)
+            candidates[name].make_room(rivals)
+            return candidates[name].run(k, requests)
 
         runs = interleave({pair: partial(turn, *pair) for pair in pairs}, workloads, rounds)
         self.progress(f"Batch {batch_size}", all_turns, all_turns)
@@ -115,7 +115,7 @@ class Sweep:
         timing: Timing | None,
     ) -> Result:
         stats = _totals(rounds)
-        sets = {n: figures.set_figures(places, rounds, plain) for n, places in self._places.items()}
+        sets = {n: metrics.set_figures(places, rounds, plain) for n, places in self._places.items()}
         return Result(
             head=name,
             k=k,
@@ -125,17 +125,17 @@ class Sweep:
             mean_k=_mean_k(stats),
             acceptance_by_position=stats.acceptance_by_position,
             sets=sets,
-            mean_of_sets=figures.mean_of_sets(list(sets.values())),
+            mean_of_sets=metrics.mean_of_sets(list(sets.values())),
             timing=timing,
         )
 
     def _differences(self, rounds: Rounds, plain: Rounds) -> dict[str, Difference]:
         """Every answer of every round is checked. A prompt's worst difference is kept."""
-        expected, found = figures.answers_of(plain[0]), {}
+        expected, found = metrics.answers_of(plain[0]), {}
         answers = {
             (place % len(self._order), tuple(answer.tokens))
             for runs in rounds
-            for place, answer in enumerate(figures.answers_of(runs))
+            for place, answer in enumerate(metrics.answers_of(runs))
         }
         for place, tokens in sorted(answers):
             name, request = self._order[place]
@@ -145,9 +145,9 @@ class Sweep:
                     found[key] = difference
         return found
 
-    def _entrant(self, name: str, batch_size: int) -> Entrant:
+    def _candidate(self, name: str, batch_size: int) -> Candidate:
         length = max(request.limit for request in self._requests)
-        return Entrant(self.model, self.tokenizer, *self._lineup[name], batch_size, length)
+        return Candidate(self.model, self.tokenizer, *self._lineup[name], batch_size, length)
 
     @property
     def _lineup(self) -> Mapping[str, tuple[Draft, Sequence[Depth]]]:

@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, NoReturn
 
 from specformer_jax.cli.outputs import InOrder, as_row
 from specformer_jax.cli.terminal import say
-from specformer_jax.decoding.jobs import Delta, Request
+from specformer_jax.engine.sequence import Delta, Request
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.storage import explain_failure, write_atomically
 

@@ -20,16 +20,16 @@ from specformer_jax.cli.bench_flags import (
 from specformer_jax.cli.flags import ModelFlags, with_flag_groups
 from specformer_jax.cli.outputs import write_stdout
 from specformer_jax.cli.terminal import say
-from specformer_jax.decoding.sampling import Sampling
 from specformer_jax.errors import SpecformerError
-from specformer_jax.training.progress import Progress
+from specformer_jax.progress import Progress
+from specformer_jax.sampling.params import Sampling
 
 if TYPE_CHECKING:
-    from specformer_jax.bench.figures import Result
+    from specformer_jax.bench.metrics import Result
     from specformer_jax.bench.report import Report
     from specformer_jax.bench.step_report import StepReport
     from specformer_jax.bench.sweep import Sweep
-    from specformer_jax.models.base import BaseModel
+    from specformer_jax.models.loader import TargetModel
 
 AnyReport = TypeVar("AnyReport", "Report", "StepReport")
 
@@ -104,9 +104,9 @@ def _plan(
     subject: SubjectFlags, grid: GridFlags, sampling: Sampling, progress: Progress
 ) -> "Sweep":
     from specformer_jax.bench import prompts
-    from specformer_jax.bench.figures import PLAIN
+    from specformer_jax.bench.metrics import PLAIN
     from specformer_jax.bench.sweep import Sweep
-    from specformer_jax.decoding import loading
+    from specformer_jax.engine import loading
 
     depths, sources = grid.depths(), subject.input or [prompts.BUILT_IN]
     files = (
@@ -147,7 +147,7 @@ def _time_random_weights(
     from specformer_jax.bench.limits import measure_limits
     from specformer_jax.bench.step_costs import StepTimer
     from specformer_jax.bench.step_report import StepReport, StepResult
-    from specformer_jax.drafters.kinds import parse_head_settings
+    from specformer_jax.drafters.registry import parse_head_settings
     from specformer_jax.models.memory import check_weights_fit
     from specformer_jax.models.presets import PRESETS, random_model
     from specformer_jax.ops.machine import remember_compilations
@@ -178,7 +178,7 @@ def _time_random_weights(
             yield StepReport(title, setup, results)
 
 
-def _machine(model: "BaseModel") -> dict[str, object]:
+def _machine(model: "TargetModel") -> dict[str, object]:
     from specformer_jax.ops.machine import thread_count
 
     versions = {name: importlib.metadata.version(name) for name in ("specformer-jax", "jax")}

@@ -40,7 +40,9 @@ def _parse_list(name: str, values: list[str] | None, lowest: int, *words: str) -
 
 @dataclass(frozen=True)
 class SubjectFlags:
-    model: Annotated[str | None, flag("ID_OR_DIR", "Default: the first head's base model.")] = None
+    model: Annotated[str | None, flag("ID_OR_DIR", "Default: the first head's target model.")] = (
+        None
+    )
     head: Annotated[
         list[str] | None, flag("DIR|lookup", "A head to measure. Repeats. Default: as in decode.")
     ] = None

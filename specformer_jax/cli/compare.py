@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from specformer_jax.cli.terminal import count, say
-from specformer_jax.decoding.compare import Difference, first_difference
-from specformer_jax.decoding.engine import Engine
-from specformer_jax.decoding.jobs import Request
+from specformer_jax.engine.compare import Difference, first_difference
+from specformer_jax.engine.engine import Engine
+from specformer_jax.engine.sequence import Request
 from specformer_jax.errors import SpecformerError
 
 DIFFERENCES_NAMED = 10

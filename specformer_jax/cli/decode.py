@@ -15,12 +15,12 @@ from specformer_jax.cli.flags import ModelFlags, SamplingFlags, with_flag_groups
 from specformer_jax.cli.inputs import InputFlags, Skips
 from specformer_jax.cli.outputs import STDOUT, InOrder, OutputFlags, write_stdout
 from specformer_jax.cli.terminal import count, explain_wait, say
-from specformer_jax.decoding.jobs import Delta, Request
-from specformer_jax.decoding.sampling import Sampling
-from specformer_jax.decoding.stats import Stats
+from specformer_jax.engine.sequence import Delta, Request
+from specformer_jax.engine.stats import Stats
+from specformer_jax.sampling.params import Sampling
 
 if TYPE_CHECKING:
-    from specformer_jax.decoding.engine import Engine
+    from specformer_jax.engine.engine import Engine
 
 
 @with_flag_groups
@@ -34,7 +34,7 @@ def decode(
         typer.Option("--compare", help="Also decode plainly, and compare speeds and tokens."),
     ] = False,
 ) -> None:
-    """Answer prompts with the base model's own tokens, faster."""
+    """Answer prompts with the target model's own tokens, faster."""
     sampling = sampling_flags.checked()
     can_reread = inputs.check()
     outputs.check(inputs.input)

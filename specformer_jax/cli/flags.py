@@ -10,11 +10,11 @@ import typer
 
 from specformer_jax.cli.accelerators import warn_of_idle_accelerator
 from specformer_jax.cli.terminal import say
-from specformer_jax.decoding.sampling import Sampling
 from specformer_jax.errors import SpecformerError
+from specformer_jax.sampling.params import Sampling
 
 if TYPE_CHECKING:
-    from specformer_jax.decoding.engine import Engine
+    from specformer_jax.engine.engine import Engine
 
 
 def flag(metavar: str, description: str, **options: Any) -> Any:
@@ -47,7 +47,7 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
 class ModelFlags:
     model: Annotated[
         str | None,
-        flag("ID_OR_DIR", "Default: the head's base model, else SmolLM2-135M-Instruct."),
+        flag("ID_OR_DIR", "Default: the head's target model, else SmolLM2-135M-Instruct."),
     ] = None
     head: Annotated[
         str | None,
@@ -72,7 +72,7 @@ class ModelFlags:
 
     def load(self) -> "Engine":
         """Loads the engine, and says what it runs on."""
-        from specformer_jax.decoding.engine import Engine
+        from specformer_jax.engine.engine import Engine
 
         if self.k != "auto" and not self.k.isdecimal():
             raise SpecformerError(f"--k is {self.k!r}. Give a whole number from 0, or auto.")

@@ -9,12 +9,12 @@ import typer
 from specformer_jax.cli.flags import flag
 from specformer_jax.cli.terminal import count, say
 from specformer_jax.data.prompt import Prompt
-from specformer_jax.decoding.jobs import Request
-from specformer_jax.decoding.sampling import Sampling
+from specformer_jax.engine.sequence import Request
 from specformer_jax.errors import SpecformerError
+from specformer_jax.sampling.params import Sampling
 
 if TYPE_CHECKING:
-    from specformer_jax.decoding.engine import Engine
+    from specformer_jax.engine.engine import Engine
 
 OnBad = Callable[[SpecformerError], None]
 SKIPS_NAMED = 10

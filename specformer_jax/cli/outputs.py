@@ -14,7 +14,7 @@ import typer
 
 from specformer_jax.cli.flags import flag
 from specformer_jax.cli.terminal import say
-from specformer_jax.decoding.jobs import Completion, Delta
+from specformer_jax.engine.sequence import Completion, Delta
 from specformer_jax.errors import SpecformerError
 
 STDOUT = "-"

@@ -11,7 +11,7 @@ import rich.progress
 import rich.table
 
 from specformer_jax.cli.terminal import say
-from specformer_jax.training.progress import Progress
+from specformer_jax.progress import Progress
 
 SECONDS_BETWEEN_LINES = 30
 

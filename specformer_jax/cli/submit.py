@@ -166,7 +166,7 @@ def _check_fit(settings: "TrainConfig", job: Job, dry_run: bool) -> list[str]:
     from specformer_jax.cloud.inputs import check_mesh
     from specformer_jax.files.hub import fetch_folder
     from specformer_jax.models.chips import CHIPS
-    from specformer_jax.models.config import read_model_config
+    from specformer_jax.models.families.registry import read_model_config
     from specformer_jax.training.budget import estimate
 
     try:

@@ -13,7 +13,7 @@ from specformer_jax.cli.accelerators import warn_of_idle_accelerator
 from specformer_jax.cli.failures import stop
 from specformer_jax.cli.flags import flag
 from specformer_jax.cli.terminal import count, say
-from specformer_jax.training.progress import Progress
+from specformer_jax.progress import Progress
 
 if TYPE_CHECKING:
     from specformer_jax.training.config import TrainConfig

@@ -11,13 +11,13 @@ from specformer_jax.data.containers.file import SUFFIXES, format_suffix
 from specformer_jax.data.containers.folder import find_files
 from specformer_jax.data.shards import Manifest, ShardFolder
 from specformer_jax.data.sources import Source
+from specformer_jax.distill.config import SELF, DataSettings
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.hub import fetch_folder
 from specformer_jax.files.storage import as_path, is_remote
 from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.mesh import MODEL, make_mesh
 from specformer_jax.training.config import TrainConfig
-from specformer_jax.training.data_settings import SELF, DataSettings
 
 logger = logging.getLogger(__name__)
 

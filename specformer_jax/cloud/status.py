@@ -13,7 +13,7 @@ State = Literal["queued", "running", "preempted", "succeeded", "failed", "timed 
 
 
 @dataclass(frozen=True)
-class Report:
+class HostStatus:
     """One worker's last word: running, succeeded, failed, interrupted, timed out or stopped."""
 
     host: str
@@ -27,7 +27,7 @@ class Status:
     state: State
     detail: str
     slice: SliceState
-    reports: list[Report]
+    reports: list[HostStatus]
 
     @property
     def is_final(self) -> bool:
@@ -47,9 +47,9 @@ def read_status(job: Job, gcloud: Gcloud) -> Status:
     return Status(*judge(job, slice_state, reports, verdict), slice_state, reports)
 
 
-def read_reports(job: Job, gcloud: Gcloud) -> list[Report]:
+def read_reports(job: Job, gcloud: Gcloud) -> list[HostStatus]:
     lines = gcloud.read(f"{job.attempt_folder}/*.json").splitlines()
-    return [Report(**json.loads(line)) for line in lines]
+    return [HostStatus(**json.loads(line)) for line in lines]
 
 
 def read_logs(job: Job, gcloud: Gcloud) -> dict[str, str]:
@@ -64,7 +64,7 @@ def write_verdict(job: Job, gcloud: Gcloud, state: State, detail: str = "") -> N
 
 
 def judge(
-    job: Job, slice_state: SliceState, reports: list[Report], verdict: tuple[State, str] | None
+    job: Job, slice_state: SliceState, reports: list[HostStatus], verdict: tuple[State, str] | None
 ) -> tuple[State, str]:
     states = [report.state for report in reports]
     is_down = slice_state.phase in ("lost", "gone")

@@ -66,7 +66,7 @@ class Corpus:
         return hashlib.sha256(both.encode()).hexdigest()[:32]
 
 
-class CorpusBuilder:
+class CorpusCollector:
     """Joins shards in their order. It drops rows whose prompts came before, or are set aside."""
 
     def __init__(self) -> None:

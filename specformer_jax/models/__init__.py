@@ -1,1 +1,1 @@
-"""The frozen base model: its architecture, weights and placement on devices."""
+"""The frozen target model: its architecture, weights and placement on devices."""

@@ -8,8 +8,8 @@ import psutil
 from jax.sharding import Mesh
 
 from specformer_jax.errors import SpecformerError
+from specformer_jax.models.compute import Compute
 from specformer_jax.models.config import ModelConfig
-from specformer_jax.models.layers import Compute
 from specformer_jax.models.mesh import model_axes
 from specformer_jax.models.weights import weight_table
 from specformer_jax.ops.cpu import CpuBackend

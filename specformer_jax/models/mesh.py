@@ -1,5 +1,6 @@
 """The data x model device mesh."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 
@@ -35,11 +36,12 @@ def make_mesh(
     data = sizes.get(DATA, max(len(devices) // model, 1))
     fitting = [n for n in model_axes(config) if n <= len(devices)]
     if data * model > len(devices) or model not in fitting:
+        spec = config.layers[0]
         cause = (
             f"needs {data * model} devices, and there are {len(devices)}"
             if data * model > len(devices)
-            else f"cannot split this model's {config.kv_heads} key-value heads and its MLP of "
-            f"width {config.mlp_width} into {model} equal parts"
+            else f"cannot split this model's {spec.kv_heads} key-value heads and its MLP of "
+            f"width {spec.mlp_width} into {model} equal parts"
         )
         choices = " or ".join(f"data={len(devices) // n},model={n}" for n in fitting)
         raise SpecformerError(f"The mesh data={data},model={model} {cause}. Use {choices}.")
@@ -48,5 +50,5 @@ def make_mesh(
 
 def model_axes(config: ModelConfig) -> list[int]:
     """The numbers of equal parts that the model splits into."""
-    sizes = range(1, config.kv_heads + 1)
-    return [n for n in sizes if config.kv_heads % n == 0 and config.mlp_width % n == 0]
+    most = math.gcd(*(math.gcd(spec.kv_heads, spec.mlp_width) for spec in config.layers))
+    return [n for n in range(1, most + 1) if most % n == 0]

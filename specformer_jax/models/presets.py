@@ -1,22 +1,18 @@
 """The shapes of the paper's models, for timing and planning without a download."""
 
-from functools import partial
 from pathlib import Path
 
-from specformer_jax.models.base import BaseModel, choose_compute
 from specformer_jax.models.checkpoint import RandomCheckpoint
-from specformer_jax.models.config import ModelConfig
+from specformer_jax.models.config import LayerSpec, ModelConfig
+from specformer_jax.models.loader import TargetModel, choose_compute
 from specformer_jax.models.mesh import MeshShape, make_mesh
+from specformer_jax.models.rope import Rope
 
-_qwen3 = partial(
-    ModelConfig,
-    vocab_size=151_936,
-    kv_heads=8,
-    head_dim=128,
-    context=40_960,
-    rope_theta=1e6,
-    qk_norm=True,
-)
+
+def _qwen3(width: int, mlp_width: int, layers: int, heads: int, tied: bool = False) -> ModelConfig:
+    spec = LayerSpec(width, mlp_width, heads, 8, 128, rope=Rope(1e6), qk_norm=True)
+    return ModelConfig(vocab_size=151_936, context=40_960, layers=(spec,) * layers, tied=tied)
+
 
 PRESETS: dict[str, ModelConfig] = {
     "qwen3-4b": _qwen3(width=2560, mlp_width=9728, layers=36, heads=32, tied=True),
@@ -27,10 +23,10 @@ PRESETS: dict[str, ModelConfig] = {
 
 def random_model(
     config: ModelConfig, dtype: str | None = None, mesh: MeshShape | None = None
-) -> BaseModel:
+) -> TargetModel:
     """A model of this shape with random weights, and no tokenizer."""
     placed = make_mesh(mesh, config)
     compute = choose_compute(config, placed, dtype)
-    return BaseModel(
+    return TargetModel(
         "random weights", config, RandomCheckpoint(), placed, compute, Path("/dev/null")
     )

@@ -14,8 +14,9 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, PyTree
 
 from specformer_jax.models.checkpoint import Checkpoint, Shape
-from specformer_jax.models.config import ModelConfig
-from specformer_jax.models.layers import Compute, as_table
+from specformer_jax.models.compute import Compute
+from specformer_jax.models.config import LayerSpec, ModelConfig
+from specformer_jax.models.layers.basic import as_table
 from specformer_jax.models.mesh import MODEL
 
 EMBEDDING, LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -67,21 +68,21 @@ def weight_table(config: ModelConfig) -> list[Weight]:
     table_shape = (config.vocab_size, config.width)
     return [
         Weight("embedding", {EMBEDDING: table_shape}),
-        *(weight for i in range(config.layers) for weight in _layer_weights(config, i)),
+        *(weight for i, spec in enumerate(config.layers) for weight in _layer_weights(spec, i)),
         Weight("norm/scale", {"model.norm.weight": (config.width,)}),
         Weight("lm_head/kernel", {EMBEDDING if config.tied else LM_HEAD: table_shape}, "out"),
     ]
 
 
-def _layer_weights(config: ModelConfig, layer: int) -> Iterator[Weight]:
+def _layer_weights(spec: LayerSpec, layer: int) -> Iterator[Weight]:
     ours, theirs = f"layer_{layer}", f"model.layers.{layer}"
-    width, hidden = config.width, config.mlp_width
-    q, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
+    width, hidden = spec.width, spec.mlp_width
+    q, kv = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
     linears: list[tuple[str, str, dict[str, int], int, Literal["out", "in"], bool]] = [
-        ("attention/qkv", "self_attn", {"q": q, "k": kv, "v": kv}, width, "out", config.qkv_bias),
-        ("attention/out", "self_attn", {"o": width}, q, "in", config.out_bias),
-        ("mlp/gate_up", "mlp", {"gate": hidden, "up": hidden}, width, "out", config.mlp_bias),
-        ("mlp/down", "mlp", {"down": width}, hidden, "in", config.mlp_bias),
+        ("attention/qkv", "self_attn", {"q": q, "k": kv, "v": kv}, width, "out", spec.qkv_bias),
+        ("attention/out", "self_attn", {"o": width}, q, "in", spec.out_bias),
+        ("mlp/gate_up", "mlp", {"gate": hidden, "up": hidden}, width, "out", spec.mlp_bias),
+        ("mlp/down", "mlp", {"down": width}, hidden, "in", spec.mlp_bias),
     ]
     for path, block, outputs, inputs, split, has_bias in linears:
         sizes = {f"{theirs}.{block}.{name}_proj": size for name, size in outputs.items()}
@@ -92,9 +93,9 @@ def _layer_weights(config: ModelConfig, layer: int) -> Iterator[Weight]:
             yield Weight(f"{ours}/{path}/bias", biases, "out" if split == "out" else None)
     norms = [("attention_norm", "input_layernorm", width)]
     norms += [("mlp_norm", "post_attention_layernorm", width)]
-    if config.qk_norm:
-        norms += [("attention/query_norm", "self_attn.q_norm", config.head_dim)]
-        norms += [("attention/key_norm", "self_attn.k_norm", config.head_dim)]
+    if spec.qk_norm:
+        norms += [("attention/query_norm", "self_attn.q_norm", spec.head_dim)]
+        norms += [("attention/key_norm", "self_attn.k_norm", spec.head_dim)]
     for path, name, size in norms:
         yield Weight(f"{ours}/{path}/scale", {f"{theirs}.{name}.weight": (size,)})
 

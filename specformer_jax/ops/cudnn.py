@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from specformer_jax.ops.cache import KVCache, Span
-from specformer_jax.ops.xla import Backend
+from specformer_jax.ops.cache import KVCache
+from specformer_jax.ops.flat_batch import AttentionMetadata
+from specformer_jax.ops.xla import LONG_ROW, Backend
 
 
 @dataclass(frozen=True)
@@ -18,27 +19,32 @@ class CudnnBackend(Backend):
     name: ClassVar[str] = "cuDNN attention"
 
     def attend(
-        self, queries: Float[Array, "batch time heads dim"], cache: KVCache, span: Span
+        self,
+        queries: Float[Array, "batch time heads dim"],
+        cache: KVCache,
+        metadata: AttentionMetadata,
     ) -> Float[Array, "batch time heads dim"]:
-        slots = cache.slots
+        # An idle row gets a short context.
+        slots, start = cache.slots, jnp.where(metadata.counts > 0, metadata.start, 0)
+        metadata = AttentionMetadata(start, metadata.first)
         if slots is None:
-            return _attend_in_order(queries, cache.keys, cache.values, span)
-        if len(slots) == 1:
-            return _attend_in_order(queries, cache.keys[slots], cache.values[slots], span)
+            return _attend_in_order(queries, cache.keys, cache.values, metadata)
+        if len(slots) == 1 or metadata.time >= LONG_ROW:
+            return _attend_in_order(queries, cache.keys[slots], cache.values[slots], metadata)
 
         # cuDNN cannot skip slots. Idle ones get a short context, which is cheaper than a gather.
         def spread(x: Array) -> Array:
             return jnp.zeros((len(cache.keys), *x.shape[1:]), x.dtype).at[slots].set(x)
 
-        wide_queries, wide_span = jax.tree.map(spread, (queries, span))
-        return _attend_in_order(wide_queries, cache.keys, cache.values, wide_span)[slots]
+        wide_queries, wide_metadata = jax.tree.map(spread, (queries, metadata))
+        return _attend_in_order(wide_queries, cache.keys, cache.values, wide_metadata)[slots]
 
 
 def _attend_in_order(
     queries: Float[Array, "batch time heads dim"],
     keys: Float[Array, "batch length kv_heads dim"],
     values: Float[Array, "batch length kv_heads dim"],
-    span: Span,
+    metadata: AttentionMetadata,
 ) -> Float[Array, "batch time heads dim"]:
     batch, time, heads, dim = queries.shape
     _, length, kv_heads, _ = keys.shape
@@ -49,8 +55,8 @@ def _attend_in_order(
         folded.reshape(batch, time * group, kv_heads, dim),
         keys,
         values,
-        mask=jnp.repeat(span.sees(jnp.arange(length)), group, axis=1)[:, None],
-        key_value_seq_lengths=span.start + time,
+        mask=jnp.repeat(metadata.sees(jnp.arange(length)), group, axis=1)[:, None],
+        key_value_seq_lengths=metadata.start + time,
         implementation="cudnn",
     )
     return mixed.reshape(folded.shape).swapaxes(2, 3).reshape(queries.shape)
@@ -64,7 +70,7 @@ def cudnn_fault(device: jax.Device, head_dim: int) -> str | None:
         jax.device_put(rng.normal(size=(2, time, heads, head_dim)).astype(jnp.bfloat16), device)
         for time, heads in ((5, 8), (256, 2), (256, 2))
     )
-    inputs = queries, KVCache(keys, values), Span.causal(jnp.array([3, 170]), 5)
+    inputs = queries, KVCache(keys, values), AttentionMetadata.causal(jnp.array([3, 170]), 5)
     try:
         fused = np.asarray(jax.jit(CudnnBackend().attend)(*inputs), np.float32)
     except Exception as error:  # JAX, XLA and cuDNN share no base class.

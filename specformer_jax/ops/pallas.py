@@ -12,8 +12,9 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from specformer_jax.ops.cache import KVCache, Span
-from specformer_jax.ops.xla import MASKED, Backend, Matrix
+from specformer_jax.ops.cache import KVCache
+from specformer_jax.ops.flat_batch import AttentionMetadata
+from specformer_jax.ops.xla import LONG_ROW, MASKED, Backend, Matrix
 
 # A part of an array that the kernel has in the chip's fast memory.
 Ref = Any
@@ -31,7 +32,11 @@ class PallasBackend(Backend):
     block: ClassVar[int] = 256
 
     def linear(
-        self, x: Float[Array, "*rows in"], matrix: Matrix, dtype: DTypeLike
+        self,
+        x: Float[Array, "*rows in"],
+        matrix: Matrix,
+        dtype: DTypeLike,
+        used: Int[Array, ""] | None = None,
     ) -> Float[Array, "*rows out"]:
         # Or XLA folds the next reshape into the product, and transposes the matrix at every call.
         return lax.optimization_barrier(super().linear(x, matrix, dtype))
@@ -45,21 +50,26 @@ class PallasBackend(Backend):
         cache: KVCache,
         keys: Float[Array, "batch time kv_heads dim"],
         values: Float[Array, "batch time kv_heads dim"],
-        span: Span,
+        metadata: AttentionMetadata,
     ) -> KVCache:
         keys, values = (x.reshape(*x.shape[:2], -1) for x in (keys, values))
-        if len(keys) > 1:
-            return super().write(cache, keys, values, span)
+        if len(keys) > 1 and metadata.time < LONG_ROW:
+            return super().write(cache, keys, values, metadata)
         # A scatter goes position by position, which is slow for a prompt or a pack.
-        corner = cache.slot_of_each_row()[0], span.start[0], 0
-        return replace(
-            cache,
-            keys=lax.dynamic_update_slice(cache.keys, keys, corner),
-            values=lax.dynamic_update_slice(cache.values, values, corner),
-        )
+        for row, slot in enumerate(cache.slot_of_each_row()):
+            corner = slot, metadata.start[row], 0
+            cache = replace(
+                cache,
+                keys=lax.dynamic_update_slice(cache.keys, keys[row, None], corner),
+                values=lax.dynamic_update_slice(cache.values, values[row, None], corner),
+            )
+        return cache
 
     def attend(
-        self, queries: Float[Array, "batch time heads dim"], cache: KVCache, span: Span
+        self,
+        queries: Float[Array, "batch time heads dim"],
+        cache: KVCache,
+        metadata: AttentionMetadata,
     ) -> Float[Array, "batch time heads dim"]:
         batch, time, heads, dim = queries.shape
         kv_heads = cache.keys.shape[-1] // dim
@@ -68,7 +78,10 @@ class PallasBackend(Backend):
         rows = time * group
         tile = pl.align_to(min(rows, TILE_QUERIES // max(kv_heads, 4)), SUBLANES)
         folded = queries.reshape(batch, time, kv_heads, group, dim).swapaxes(1, 2)
-        reach = jnp.repeat(jnp.stack([span.first, span.index], axis=-1), group, axis=1)
+        # Padding sees one position only, so that a tile of nothing else reads one block.
+        is_token = jnp.arange(time) < metadata.counts[:, None]
+        last = jnp.where(is_token, metadata.index, metadata.first)
+        reach = jnp.repeat(jnp.stack([metadata.first, last], axis=-1), group, axis=1)
         padding = (0, -rows % tile), (0, 0)
         mixed = _attend_in_tiles(
             jnp.pad(folded.reshape(batch, kv_heads, rows, dim), [(0, 0), (0, 0), *padding]),

@@ -1,16 +1,19 @@
 """The reference back end, in plain JAX. The others replace the parts that they do faster."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import lax, nn
+from jax.stages import Compiled, Lowered
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from specformer_jax.ops.cache import KVCache, Span
+from specformer_jax.ops.cache import KVCache
+from specformer_jax.ops.flat_batch import AttentionMetadata
 from specformer_jax.ops.rope import Rotation
 
 # A weight matrix as `Backend.pack` laid it out, or a plain [in, out] array.
@@ -19,6 +22,20 @@ Matrix = Any
 # Accelerators multiply float32 with fewer bits unless told not to, which would change tokens.
 EXACT = lax.Precision.HIGHEST
 MASKED = -1e30
+# A row of so many tokens or more is a part of a prompt, not a chain of drafts.
+LONG_ROW = 34
+
+FusedLayer = Callable[[Array, Rotation, KVCache, AttentionMetadata], tuple[Array, KVCache]]
+
+
+class LayerWeights(NamedTuple):
+    """Of one decoder layer. None stands for a vector that the layer lacks."""
+
+    # For qkv, out, gate_up and down.
+    matrices: list[Matrix]
+    biases: list[Float[Array, " out"] | None]
+    # Of the norms before attention and the MLP, then those of queries and keys.
+    scales: list[Float[Array, " dim"] | None]
 
 
 @struct.dataclass
@@ -36,10 +53,15 @@ class Backend:
     prompt_chunk: int = 256
     # Attention reads the cache in blocks of this many positions.
     block: ClassVar[int] = 128
+    # Whether a flat batch costs what its tokens cost, and not what its size does.
+    skips_padding: ClassVar[bool] = False
 
-    def compiler_options(self) -> dict[str, Any]:
-        """For the decoding programs."""
-        return {}
+    def compile(self, program: Lowered) -> Compiled:
+        return program.compile()
+
+    def fused_layer(self, weights: LayerWeights, epsilon: float) -> FusedLayer | None:
+        """A whole decoder layer in one call, if this back end has one for such a layer."""
+        return None
 
     def activation_dtype(self, precision: DTypeLike) -> np.dtype:
         return jnp.dtype(precision)
@@ -57,13 +79,18 @@ class Backend:
         """Lays out a frozen matrix for `linear`."""
         return matrix.T.astype(dtype)
 
-    def pack_roughly(self, matrix: Float[Array, "out in"], dtype: DTypeLike) -> Matrix:
+    def pack_int8(self, matrix: Float[Array, "out in"], dtype: DTypeLike) -> Matrix:
         """`pack` for a drafter, whose rounding can cost a draft but never change a token."""
         return self.pack(matrix, dtype)
 
     def linear(
-        self, x: Float[Array, "*rows in"], matrix: Matrix, dtype: DTypeLike
+        self,
+        x: Float[Array, "*rows in"],
+        matrix: Matrix,
+        dtype: DTypeLike,
+        used: Int[Array, ""] | None = None,
     ) -> Float[Array, "*rows out"]:
+        """Past the first `used` rows, the result may hold anything."""
         if isinstance(matrix, Columns):
             part = self.linear(x, matrix.part, dtype)
             return lax.all_gather(part, matrix.axis, axis=part.ndim - 1, tiled=True)
@@ -100,9 +127,9 @@ class Backend:
         cache: KVCache,
         keys: Float[Array, "batch time kv_heads dim"],
         values: Float[Array, "batch time kv_heads dim"],
-        span: Span,
+        metadata: AttentionMetadata,
     ) -> KVCache:
-        where = (cache.slot_of_each_row()[:, None], span.index)
+        where = (cache.slot_of_each_row()[:, None], metadata.index)
         return replace(
             cache,
             keys=cache.keys.at[where].set(keys, unique_indices=True),
@@ -110,10 +137,15 @@ class Backend:
         )
 
     def attend(
-        self, queries: Float[Array, "batch time heads dim"], cache: KVCache, span: Span
+        self,
+        queries: Float[Array, "batch time heads dim"],
+        cache: KVCache,
+        metadata: AttentionMetadata,
     ) -> Float[Array, "batch time heads dim"]:
         """Softmax attention, block by block as far as the longest row. It has no gradient."""
         batch, time, _, dim = queries.shape
+        if batch > 1 and time >= LONG_ROW:
+            return self._attend_row_by_row(queries, cache, metadata)
         grouped = queries.reshape(batch, time, cache.keys.shape[2], -1, dim)
         precision = EXACT if queries.dtype == jnp.float32 else None
 
@@ -129,7 +161,7 @@ class Backend:
             peak, total, mixed = carry
             offset = i * self.block
             scores = product("btkgd,bskd->bktgs", grouped, read(cache.keys, offset)) * dim**-0.5
-            seen = span.sees(offset + jnp.arange(self.block))[:, None, :, None]
+            seen = metadata.sees(offset + jnp.arange(self.block))[:, None, :, None]
             scores = jnp.where(seen, scores, MASKED)
             new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
             weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
@@ -142,6 +174,21 @@ class Backend:
 
         mixed = jnp.zeros_like(grouped.swapaxes(1, 2), jnp.float32)
         zero = mixed[..., :1]
-        blocks = span.first.min() // self.block, span.index.max() // self.block + 1
+        blocks = metadata.first.min() // self.block, metadata.index.max() // self.block + 1
         _, total, mixed = lax.fori_loop(*blocks, add_block, (zero + MASKED, zero, mixed))
         return (mixed / total).swapaxes(1, 2).reshape(queries.shape).astype(queries.dtype)
+
+    def _attend_row_by_row(
+        self,
+        queries: Float[Array, "batch time heads dim"],
+        cache: KVCache,
+        metadata: AttentionMetadata,
+    ) -> Float[Array, "batch time heads dim"]:
+        """So that a long prompt does not make the rows beside it read as far as it does."""
+
+        def attend(row: tuple[Array, ...]) -> Array:
+            own, slot, start, first = (x[None] for x in row)
+            return self.attend(own, replace(cache, slots=slot), AttentionMetadata(start, first))[0]
+
+        start = jnp.where(metadata.counts > 0, metadata.start, 0)
+        return lax.map(attend, (queries, cache.slot_of_each_row(), start, metadata.first))

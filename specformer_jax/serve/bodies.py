@@ -10,10 +10,10 @@ import pydantic_core
 from pydantic import BeforeValidator, Field
 
 from specformer_jax.data.prompt import Message, Prompt
-from specformer_jax.decoding.engine import Engine
-from specformer_jax.decoding.jobs import Request
-from specformer_jax.decoding.sampling import Sampling
+from specformer_jax.engine.engine import Engine
+from specformer_jax.engine.sequence import Request
 from specformer_jax.errors import SpecformerError
+from specformer_jax.sampling.params import Sampling
 from specformer_jax.serve.errors import ApiError
 
 MAX_CHOICES = 128

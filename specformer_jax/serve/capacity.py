@@ -5,7 +5,7 @@ from dataclasses import replace
 import jax
 import psutil
 
-from specformer_jax.decoding.sizing import Sizer, count_bytes
+from specformer_jax.engine.cache_size import Sizer, count_bytes
 
 DEFAULT_CPU_LENGTH, DEFAULT_ACCELERATOR_LENGTH = 2048, 4096
 DEFAULT_CPU_CACHE_BYTES = 2 * 2**30

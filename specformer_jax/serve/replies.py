@@ -6,7 +6,7 @@ import uuid
 from collections.abc import AsyncIterable, AsyncIterator, Sequence
 from typing import Any
 
-from specformer_jax.decoding.jobs import Completion, Delta
+from specformer_jax.engine.sequence import Completion, Delta
 from specformer_jax.serve.bodies import Body, ChatBody
 from specformer_jax.serve.errors import ApiError
 

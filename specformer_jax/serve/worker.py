@@ -9,8 +9,8 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from functools import partial
 
-from specformer_jax.decoding.engine import Engine
-from specformer_jax.decoding.jobs import Delta, Job, Request
+from specformer_jax.engine.engine import Engine
+from specformer_jax.engine.sequence import Delta, Job, Request
 from specformer_jax.serve.capacity import with_fixed_limits
 from specformer_jax.serve.errors import ApiError
 from specformer_jax.serve.metrics import Metrics

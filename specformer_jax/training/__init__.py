@@ -1,1 +1,1 @@
-"""Self-distillation, and the training of a head."""
+"""The training of a head."""

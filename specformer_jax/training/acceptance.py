@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Bool, Int
 
-from specformer_jax.decoding.stats import Stats
+from specformer_jax.engine.stats import Stats
 
 
 def replay(

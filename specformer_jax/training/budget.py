@@ -11,13 +11,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from specformer_jax.decoding.sizing import CACHE_SHARE
 from specformer_jax.drafters.initial import param_shapes, trainable
+from specformer_jax.engine.cache_size import CACHE_SHARE
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.hub import fetch_folder
-from specformer_jax.models.base import BaseModel
 from specformer_jax.models.chips import CHIPS, Chip
-from specformer_jax.models.config import ModelConfig, read_model_config
+from specformer_jax.models.config import ModelConfig
+from specformer_jax.models.families.registry import read_model_config
+from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.memory import matrix_itemsize, weight_bytes
 from specformer_jax.models.mesh import DATA, MODEL, parse_mesh
 from specformer_jax.ops import Backend
@@ -44,7 +45,7 @@ class Budget:
     devices: int
     shards: int
     hosts: int
-    # Of activations, and of the base model's matrices.
+    # Of activations, and of the target model's matrices.
     itemsize: int
     matrix_itemsize: int
 
@@ -58,7 +59,7 @@ class Budget:
         return cls(config, model, devices, shards, hosts, itemsize, itemsize)
 
     @classmethod
-    def of(cls, config: TrainConfig, model: BaseModel) -> "Budget":
+    def of(cls, config: TrainConfig, model: TargetModel) -> "Budget":
         sizes = model.compute.dtype.itemsize, matrix_itemsize(model.compute)
         layout = model.mesh.size, model.compute.shards, jax.process_count()
         return cls(config, model.config, *layout, *sizes)
@@ -76,16 +77,17 @@ class Budget:
         lm_head = self._vocabulary * model.width * self.itemsize
         validation = self.config.data.validation_prompts * self._longest / pack
         packs = sum(math.ceil(n / self.devices) for n in (train.batch_size, validation))
-        taps = len(trainable(head, model, jnp.dtype(jnp.float32)).taps)
-        per_draft = 2 * FLOAT32 * self._vocabulary + 6 * self.itemsize * model.mlp_width
-        per_anchor = head.depth * per_draft + 2 * FLOAT32 * model.heads * pack
+        drafter = trainable(head, model, jnp.dtype(jnp.float32))
+        aux_layers, spec = len(drafter.aux_layers), drafter.spec
+        per_draft = 2 * FLOAT32 * self._vocabulary + 6 * self.itemsize * spec.mlp_width
+        per_anchor = head.depth * per_draft + 2 * FLOAT32 * spec.heads * pack
         return {
             **self._weights,
             "make the head smaller (head.depth, head.vocabulary, or its widths)": (
                 self._head_weights * per_weight + lm_head
             ),
             "lower train.batch_size, train.pack_length or data.validation_prompts": (
-                (packs + self.shards) * pack * taps * model.width * self.itemsize
+                (packs + self.shards) * pack * aux_layers * model.width * self.itemsize
             ),
             "lower train.slice_length": min(train.slice_length, pack) * per_anchor,
         }
@@ -160,7 +162,8 @@ class Budget:
     @property
     def _cache_bytes_a_token(self) -> float:
         model = self.model
-        return 2 * model.layers * model.kv_heads * model.head_dim * self.itemsize / self.shards
+        values = sum(2 * spec.kv_heads * spec.head_dim for spec in model.layers)
+        return values * self.itemsize / self.shards
 
 
 def estimate(

@@ -2,16 +2,15 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field, SerializeAsAny
 
-from specformer_jax.decoding.loading import DEFAULT_MODEL
-from specformer_jax.drafters.kinds import parse_head_settings
-from specformer_jax.drafters.protocol import TrainedSettings
+from specformer_jax.distill.config import DistillConfig, Versioned
+from specformer_jax.drafters.base import TrainedSettings
+from specformer_jax.drafters.registry import parse_head_settings
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.settings import Settings, read_settings, validate
-from specformer_jax.training.data_settings import DataSettings
 
 FORMAT_VERSION = 1
 
@@ -41,26 +40,13 @@ class TrainSettings(Settings):
     checkpoint_every: int = Field(default=200, ge=1)
     validate_every: int = Field(default=200, ge=1)
     log_every: int = Field(default=10, ge=1)
-    # Disk space for the base model's states, which later epochs and other heads can reuse.
+    # Disk space for the target model's states, which later epochs and other heads can reuse.
     cache_gb: float = Field(default=0.0, ge=0)
     # None: `<output_dir>/cache`.
     cache_dir: str | None = None
 
 
-class _Versioned(Settings):
-    # A config that names none is of the first version.
-    format_version: int = Field(default=1, ge=1)
-
-
-class TrainConfig(_Versioned):
-    model: str = DEFAULT_MODEL
-    output_dir: str = Field(min_length=1)
-    seed: int = Field(default=0, ge=0, lt=2**31)
-    dtype: Literal["float32", "bfloat16"] | None = None
-    # None: every device, on the data axis.
-    mesh: str | dict[str, int] | None = None
-    template_options: dict[str, Any] = Field(default_factory=dict)
-    data: DataSettings = Field(default_factory=DataSettings)
+class TrainConfig(DistillConfig):
     head: SerializeAsAny[TrainedSettings]
     train: TrainSettings = Field(default_factory=TrainSettings)
 
@@ -72,7 +58,7 @@ def load_train_config(
     values = read_settings(path, overrides)
     # A later format may have other keys, so its version is read first.
     named = {"format_version": values.get("format_version")}
-    if (version := validate(_Versioned, named, origin).format_version) > FORMAT_VERSION:
+    if (version := validate(Versioned, named, origin).format_version) > FORMAT_VERSION:
         raise SpecformerError(
             f"{origin} has format_version {version}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade specformer-jax."

@@ -6,7 +6,7 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
-from specformer_jax.models.layers import Compute
+from specformer_jax.models.compute import Compute
 from specformer_jax.training.config import TrainSettings
 
 # Muon's updates are scaled to the size of AdamW's, so that one learning rate serves both.

@@ -14,7 +14,7 @@ OPEN_PACKS = 16
 
 
 class Packs(NamedTuple):
-    """The fields of a `Lesson` that come from the corpus."""
+    """The fields of a `TrainingBatch` that come from the corpus."""
 
     tokens: Int[np.ndarray, "packs time"]
     first: Int[np.ndarray, "packs time"]

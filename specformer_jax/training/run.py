@@ -11,20 +11,20 @@ import jax
 
 from specformer_jax.data.corpus import Corpus
 from specformer_jax.data.shards import Manifest
-from specformer_jax.drafters.head import Head
+from specformer_jax.distill.corpus_folder import check_sources, corpus_folder, ensure_corpus
+from specformer_jax.drafters.formats.head import Head
 from specformer_jax.errors import SpecformerError
-from specformer_jax.models.base import BaseModel
+from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.memory import free_bytes
 from specformer_jax.models.mesh import MODEL, make_mesh
 from specformer_jax.ops.machine import remember_compilations
+from specformer_jax.progress import Progress, no_progress
 from specformer_jax.training.budget import Budget
 from specformer_jax.training.checkpoints import Checkpoints
 from specformer_jax.training.config import TrainConfig
-from specformer_jax.training.distill import check_sources, corpus_folder, ensure_corpus
 from specformer_jax.training.folder import RunFolder
 from specformer_jax.training.hosts import failing_together, join_other_hosts
 from specformer_jax.training.interrupts import Interrupted, Interrupts
-from specformer_jax.training.progress import Progress, no_progress
 from specformer_jax.training.step import TrainState
 from specformer_jax.training.trainer import Trainer
 
@@ -131,9 +131,11 @@ def _started(config: TrainConfig) -> Iterator[tuple[RunFolder, Interrupts]]:
             yield folder, interrupts
 
 
-def _open_model(config: TrainConfig, *, trains: bool) -> BaseModel:
+def _open_model(config: TrainConfig, *, trains: bool) -> TargetModel:
     with failing_together():
-        model = BaseModel.open(config.model, config.dtype, config.mesh or {MODEL: 1}, jax.devices())
+        model = TargetModel.open(
+            config.model, config.dtype, config.mesh or {MODEL: 1}, jax.devices()
+        )
         _check_hosts_fit(model)
         distills = Manifest.read(corpus_folder(config)) is None
         Budget.of(config, model).check(free_bytes(model.mesh), distills=distills, trains=trains)
@@ -147,7 +149,7 @@ def _open_model(config: TrainConfig, *, trains: bool) -> BaseModel:
     return model
 
 
-def _check_hosts_fit(model: BaseModel) -> None:
+def _check_hosts_fit(model: TargetModel) -> None:
     local, shards = jax.local_device_count(), model.compute.shards
     if jax.process_count() > 1 and (model.mesh.size < jax.device_count() or local % shards):
         raise SpecformerError(
@@ -156,14 +158,14 @@ def _check_hosts_fit(model: BaseModel) -> None:
         )
 
 
-def _on_this_host(model: BaseModel) -> BaseModel:
+def _on_this_host(model: TargetModel) -> TargetModel:
     """Hosts generate apart from one another, each with a whole copy of the model."""
     if jax.process_count() == 1:
         return model
     return replace(model, mesh=make_mesh({MODEL: model.mesh.shape[MODEL]}, model.config))
 
 
-def _open_parent(config: TrainConfig, model: BaseModel) -> Head | None:
+def _open_parent(config: TrainConfig, model: TargetModel) -> Head | None:
     if config.train.init_from is None:
         return None
     parent = Head.load(config.train.init_from)

@@ -14,11 +14,11 @@ from jax.sharding import PartitionSpec as P
 from jax.stages import Wrapped
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from specformer_jax.drafters.lessons import Lesson, is_anchor
-from specformer_jax.drafters.protocol import TrainedDrafter
+from specformer_jax.drafters.base import TrainedDrafter
+from specformer_jax.drafters.training_batch import TrainingBatch, is_anchor
 from specformer_jax.models.mesh import DATA, MODEL
 from specformer_jax.training.slices import fold_slices, put
-from specformer_jax.training.teacher import LESSONS
+from specformer_jax.training.teacher import BATCHES
 
 Tree: TypeAlias = PyTree[Array]
 Scalar = Float[Array, ""]
@@ -63,12 +63,12 @@ class Student:
         return jax.tree.map(place, jax.eval_shape(self.new_state, shapes))
 
     def step_program(self, layout: TrainState) -> Wrapped:
-        """(state, lexicon, lessons) -> (state, metrics)."""
+        """(state, frozen, batches) -> (state, metrics)."""
 
         def step(
-            state: TrainState, lexicon: Tree, lessons: Lesson
+            state: TrainState, frozen: Tree, batches: TrainingBatch
         ) -> tuple[TrainState, StepMetrics]:
-            loss, gradient = self.loss_and_gradient(state.params, lexicon, lessons)
+            loss, gradient = self.loss_and_gradient(state.params, frozen, batches)
             updates, optimizer = self.optimizer.update(gradient, state.optimizer, state.params)
             params, norm = optax.apply_updates(state.params, updates), optax.tree.norm(gradient)
             finite = jnp.isfinite(loss + norm + optax.tree.norm(params))
@@ -78,65 +78,63 @@ class Student:
         return jax.jit(step, out_shardings=outputs, donate_argnums=0)
 
     def loss_and_gradient(
-        self, params: Tree, lexicon: Tree, lessons: Lesson
+        self, params: Tree, frozen: Tree, batches: TrainingBatch
     ) -> tuple[Scalar, Tree]:
         """The mean over all anchors of all devices, however they are spread."""
 
-        def on_device(params: Tree, lexicon: Tree, lessons: Lesson) -> tuple[Scalar, Tree]:
-            def add_pack(total: tuple[Scalar, Tree], lesson: Lesson) -> tuple[PyTree, None]:
-                return self._accumulate(params, lexicon, lesson, *total), None
+        def on_device(params: Tree, frozen: Tree, batches: TrainingBatch) -> tuple[Scalar, Tree]:
+            def add_pack(total: tuple[Scalar, Tree], batch: TrainingBatch) -> tuple[PyTree, None]:
+                return self._accumulate(params, frozen, batch, *total), None
 
-            total, _ = lax.scan(add_pack, (jnp.float32(0), _zeros_like(params)), lessons)
-            total, anchors = lax.psum((total, is_anchor(lessons.is_answer).sum()), (DATA, MODEL))
+            total, _ = lax.scan(add_pack, (jnp.float32(0), _zeros_like(params)), batches)
+            total, anchors = lax.psum((total, is_anchor(batches.is_answer).sum()), (DATA, MODEL))
             return jax.tree.map(lambda x: x / jnp.maximum(anchors, 1), total)
 
-        return self._map(on_device)(self._working_copy(params), lexicon, lessons)
+        return self._map(on_device)(self._working_copy(params), frozen, batches)
 
     def drafts_program(self) -> Wrapped:
-        """(params, lexicon, lessons) -> (lessons' tokens, their masks, teacher-forced drafts)."""
+        """(params, frozen, batches) -> (batches' tokens, their masks, teacher-forced drafts)."""
 
-        def on_device(params: Tree, lexicon: Tree, lessons: Lesson) -> tuple[Array, ...]:
-            drafts = lax.map(partial(self._drafts, {"params": params, "lexicon": lexicon}), lessons)
-            parts = lessons.tokens, lessons.is_answer, drafts
+        def on_device(params: Tree, frozen: Tree, batches: TrainingBatch) -> tuple[Array, ...]:
+            drafts = lax.map(partial(self._drafts, {"params": params, "frozen": frozen}), batches)
+            parts = batches.tokens, batches.is_answer, drafts
             return lax.all_gather(parts, (DATA, MODEL), tiled=True)
 
         return jax.jit(self._map(on_device))
 
     def _accumulate(
-        self, params: Tree, lexicon: Tree, lesson: Lesson, loss: Scalar, gradient: Tree
+        self, params: Tree, frozen: Tree, batch: TrainingBatch, loss: Scalar, gradient: Tree
     ) -> tuple[Scalar, Tree]:
         """Each slice is differentiated as it is made, so no logits outlive it or are made twice."""
 
         def call(method: str, params: Tree, *arguments: PyTree) -> PyTree:
             return self.drafter.apply(
-                {"params": params, "lexicon": lexicon}, *arguments, method=method
+                {"params": params, "frozen": frozen}, *arguments, method=method
             )
 
         def add_slice(total: PyTree, anchors: Array, real: Array) -> PyTree:
             def slice_loss(params: Tree, encoded: Tree) -> Scalar:
-                return jnp.where(
-                    real, call("score", params, encoded, lesson, anchors).loss, 0
-                ).sum()
+                return jnp.where(real, call("score", params, encoded, batch, anchors).loss, 0).sum()
 
             return _add(total, jax.value_and_grad(slice_loss, (0, 1))(params, encoded))
 
-        encoded, pull_back = jax.vjp(lambda params: call("encode", params, lesson), params)
+        encoded, pull_back = jax.vjp(lambda params: call("encode", params, batch), params)
         start = loss, (gradient, _zeros_like(encoded))
         loss, (gradient, upstream) = fold_slices(
-            add_slice, start, is_anchor(lesson.is_answer), self.slice_length
+            add_slice, start, is_anchor(batch.is_answer), self.slice_length
         )
         upstream = jax.tree.map(lambda total, x: total.astype(x.dtype), upstream, encoded)
         return loss, _add(gradient, *pull_back(upstream))
 
-    def _drafts(self, variables: Tree, lesson: Lesson) -> Int[Array, "time depth"]:
-        encoded = self.drafter.apply(variables, lesson, method="encode")
+    def _drafts(self, variables: Tree, batch: TrainingBatch) -> Int[Array, "time depth"]:
+        encoded = self.drafter.apply(variables, batch, method="encode")
 
         def add_slice(drafts: Array, anchors: Array, real: Array) -> Array:
-            score: PyTree = self.drafter.apply(variables, encoded, lesson, anchors, method="score")
+            score: PyTree = self.drafter.apply(variables, encoded, batch, anchors, method="score")
             return put(drafts, anchors, real, score.drafts)
 
-        blank = jnp.zeros((len(lesson.tokens), self.drafter.settings.depth), jnp.int32)
-        return fold_slices(add_slice, blank, is_anchor(lesson.is_answer), self.slice_length)
+        blank = jnp.zeros((len(batch.tokens), self.drafter.settings.depth), jnp.int32)
+        return fold_slices(add_slice, blank, is_anchor(batch.is_answer), self.slice_length)
 
     def _working_copy(self, params: Tree) -> Tree:
         """Matrices are narrowed once, before every device gathers them. Sums stay float32."""
@@ -148,5 +146,5 @@ class Student:
     def _map(self, function: Callable[..., PyTree]) -> Callable[..., PyTree]:
         # Unchecked, a gradient inside stays this device's own, and is summed exactly once.
         return jax.shard_map(
-            function, mesh=self.mesh, in_specs=(P(), P(), LESSONS), out_specs=P(), check_vma=False
+            function, mesh=self.mesh, in_specs=(P(), P(), BATCHES), out_specs=P(), check_vma=False
         )

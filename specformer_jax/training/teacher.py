@@ -1,4 +1,4 @@
-"""The frozen base model's pass over packs, which turns them into lessons."""
+"""The frozen target model's pass over packs, which turns them into batches."""
 
 from dataclasses import dataclass
 
@@ -11,41 +11,41 @@ from jax.stages import Wrapped
 from jax.typing import DTypeLike
 from jaxtyping import Array, PyTree
 
-from specformer_jax.drafters.lessons import Lesson
+from specformer_jax.drafters.training_batch import TrainingBatch
 from specformer_jax.models.mesh import DATA, MODEL
 from specformer_jax.models.transformer import Transformer
 from specformer_jax.models.weights import weight_specs
-from specformer_jax.ops import Span
+from specformer_jax.ops import AttentionMetadata
 from specformer_jax.training.packing import Packs
 from specformer_jax.training.slices import fold_slices, put
 
 LIKELY_TOKENS = 16
 # The head is small enough to need no model axis, so every device gets packs of its own.
-LESSONS = P((DATA, MODEL))
+BATCHES = P((DATA, MODEL))
 
 
 @dataclass(frozen=True)
 class Teacher:
     model: Transformer
     mesh: Mesh
-    taps: tuple[int, ...]
-    tap_dtype: DTypeLike
+    aux_layers: tuple[int, ...]
+    state_dtype: DTypeLike
     slice_length: int
 
     def program(self) -> Wrapped:
-        """(base weights, packs) -> lessons. The number of packs is a multiple of the devices'."""
+        """(base weights, packs) -> batches. The number of packs is a multiple of the devices'."""
         specs = weight_specs(self.model.config), P(DATA)
         mapped = jax.shard_map(
-            self._teach_share, mesh=self.mesh, in_specs=specs, out_specs=LESSONS, check_vma=False
+            self._teach_share, mesh=self.mesh, in_specs=specs, out_specs=BATCHES, check_vma=False
         )
         return jax.jit(mapped)
 
-    def _teach_share(self, params: PyTree[Array], packs: Packs) -> Lesson:
+    def _teach_share(self, params: PyTree[Array], packs: Packs) -> TrainingBatch:
         """The devices of a model axis read their packs together, and keep one each in turn."""
 
-        def teach_round(packs: Packs) -> Lesson:
-            lessons = lax.map(lambda pack: self._teach({"params": params}, *pack), packs)
-            return jax.tree.map(lambda x: x[lax.axis_index(MODEL)], lessons)
+        def teach_round(packs: Packs) -> TrainingBatch:
+            batches = lax.map(lambda pack: self._teach(params, *pack), packs)
+            return jax.tree.map(lambda x: x[lax.axis_index(MODEL)], batches)
 
         shards = self.model.compute.shards
         return lax.map(
@@ -53,24 +53,24 @@ class Teacher:
         )
 
     def _teach(
-        self, variables: PyTree[Array], tokens: Array, first: Array, is_answer: Array
-    ) -> Lesson:
-        span, caches = (
-            Span(jnp.zeros(1, jnp.int32), first[None]),
-            self.model.new_caches(1, len(tokens)),
-        )
-        result: PyTree = self.model.apply(variables, tokens[None], caches, span, self.taps)
+        self, params: PyTree[Array], tokens: Array, first: Array, is_answer: Array
+    ) -> TrainingBatch:
+        metadata = AttentionMetadata(jnp.zeros(1, jnp.int32), first[None])
+        caches = self.model.new_caches(1, len(tokens))
+        result = self.model(params, tokens, caches, metadata, self.aux_layers)
 
         def predict(likely: tuple[Array, ...], positions: Array, real: Array) -> tuple[Array, ...]:
-            final = result.final[0, positions]
-            logits: PyTree = self.model.apply(variables, final, method="logits")
+            final = result.final[positions]
+            logits = self.model.logits(params, final)
             parts = zip(likely, logits.top(shape[1]), strict=True)
             return tuple(put(whole, positions, real, part) for whole, part in parts)
 
         shape = len(tokens), min(LIKELY_TOKENS, self.model.config.vocab_size)
         blank: tuple[Array, ...] = jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32)
         likely = fold_slices(predict, blank, jnp.roll(is_answer, -1), self.slice_length)
-        return Lesson(tokens, first, is_answer, result.taps[0].astype(self.tap_dtype), *likely)
+        return TrainingBatch(
+            tokens, first, is_answer, result.hidden_states.astype(self.state_dtype), *likely
+        )
 
 
 def distribute(tree: PyTree, mesh: Mesh, spec: P) -> PyTree[Array]:

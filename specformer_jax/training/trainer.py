@@ -12,17 +12,17 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Int, PyTree
 
 from specformer_jax.data.corpus import Corpus, Sequences
-from specformer_jax.decoding.stats import Stats
-from specformer_jax.drafters.head import Head
+from specformer_jax.drafters.formats.head import Head
+from specformer_jax.drafters.frozen_embeddings import frozen_embeddings, replicate
 from specformer_jax.drafters.initial import initial_params, param_shapes, trainable
-from specformer_jax.drafters.lessons import Lesson
-from specformer_jax.drafters.lexicon import make_lexicon, replicate
+from specformer_jax.drafters.training_batch import TrainingBatch
+from specformer_jax.engine.stats import Stats
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.storage import as_path, is_remote
-from specformer_jax.models.base import BaseModel
+from specformer_jax.models.loader import TargetModel
 from specformer_jax.training.acceptance import replay
+from specformer_jax.training.batch_source import BatchCache, BatchSource
 from specformer_jax.training.config import TrainConfig
-from specformer_jax.training.lesson_source import LessonCache, LessonSource
 from specformer_jax.training.optimizer import make_optimizer
 from specformer_jax.training.packing import Packer
 from specformer_jax.training.step import StepMetrics, Student, TrainState, shardings_of
@@ -35,7 +35,7 @@ class Trainer:
     """`parent` is the head to start from, if any."""
 
     def __init__(
-        self, config: TrainConfig, model: BaseModel, corpus: Corpus, parent: Head | None = None
+        self, config: TrainConfig, model: TargetModel, corpus: Corpus, parent: Head | None = None
     ) -> None:
         self._config, self._model, self._parent = config, model, parent
         train, length = config.train, _pack_length(config, corpus)
@@ -53,8 +53,10 @@ class Trainer:
             if parent
             else frequent_tokens(corpus.train, model.config.vocab_size, config.head.vocabulary)
         )
-        self._lexicon = make_lexicon(model, self._vocabulary, drafter.compute)
-        self._lessons = LessonSource(model, drafter.taps, train.slice_length, _open_cache(config))
+        self._frozen = frozen_embeddings(model, self._vocabulary, drafter.compute)
+        self._batches = BatchSource(
+            model, drafter.aux_layers, train.slice_length, _open_cache(config)
+        )
         optimizer = make_optimizer(train, self.steps, drafter.compute)
         self._student = Student(drafter, optimizer, model.mesh, train.slice_length)
         self.state_layout = self._student.layout(param_shapes(config.head, model.config))
@@ -62,30 +64,33 @@ class Trainer:
         self._drafts = self._student.drafts_program()
 
     def initial_state(self) -> TrainState:
-        def from_scratch(lexicon: PyTree[Array], lessons: Lesson) -> PyTree[Array]:
-            key, lesson = jax.random.key(self._config.seed), Lesson._make(x[0] for x in lessons)
-            return initial_params(self._student.drafter, key, lexicon, lesson)
+        def from_scratch(frozen: PyTree[Array], batches: TrainingBatch) -> PyTree[Array]:
+            key, batch = (
+                jax.random.key(self._config.seed),
+                TrainingBatch._make(x[0] for x in batches),
+            )
+            return initial_params(self._student.drafter, key, frozen, batch)
 
         if self._parent:
             stored = jax.tree.map(lambda x: x.astype(np.float32), self._parent.params)
             params = replicate(self._model, stored)
         else:
-            params = jax.jit(from_scratch)(self._lexicon, self._lessons(self._packer.packs([0])))
+            params = jax.jit(from_scratch)(self._frozen, self._batches(self._packer.packs([0])))
         shardings = shardings_of(self.state_layout)
         return jax.jit(self._student.new_state, out_shardings=shardings)(params)
 
     def step(self, state: TrainState, number: int) -> tuple[TrainState, StepMetrics]:
         """`number` counts from zero. The old state is consumed."""
         packs = self._packer.batch(number, self._config.train.batch_size, self._config.seed)
-        state, metrics = self._step(state, self._lexicon, self._lessons(packs))
+        state, metrics = self._step(state, self._frozen, self._batches(packs))
         return state, jax.device_get(metrics)
 
     def validate(self, state: TrainState) -> Stats:
         """Greedy decoding's counts on the validation prompts, at the head's full depth."""
         stats = Stats()
-        for lessons in self._validation_lessons:
+        for batches in self._validation_batches:
             tokens, is_answer, drafts = jax.device_get(
-                self._drafts(state.params, self._lexicon, lessons)
+                self._drafts(state.params, self._frozen, batches)
             )
             replay(tokens, is_answer, drafts, stats)
         return stats
@@ -104,10 +109,10 @@ class Trainer:
         )
 
     @cached_property
-    def _validation_lessons(self) -> list[Lesson]:
+    def _validation_batches(self) -> list[TrainingBatch]:
         numbers, size = range(len(self._validation)), self._model.mesh.size
         return [
-            self._lessons(self._validation.packs(numbers[i : i + size])) for i in numbers[::size]
+            self._batches(self._validation.packs(numbers[i : i + size])) for i in numbers[::size]
         ]
 
 
@@ -130,9 +135,9 @@ def _pack_length(config: TrainConfig, corpus: Corpus) -> int:
     return length
 
 
-def _open_cache(config: TrainConfig) -> LessonCache | None:
+def _open_cache(config: TrainConfig) -> BatchCache | None:
     """Only one host with a local folder has any use for it."""
     folder = as_path(config.train.cache_dir or f"{config.output_dir}/cache")
     if not config.train.cache_gb or is_remote(folder) or jax.process_count() > 1:
         return None
-    return LessonCache(Path(folder), config.train.cache_gb * 1e9)
+    return BatchCache(Path(folder), config.train.cache_gb * 1e9)

@@ -1,7 +1,7 @@
 import pytest
 
 from specformer_jax import Engine, Sampling
-from specformer_jax.bench import entrant
+from specformer_jax.bench import candidate
 from specformer_jax.bench.limits import Limits
 from specformer_jax.bench.runs import time_run
 from specformer_jax.bench.sweep import Sweep, split
@@ -30,24 +30,24 @@ def test_a_timed_run_does_the_work_of_generate_afresh(engine, requests):
 
 
 def test_engines_hold_memory_in_turns_where_it_is_short(engine, requests, monkeypatch):
-    entrants, holders, run = set(), [], entrant.Entrant.run
+    candidates, holders, run = set(), [], candidate.Candidate.run
 
     def watched(self, k, requests):
-        entrants.add(self)
+        candidates.add(self)
         result = run(self, k, requests)
-        holders.append(sum(each.has_memory for each in entrants))
+        holders.append(sum(each.has_memory for each in candidates))
         return result
 
-    monkeypatch.setattr(entrant.Entrant, "run", watched)
-    monkeypatch.setattr(entrant, "free_bytes", lambda mesh: -1)
+    monkeypatch.setattr(candidate.Candidate, "run", watched)
+    monkeypatch.setattr(candidate, "free_bytes", lambda mesh: -1)
     sweep = Sweep(engine.model, engine.tokenizer, {"x": ("lookup", [2])}, {"a": requests[:1]})
     assert [result.k for result in sweep.time(1, 1, Limits(1, 1))] == [0, 2]
-    assert (len(entrants), set(holders)) == (2, {1})
+    assert (len(candidates), set(holders)) == (2, {1})
 
 
 def test_prompts_whose_answer_loops_can_be_dropped(engine, requests, monkeypatch):
     looping = next(engine.complete(requests[1:2])).token_ids
-    monkeypatch.setattr("specformer_jax.bench.figures.loops", lambda tokens: tokens == looping)
+    monkeypatch.setattr("specformer_jax.bench.metrics.loops", lambda tokens: tokens == looping)
     sweep = Sweep(engine.model, engine.tokenizer, {}, {"a": requests[:2], "b": requests[2:]})
     assert sweep.without_loops(1).sets == {"a": requests[:1], "b": requests[2:]}
 

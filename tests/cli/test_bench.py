@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from specformer_jax import Engine, Sampling
-from specformer_jax.bench import entrant, limits
-from specformer_jax.models.config import read_model_config
+from specformer_jax.bench import candidate, limits
+from specformer_jax.models.families.registry import read_model_config
 from specformer_jax.models.presets import PRESETS
 
 SETS = {"echo": ["ababababab", "abcabcabc"], "words": ["Why is the sky blue?"]}
@@ -58,7 +58,7 @@ def test_acceptance_alone_equals_the_engines_own_count(bench, tiny_model):
 
 
 def test_a_lossy_run_is_reported_and_fails(bench, monkeypatch):
-    run = entrant.Entrant.run
+    run = candidate.Candidate.run
 
     def lossy(self, k, requests):
         result = run(self, k, requests)
@@ -66,7 +66,7 @@ def test_a_lossy_run_is_reported_and_fails(bench, monkeypatch):
             result.answers[0].tokens.pop()
         return result
 
-    monkeypatch.setattr(entrant.Entrant, "run", lossy)
+    monkeypatch.setattr(candidate.Candidate, "run", lossy)
     outcome = bench("--k", 2, "--batch-size", 1, "--output", "out")
     assert outcome.code == 1
     assert "3 differ BEYOND rounding" in outcome.stdout
@@ -106,7 +106,7 @@ def test_random_weights_give_a_speedup_marked_as_modelled(
     ],
 )
 def test_bad_flags_are_refused_before_any_run(bench, monkeypatch, flags, message):
-    monkeypatch.delattr(entrant.Entrant, "run")
+    monkeypatch.delattr(candidate.Candidate, "run")
     outcome = bench(*flags)
     assert outcome.code == 1
     assert message in outcome.last_line

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from specformer_jax import Engine, Sampling
-from specformer_jax.decoding.jobs import Job
+from specformer_jax.engine.sequence import Job
 
 ROOT = Path(__file__).parents[2]
 
@@ -121,7 +121,7 @@ def test_k_zero_loads_no_drafter_and_template_options_reach_the_template(
     settings = json.loads((folder / "tokenizer_config.json").read_text())
     settings["chat_template"] = "{{ 'abc' if brief is true else 'abcdef' }}"
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    monkeypatch.setattr("specformer_jax.decoding.loading.default_head", pytest.fail)
+    monkeypatch.setattr("specformer_jax.engine.loading.default_head", pytest.fail)
     result = specformer(
         *("decode", "--model", folder, "--k", 0, "--template-option", "brief=true"),
         *("--prompt", "Hi", "--max-new-tokens", 5, "--output", "out.jsonl"),

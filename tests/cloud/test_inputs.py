@@ -10,7 +10,7 @@ from specformer_jax.cloud.shapes import find_shape
 from specformer_jax.data.shards import Ending, Manifest, ShardFolder
 from specformer_jax.data.sources import Source
 from specformer_jax.errors import SpecformerError
-from specformer_jax.models.config import read_model_config
+from specformer_jax.models.families.registry import read_model_config
 from specformer_jax.training.config import load_train_config
 
 RUN = "gs://bucket/run"

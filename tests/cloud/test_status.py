@@ -1,7 +1,7 @@
 import pytest
 
 from specformer_jax.cloud.slices import SliceState
-from specformer_jax.cloud.status import Report, judge
+from specformer_jax.cloud.status import HostStatus, judge
 
 
 @pytest.mark.parametrize(
@@ -23,11 +23,11 @@ from specformer_jax.cloud.status import Report, judge
     ],
 )
 def test_the_state_of_a_job_on_two_hosts(make_job, phase, workers, expected):
-    reports = [Report(f"w{index}", state, "", 0.0) for index, state in enumerate(workers)]
+    reports = [HostStatus(f"w{index}", state, "", 0.0) for index, state in enumerate(workers)]
     assert judge(make_job(hosts=2), SliceState(phase), reports, None)[0] == expected
 
 
 @pytest.mark.parametrize("state", ["succeeded", "failed"])
 def test_a_finished_job_does_not_time_out_later(make_job, state):
     job = make_job(submitted=0.0)
-    assert judge(job, SliceState("gone"), [Report("w0", state, "", 0.0)], None)[0] == state
+    assert judge(job, SliceState("gone"), [HostStatus("w0", state, "", 0.0)], None)[0] == state

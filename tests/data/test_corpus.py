@@ -1,4 +1,4 @@
-from specformer_jax.data.corpus import Corpus, CorpusBuilder, Sequences
+from specformer_jax.data.corpus import Corpus, CorpusCollector, Sequences
 
 
 def rows(*texts):
@@ -31,7 +31,7 @@ def test_the_digest_sees_tokens_masks_borders_and_the_split():
 
 
 def test_repeats_and_validation_prompts_stay_out_of_training():
-    builder = CorpusBuilder()
+    builder = CorpusCollector()
     for shard in rows("heldOUT"), rows("hiA", "heldBmoreC", "hiAbyeD"), rows("hiE", "newF"):
         builder.add(shard)
     corpus = builder.build()

@@ -9,13 +9,12 @@ import numpy as np
 import pytest
 
 from specformer_jax.drafters.initial import initial_params, param_shapes, trainable
-from specformer_jax.drafters.kinds import parse_head_settings
-from specformer_jax.drafters.lessons import Lesson
-from specformer_jax.models.config import ModelConfig
+from specformer_jax.drafters.registry import parse_head_settings
+from specformer_jax.drafters.training_batch import TrainingBatch
+from specformer_jax.models.config import LayerSpec, ModelConfig
 
-BASE = ModelConfig(
-    vocab_size=20, width=12, mlp_width=16, layers=12, heads=4, kv_heads=2, head_dim=4, context=64
-)
+SPEC = LayerSpec(width=12, mlp_width=16, heads=4, kv_heads=2, head_dim=4)
+BASE = ModelConfig(vocab_size=20, context=64, layers=(SPEC,) * 12)
 DEPTH, BEFORE, PROMPT, LENGTH, TOP = 4, 5, 3, 11, 16
 ANCHORS = range(PROMPT - 1, LENGTH - 2)
 # Tokens 18 and 19 are outside the draft vocabulary.
@@ -23,11 +22,11 @@ COLUMNS = 18
 
 rng = np.random.default_rng(0)
 TOKENS = rng.integers(0, BASE.vocab_size, BEFORE + LENGTH)
-TAPS = rng.normal(size=(BEFORE + LENGTH, 3, BASE.width))
+STATES = rng.normal(size=(BEFORE + LENGTH, 3, BASE.width))
 PROBS = rng.dirichlet(np.ones(BASE.vocab_size), BEFORE + LENGTH)
 EMBEDDING = rng.normal(size=(BASE.vocab_size, BASE.width))
 NORM, LM_HEAD = rng.uniform(0.5, 1.5, BASE.width), rng.normal(0, 0.3, (BASE.width, COLUMNS))
-LEXICON = {
+FROZEN = {
     "embedding": jnp.array(EMBEDDING),
     "norm": NORM,
     "lm_head": LM_HEAD,
@@ -35,18 +34,18 @@ LEXICON = {
     "columns": np.minimum(np.arange(BASE.vocab_size), COLUMNS),
 }
 # The loops see only the second sequence of the pack.
-x, taps, p = TOKENS[BEFORE:], TAPS[BEFORE:], PROBS[BEFORE:]
+x, hidden_states, p = TOKENS[BEFORE:], STATES[BEFORE:], PROBS[BEFORE:]
 
 
-def make_drafter(kind, base=BASE):
+def make_drafter(kind, target=BASE):
     settings = parse_head_settings({"kind": kind, "depth": DEPTH}, "The test")
-    return trainable(settings, base, jnp.dtype(jnp.float32))
+    return trainable(settings, target, jnp.dtype(jnp.float32))
 
 
-def make_lesson(taps):
+def make_batch(hidden_states):
     index, likely = np.arange(len(TOKENS)), np.argsort(-PROBS)[:, :TOP]
     first, log_probs = np.where(index < BEFORE, 0, BEFORE), np.log(-np.sort(-PROBS))[:, :TOP]
-    return Lesson(TOKENS, first, index - first >= PROMPT, taps, likely, log_probs)
+    return TrainingBatch(TOKENS, first, index - first >= PROMPT, hidden_states, likely, log_probs)
 
 
 def silu(v):
@@ -58,23 +57,23 @@ def rms(v, scale):
 
 
 def rope(heads, position):
-    half = BASE.head_dim // 2
-    turn = np.exp(1j * position * BASE.rope_theta ** -(np.arange(half) / half))
+    half = SPEC.head_dim // 2
+    turn = np.exp(1j * position * SPEC.rope.theta ** -(np.arange(half) / half))
     turned = (heads[:, :half] + 1j * heads[:, half:]) * turn
     return np.hstack([turned.real, turned.imag])
 
 
 def project(w, residual, v, position):
-    fused = (v @ w["attention"]["qkv"]["kernel"]).reshape(-1, BASE.head_dim)
-    q, k, v = np.split(fused, [BASE.heads, BASE.heads + BASE.kv_heads])
+    fused = (v @ w["attention"]["qkv"]["kernel"]).reshape(-1, SPEC.head_dim)
+    q, k, v = np.split(fused, [SPEC.heads, SPEC.heads + SPEC.kv_heads])
     return SimpleNamespace(residual=residual, q=rope(q, position), k=rope(k, position), v=v)
 
 
 def decoder_layer(w, own, visible):
     heads = []
     for head, q in enumerate(own.q):
-        shared = head // (BASE.heads // BASE.kv_heads)
-        weights = np.exp([q @ other.k[shared] / BASE.head_dim**0.5 for other in visible])
+        shared = head // (SPEC.heads // SPEC.kv_heads)
+        weights = np.exp([q @ other.k[shared] / SPEC.head_dim**0.5 for other in visible])
         heads.append(weights / weights.sum() @ [other.v[shared] for other in visible])
     y = own.residual + np.concatenate(heads) @ w["attention"]["out"]["kernel"]
     gate, up = np.split(rms(y, w["mlp_norm"]["scale"]) @ w["mlp"]["gate_up"]["kernel"], 2)
@@ -103,13 +102,13 @@ def medusa(w, detached):
     results = {}
     for j, kernel in enumerate(np.split(w["heads"]["kernel"], DEPTH, axis=1)):
         for t in range(LENGTH - 2 - j):
-            state = taps[t, 0] + silu(taps[t, 0] @ kernel)
+            state = hidden_states[t, 0] + silu(hidden_states[t, 0] @ kernel)
             results[t, j] = -(0.8**j) * log_q(state)[x[t + 2 + j]], state
     return results
 
 
 def eagle3(w, detached):
-    g = [standardise(w["standardise"], three) @ w["fusion"]["kernel"] for three in taps]
+    g = [standardise(w["standardise"], three) @ w["fusion"]["kernel"] for three in hidden_states]
     results, steps = {}, []
     for j in range(DEPTH):
         steps.append([])
@@ -126,7 +125,7 @@ def eagle3(w, detached):
 
 def hass(w, detached):
     """Whole passes over the sequence. A later pass reads the earlier one's output in `detached`."""
-    h, results, passes, units = taps[:, 0], {}, [], w["standard_state"]
+    h, results, passes, units = hidden_states[:, 0], {}, [], w["standard_state"]
     for j in range(DEPTH):
         passes.append({})
         for s in range(j, LENGTH - 2):
@@ -167,17 +166,19 @@ def test_losses_drafts_and_gradients_are_the_papers(paper):
     w, direction = (jax.tree.map_with_path(fill, shapes) for fill in (draw, draw_kernel))
 
     @jax.jit
-    def run(w, direction, lexicon, lesson):
+    def run(w, direction, frozen, batch):
         def score(module):
-            return module.score(module.encode(lesson), lesson, BEFORE + jnp.array(ANCHORS))
+            return module.score(module.encode(batch), batch, BEFORE + jnp.array(ANCHORS))
 
         def with_weights(w):
-            return drafter.apply({"params": w, "lexicon": lexicon}, method=score)
+            return drafter.apply({"params": w, "frozen": frozen}, method=score)
 
         return jax.jvp(with_weights, [w], [direction], has_aux=True)
 
     with jax.default_matmul_precision("highest"):
-        loss, slope, drafts = run(w, direction, LEXICON, make_lesson(TAPS[:, : len(drafter.taps)]))
+        loss, slope, drafts = run(
+            w, direction, FROZEN, make_batch(STATES[:, : len(drafter.aux_layers)])
+        )
 
     expected = paper(w, None)
     np.testing.assert_allclose(loss, losses_of(expected), rtol=1e-4)
@@ -191,21 +192,21 @@ def test_losses_drafts_and_gradients_are_the_papers(paper):
 
 
 def test_eagle3_taps_the_states_entering_its_three_layers():
-    assert make_drafter("eagle3", replace(BASE, layers=36)).taps == (2, 18, 33)
+    assert make_drafter("eagle3", replace(BASE, layers=(SPEC,) * 36)).aux_layers == (2, 18, 33)
 
 
 def test_medusa_starts_as_the_base_models_own_prediction():
     start = jax.jit(lambda *inputs: initial_params(make_drafter("medusa"), *inputs))
-    params = start(jax.random.key(0), LEXICON, make_lesson(TAPS[:, :1]))
+    params = start(jax.random.key(0), FROZEN, make_batch(STATES[:, :1]))
     assert not np.any(params["heads"]["kernel"])
 
 
 def test_taps_of_any_size_are_standardised_by_the_answers_alone():
     sizes, offset = np.array([0.1, 3, 50]), 200
-    lesson = make_lesson(TAPS * sizes[:, None] + offset)
-    lesson.taps[lesson.first] = 30_000  # As a real model's first position is.
+    batch = make_batch(STATES * sizes[:, None] + offset)
+    batch.hidden_states[batch.first] = 30_000  # As a real model's first position is.
     start = jax.jit(lambda *inputs: initial_params(make_drafter("eagle3"), *inputs)["standardise"])
-    fitted = jax.device_get(start(jax.random.key(0), LEXICON, lesson))
-    standard = (lesson.taps[lesson.is_answer] - fitted["mean"]) * fitted["scale"][:, None]
+    fitted = jax.device_get(start(jax.random.key(0), FROZEN, batch))
+    standard = (batch.hidden_states[batch.is_answer] - fitted["mean"]) * fitted["scale"][:, None]
     np.testing.assert_allclose(standard.mean(axis=0), 0, atol=0.01)
     np.testing.assert_allclose(standard.std(axis=(0, 2)), 1, atol=0.01)

@@ -8,16 +8,16 @@ import numpy as np
 import pytest
 
 from specformer_jax import Engine, SpecformerError
-from specformer_jax.drafters.head import FORMAT_VERSION, Head
-from specformer_jax.drafters.kinds import KINDS, parse_head_settings
-from specformer_jax.models.base import BaseModel
+from specformer_jax.drafters.formats.head import FORMAT_VERSION, Head
+from specformer_jax.drafters.registry import KINDS, parse_head_settings
+from specformer_jax.models.loader import TargetModel
 from tests.support.checkpoints import write_tiny_model
 from tests.support.engines import lively_head
 
 
 @pytest.fixture(scope="module")
 def model(tiny_model):
-    return BaseModel.open(str(tiny_model), "float32")
+    return TargetModel.open(str(tiny_model), "float32")
 
 
 @pytest.fixture(scope="module")

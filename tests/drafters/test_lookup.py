@@ -3,8 +3,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from specformer_jax.drafters.lookup import LOOKUP, Lookup
-from specformer_jax.drafters.protocol import Text
+from specformer_jax.drafters.base import Text
+from specformer_jax.drafters.methods.lookup import LOOKUP, Lookup
 from tests.support.engines import copied_token
 
 CAPACITY = 40

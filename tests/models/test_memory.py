@@ -3,16 +3,16 @@ import numpy as np
 import pytest
 
 from specformer_jax import SpecformerError
-from specformer_jax.models import base, memory
-from specformer_jax.models.base import BaseModel
+from specformer_jax.models import loader, memory
 from specformer_jax.models.checkpoint import SafetensorsCheckpoint
+from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.memory import weight_bytes
 from specformer_jax.models.weights import LM_HEAD
 
 
 @pytest.fixture
 def sharded(tiny_model):
-    return BaseModel.open(str(tiny_model), "float32", "data=2,model=3", jax.devices("cpu"))
+    return TargetModel.open(str(tiny_model), "float32", "data=2,model=3", jax.devices("cpu"))
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def test_matrices_load_shard_by_shard_and_take_what_was_foreseen(sharded, reads)
 
 
 def test_a_draft_vocabulary_is_read_in_blocks(sharded, reads, monkeypatch):
-    monkeypatch.setattr(base, "ROWS_A_READ", 16)
+    monkeypatch.setattr(loader, "ROWS_A_READ", 16)
     tokens = np.array([0, 15, 16, 40, 41, 258])
     rows = sharded.lm_head_rows(tokens)
     assert max(part for _, _, part in reads) <= 16 * 48
@@ -49,5 +49,5 @@ def test_a_draft_vocabulary_is_read_in_blocks(sharded, reads, monkeypatch):
 def test_weights_that_cannot_fit_are_refused_before_they_load(tiny_model, reads, monkeypatch):
     monkeypatch.setattr(memory, "free_bytes", lambda mesh: 200_000)
     with pytest.raises(SpecformerError, match=r"The weights of .* set the dtype to bfloat16"):
-        BaseModel.open(str(tiny_model), "float32", "data=2", jax.devices("cpu"))
+        TargetModel.open(str(tiny_model), "float32", "data=2", jax.devices("cpu"))
     assert not reads

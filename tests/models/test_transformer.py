@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
 
-from specformer_jax.models.base import BaseModel
+from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.mesh import MODEL
 from specformer_jax.models.weights import weight_specs
-from specformer_jax.ops import Span
+from specformer_jax.ops import AttentionMetadata
 from tests.support.checkpoints import write_tiny_model
 from tests.support.reference import load_reference, states_and_logits
 
@@ -64,33 +64,35 @@ TOKENS = np.random.default_rng(0).integers(0, 259, (2, 70)).astype(np.int32)
 
 
 def forward(model, tokens, cuts=()):
-    """Every tap and the logits. The text goes through the cache in pieces, parted at `cuts`."""
-    module, every_tap = model.module, tuple(range(model.config.layers + 1))
+    """Hidden states and logits. The text goes through the cache in pieces, parted at `cuts`."""
+    module, every_layer = model.module, tuple(range(len(model.config.layers) + 1))
 
     def run(params, tokens):
-        caches, taps, logits = module.new_caches(*tokens.shape), [], []
+        caches, hidden_states, logits = module.new_caches(*tokens.shape), [], []
         for start, piece in zip((0, *cuts), jnp.split(tokens, cuts, axis=1), strict=True):
-            span = Span.causal(jnp.full(len(tokens), start, jnp.int32), piece.shape[1])
-            final, tapped, caches = module.apply({"params": params}, piece, caches, span, every_tap)
-            taps.append(tapped)
-            logits.append(module.apply({"params": params}, final, method="logits").values)
-        return jnp.concatenate(taps, axis=1), jnp.concatenate(logits, axis=1)
+            metadata = AttentionMetadata.causal(
+                jnp.full(len(tokens), start, jnp.int32), piece.shape[1]
+            )
+            final, states, caches = module(params, piece.ravel(), caches, metadata, every_layer)
+            hidden_states.append(metadata.to_rows(states))
+            logits.append(metadata.to_rows(module.logits(params, final).values))
+        return jnp.concatenate(hidden_states, axis=1), jnp.concatenate(logits, axis=1)
 
     specs = {
         "in_specs": (weight_specs(model.config), P()),
         "out_specs": (P(), P(None, None, MODEL)),
     }
     mapped = jax.shard_map(run, mesh=model.mesh, check_vma=False, **specs)
-    taps, logits = jax.jit(mapped)(model.params, tokens)
-    return np.asarray(taps), np.asarray(logits)[..., : model.config.vocab_size]
+    hidden_states, logits = jax.jit(mapped)(model.params, tokens)
+    return np.asarray(hidden_states), np.asarray(logits)[..., : model.config.vocab_size]
 
 
 def assert_matches_transformers(model):
     expected_states, expected_logits = states_and_logits(load_reference(model.folder), TOKENS)
     states, logits = forward(model, TOKENS)
-    for layer in range(model.config.layers + 1):
+    for layer in range(len(model.config.layers) + 1):
         found, expected = states[:, :, layer], expected_states[:, :, layer]
-        np.testing.assert_allclose(found, expected, atol=1e-4, err_msg=f"tap {layer}")
+        np.testing.assert_allclose(found, expected, atol=1e-4, err_msg=f"hidden state {layer}")
     np.testing.assert_allclose(logits, expected_logits, atol=3e-4)
 
 
@@ -99,34 +101,37 @@ def assert_matches_transformers(model):
 def test_layers_match_transformers(name, mesh, tmp_path):
     folder = write_tiny_model(tmp_path, **CHECKPOINTS[name])
     devices = jax.devices("cpu") if mesh else None
-    assert_matches_transformers(BaseModel.open(str(folder), "float32", mesh, devices))
+    assert_matches_transformers(TargetModel.open(str(folder), "float32", mesh, devices))
 
 
 def test_a_stored_lm_head_wins_over_a_config_that_says_tied(tmp_path):
     config = write_tiny_model(tmp_path) / "config.json"
     untied = '"tie_word_embeddings": false'
     config.write_text(config.read_text().replace(untied, untied.replace("false", "true")))
-    assert_matches_transformers(BaseModel.open(str(tmp_path), "float32"))
+    assert_matches_transformers(TargetModel.open(str(tmp_path), "float32"))
 
 
 def test_on_the_cpu_logits_have_the_same_bits_in_any_batch_and_any_pieces(tiny_model):
-    model = BaseModel.open(str(tiny_model), devices=jax.devices("cpu"))
+    model = TargetModel.open(str(tiny_model), devices=jax.devices("cpu"))
     _, together = forward(model, TOKENS)
     _, alone = forward(model, TOKENS[1:], cuts=(1, 6))
     np.testing.assert_array_equal(alone, together[1:])
 
 
-@pytest.mark.parametrize("wanted", [(0, 9), (4, 0), (3, 99), (0, 0)])
-def test_on_the_cpu_skipped_tokens_change_no_others_and_write_nothing(tiny_model, wanted):
-    model = BaseModel.open(str(tiny_model), devices=jax.devices("cpu"))
+@pytest.mark.parametrize("backend", ["auto", "xla"])
+@pytest.mark.parametrize("time", [9, 36])
+def test_a_ragged_batch_gives_each_row_what_it_gets_alone(tiny_model, backend, time, monkeypatch):
+    monkeypatch.setenv("SPECFORMER_BACKEND", backend)
+    model, rows = TargetModel.open(str(tiny_model), "float32"), TOKENS[[0, 1, 0], :time]
 
     @jax.jit
     def run(params, counts):
-        span = Span.causal(jnp.zeros(2, jnp.int32), 9).replace(wanted=counts)
-        caches = model.module.new_caches(2, 9)
-        return model.module.apply({"params": params}, TOKENS[:, :9], caches, span)
+        metadata = AttentionMetadata.ragged(jnp.zeros(3, jnp.int32), counts, time, time + 4)
+        caches = model.module.new_caches(3, time)
+        output = model.module(params, metadata.to_flat(jnp.asarray(rows)), caches, metadata)
+        return metadata.to_rows(output.final)
 
-    whole, part = (run(model.params, np.array(counts, np.int32)) for counts in [(9, 9), wanted])
-    kept = np.arange(9) < np.array(wanted)[:, None]
-    np.testing.assert_array_equal(part.final, whole.final * kept[..., None])
-    assert [row.any() for row in part.caches[-1].values] == [count > 0 for count in wanted]
+    expected = states_and_logits(load_reference(tiny_model), rows)[0][:, :, -1]
+    for counts in np.array([(0, time, 4), (4, 0, 1), (1, 1, 1), (3, 5, 0)], np.int32):
+        kept = np.arange(time) < counts[:, None]
+        np.testing.assert_allclose(run(model.params, counts)[kept], expected[kept], atol=1e-4)

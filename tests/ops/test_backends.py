@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from specformer_jax.models.layers import as_table
-from specformer_jax.ops import Backend, Span, rotation_at
+from specformer_jax.models.layers.basic import as_table
+from specformer_jax.ops import AttentionMetadata, Backend, rotation_at
 from specformer_jax.ops.cpu import CpuBackend, load_kernels
 from specformer_jax.ops.cudnn import CudnnBackend
 
@@ -35,16 +35,18 @@ def product(backend, x, matrix):
     return np.asarray(jax.jit(backend.linear, static_argnums=2)(x, packed, jnp.float32))
 
 
-def attention(backend, queries, keys, values, span, slots=None):
+def attention(backend, queries, keys, values, metadata, slots=None):
     """Writes `keys` and `values` of [slot, LENGTH, heads, dim] to a new cache, and reads it."""
 
     @jax.jit
-    def run(queries, keys, values, span, slots):
+    def run(queries, keys, values, metadata, slots):
         cache = backend.new_cache(*keys.shape, keys.dtype)
-        cache = backend.write(cache, keys, values, Span.causal(jnp.zeros(len(keys), int), LENGTH))
-        return backend.attend(queries, cache.replace(slots=slots), span)
+        cache = backend.write(
+            cache, keys, values, AttentionMetadata.causal(jnp.zeros(len(keys), int), LENGTH)
+        )
+        return backend.attend(queries, cache.replace(slots=slots), metadata)
 
-    return np.asarray(run(queries, keys, values, span, slots), np.float32)
+    return np.asarray(run(queries, keys, values, metadata, slots), np.float32)
 
 
 def exact_attention(queries, keys, values, start, window, slots):
@@ -83,12 +85,11 @@ def test_weights_keep_every_stored_bit(backend, stored):
     np.testing.assert_array_equal(found, matrix.T.astype(np.float32))
 
 
-@pytest.mark.parametrize("zeros", [[0], [6], [1, 2, 5], range(7)])
-def test_rows_of_zeros_change_no_other_rows_product(kernels, zeros):
+@pytest.mark.parametrize("used", [0, 1, 6, 99])
+def test_padding_changes_no_other_rows_product(kernels, used):
     x, matrix = normal(7, 18), normal(33, 18, dtype=jnp.bfloat16)
-    expected = product(kernels, x, matrix).copy()
-    x[zeros] = expected[zeros] = 0
-    np.testing.assert_array_equal(product(kernels, x, matrix), expected)
+    found = kernels.linear(x, kernels.pack(jnp.asarray(matrix), jnp.float32), jnp.float32, used)
+    np.testing.assert_array_equal(found[:used], product(kernels, x, matrix)[:used])
 
 
 def test_bfloat16_weights_stay_narrow_in_memory(kernels):
@@ -107,7 +108,7 @@ def test_a_drafters_product_is_right_within_7_bits(backend, inputs, outputs):
     x = normal(27, inputs) * np.geomspace(1e-6, 1e6, 27, dtype=np.float32)[:, None]
     matrix = normal(outputs, inputs, seed=1) * np.geomspace(1e-3, 1, outputs)[:, None]
     x[3], matrix[1:2] = 0, 0
-    packed = backend.pack_roughly(jnp.asarray(matrix, jnp.float32), jnp.float32)
+    packed = backend.pack_int8(jnp.asarray(matrix, jnp.float32), jnp.float32)
     found = jax.jit(backend.linear, static_argnums=2)(x, packed, jnp.float32)
     sizes = np.outer(np.linalg.norm(x, axis=1), np.linalg.norm(matrix, axis=1))
     assert (np.abs(found - x.astype(float) @ matrix.T) <= 0.065 * sizes / inputs**0.5).all()
@@ -115,7 +116,7 @@ def test_a_drafters_product_is_right_within_7_bits(backend, inputs, outputs):
 
 @pytest.mark.parametrize("sign", [1, -1])
 def test_a_drafters_largest_bytes_do_not_overflow(kernels, sign):
-    packed = kernels.pack_roughly(jnp.ones((3, 4096)), jnp.float32)
+    packed = kernels.pack_int8(jnp.ones((3, 4096)), jnp.float32)
     found = kernels.linear(jnp.full((1, 4096), sign, jnp.float32), packed, jnp.float32)
     np.testing.assert_allclose(found, np.full((1, 3), sign * 4096), **CLOSE)
 
@@ -167,8 +168,8 @@ def test_attention(backend, time, heads, kv_heads, dim, window, slots):
     start = np.array([0, 127, LENGTH - time], np.int32)
     queries = normal(3, time, heads, dim) * 3
     keys, values = normal(2, 4 if slots else 3, LENGTH, kv_heads, dim)
-    span = Span.causal(start, time, window)
-    found = attention(backend, queries, keys, values, span, slots and np.array(slots, np.int32))
+    metadata = AttentionMetadata.causal(start, time, window)
+    found = attention(backend, queries, keys, values, metadata, slots and np.array(slots, np.int32))
     expected = exact_attention(queries, keys, values, start, window, slots or range(3))
     np.testing.assert_allclose(found, expected, **CLOSE)
 
@@ -179,7 +180,7 @@ def test_asked_for_bfloat16_the_kernels_round_the_cache_to_the_nearest(time, dim
     start, queries = np.array([0, 127, LENGTH - time], np.int32), normal(3, time, 4, dim) * 3
     stored = normal(2, 3, LENGTH, 2, dim)
     found = attention(
-        CpuBackend(may_round=True), queries, *stored, Span.causal(start, time, window)
+        CpuBackend(may_round=True), queries, *stored, AttentionMetadata.causal(start, time, window)
     )
     rounded = stored.astype(jnp.bfloat16).astype(np.float32)
     expected = exact_attention(queries, *rounded, start, window, range(3))
@@ -189,7 +190,7 @@ def test_asked_for_bfloat16_the_kernels_round_the_cache_to_the_nearest(time, dim
 def test_attention_survives_scores_far_apart(backend):
     start, queries = np.array([LENGTH - 2], np.int32), normal(1, 2, 2, 8) * 1e4
     keys, values = normal(2, 1, LENGTH, 2, 8)
-    found = attention(backend, queries, keys, values, Span.causal(start, 2))
+    found = attention(backend, queries, keys, values, AttentionMetadata.causal(start, 2))
     expected = exact_attention(queries, keys, values, start, None, [0])
     np.testing.assert_allclose(found, expected, **CLOSE)
 
@@ -199,10 +200,10 @@ def test_a_write_touches_only_its_own_slot_and_positions(backend):
     new_keys, new_values = normal(2, 2, 5, 2, 10)
     slots, start = np.array([2, 0], np.int32), np.array([30, LENGTH - 5], np.int32)
     empty = backend.new_cache(3, LENGTH, 2, 10, jnp.float32)
-    write, whole = jax.jit(backend.write), Span.causal(np.zeros(3, np.int32), LENGTH)
+    write, whole = jax.jit(backend.write), AttentionMetadata.causal(np.zeros(3, np.int32), LENGTH)
 
     before = write(empty, keys, values, whole).replace(slots=slots)
-    found = write(before, new_keys, new_values, Span.causal(start, 5))
+    found = write(before, new_keys, new_values, AttentionMetadata.causal(start, 5))
 
     keys, values = keys.copy(), values.copy()
     where = slots[:, None], start[:, None] + np.arange(5)
@@ -228,20 +229,22 @@ def test_a_rows_product_has_the_same_bits_in_any_batch(stored, may_round):
 def test_a_query_has_the_same_bits_in_any_batch_and_block(kernels, window):
     start, queries = np.array([3, 90], np.int32), normal(2, 11, 6, 24)
     keys, values = normal(2, 2, LENGTH, 2, 24)
-    together = attention(kernels, queries, keys, values, Span.causal(start, 11, window))
+    together = attention(
+        kernels, queries, keys, values, AttentionMetadata.causal(start, 11, window)
+    )
     for t in (0, 6, 10):
-        span = Span.causal(start[1:] + t, 1, window)
-        alone = attention(kernels, queries[1:, t, None], keys[1:], values[1:], span)
+        metadata = AttentionMetadata.causal(start[1:] + t, 1, window)
+        alone = attention(kernels, queries[1:, t, None], keys[1:], values[1:], metadata)
         np.testing.assert_array_equal(alone[0, 0], together[1, t])
 
 
 def test_kernels_refuse_positions_outside_the_cache(kernels):
     cache, new = kernels.new_cache(1, 64, 1, 8, jnp.float32), normal(1, 2, 1, 8)
-    span = Span.causal(np.array([63], np.int32), 2)
+    metadata = AttentionMetadata.causal(np.array([63], np.int32), 2)
     with pytest.raises(jax.errors.JaxRuntimeError, match="outside the cache"):
-        jax.block_until_ready(kernels.write(cache, new, new, span))
+        jax.block_until_ready(kernels.write(cache, new, new, metadata))
     with pytest.raises(jax.errors.JaxRuntimeError, match="outside the cache"):
-        jax.block_until_ready(kernels.attend(new, cache, span))
+        jax.block_until_ready(kernels.attend(new, cache, metadata))
 
 
 @pytest.mark.parametrize("slots", [None, [2], [3, 0, 2]])
@@ -255,6 +258,12 @@ def test_cudnn_attention_equals_xlas(slots, time, heads, kv_heads, dim, window):
     start = np.array([LENGTH - time, 0, 17, 40], np.int32)[: len(slots or range(4))]
     queries = normal(len(start), time, heads, dim, dtype=jnp.bfloat16)
     keys, values = normal(2, 4, LENGTH, kv_heads, dim, dtype=jnp.bfloat16)
-    inputs = queries, keys, values, Span.causal(start, time, window), slots and np.array(slots)
+    inputs = (
+        queries,
+        keys,
+        values,
+        AttentionMetadata.causal(start, time, window),
+        slots and np.array(slots),
+    )
     found, expected = attention(CudnnBackend(), *inputs), attention(Backend(), *inputs)
     np.testing.assert_allclose(found, expected, rtol=0.02, atol=0.02)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from specformer_jax.ops import Backend, KVCache, Span
+from specformer_jax.ops import AttentionMetadata, Backend, KVCache
 from specformer_jax.ops.cudnn import CudnnBackend, cudnn_fault
 
 REAL = jax.nn.dot_product_attention
@@ -28,8 +28,8 @@ def test_folded_queries_give_the_reference_attention(stand_in, slots):
     rng, rows = np.random.default_rng(0), len(slots or range(3))
     keys, values = jnp.asarray(rng.normal(size=(2, 3, 128, 2, 8)))
     cache = KVCache(keys, values, slots and jnp.array(slots))
-    span = Span.causal(jnp.array([70, 0, 31][:rows]), 5, window=40)
-    inputs = jnp.asarray(rng.normal(size=(rows, 5, 6, 8))), cache, span
+    metadata = AttentionMetadata.causal(jnp.array([70, 0, 31][:rows]), 5, window=40)
+    inputs = jnp.asarray(rng.normal(size=(rows, 5, 6, 8))), cache, metadata
     with jax.default_matmul_precision("highest"):
         found = CudnnBackend().attend(*inputs)
     np.testing.assert_allclose(found, Backend().attend(*inputs), atol=1e-5)

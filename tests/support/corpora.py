@@ -3,10 +3,10 @@
 import functools
 import json
 
-from specformer_jax.models.base import BaseModel
+from specformer_jax.distill.corpus_folder import check_sources, ensure_corpus
+from specformer_jax.models.loader import TargetModel
+from specformer_jax.progress import no_progress
 from specformer_jax.training.config import load_train_config
-from specformer_jax.training.distill import check_sources, ensure_corpus
-from specformer_jax.training.progress import no_progress
 
 SMALL = {
     "max_new_tokens": 12,
@@ -17,7 +17,7 @@ SMALL = {
 }
 QUESTIONS = [f"What is {number} squared?" for number in range(17)]
 
-open_model = functools.cache(BaseModel.open)
+open_model = functools.cache(TargetModel.open)
 
 
 def write_records(folder, records):

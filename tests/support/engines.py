@@ -11,9 +11,9 @@ import numpy as np
 
 from specformer_jax import Engine
 from specformer_jax.data.tokenizer import Tokenizer
-from specformer_jax.decoding.depth import DepthChooser
-from specformer_jax.drafters.head import Head
-from specformer_jax.drafters.kinds import KINDS, parse_head_settings
+from specformer_jax.drafters.formats.head import Head
+from specformer_jax.drafters.registry import KINDS, parse_head_settings
+from specformer_jax.engine.speculation_policy import DepthChooser
 from specformer_jax.ops.cpu import CpuBackend
 
 DRAFTERS = ["lookup", *KINDS]
@@ -52,7 +52,7 @@ def lively_head(kind, model, **settings):
 
 def unrounded_heads():
     """Heads bound in this context skip the CPU's 8-bit products, so drafts can be compared."""
-    return mock.patch.object(CpuBackend, "pack_roughly", CpuBackend.pack)
+    return mock.patch.object(CpuBackend, "pack_int8", CpuBackend.pack)
 
 
 def make_engine(model, drafter, k, batch_size, max_length=160):

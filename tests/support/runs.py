@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from specformer_jax import SpecformerError
-from specformer_jax.drafters.head import Head
+from specformer_jax.drafters.formats.head import Head
 from specformer_jax.training import lease
 from specformer_jax.training.config import load_train_config
 from specformer_jax.training.interrupts import Interrupted

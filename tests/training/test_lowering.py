@@ -5,9 +5,9 @@ from dataclasses import replace
 import jax
 import pytest
 
-from benchmarks.tpu_compile import CONFIGS, K
-from benchmarks.tpu_programs import Steps
-from specformer_jax.models import base
+from benchmarks.tpu.compile import CONFIGS, K
+from benchmarks.tpu.programs import Steps
+from specformer_jax.models import loader
 from specformer_jax.models.mesh import make_mesh
 from specformer_jax.models.presets import PRESETS
 from specformer_jax.ops import Backend
@@ -18,9 +18,9 @@ slow = pytest.mark.slow
 
 
 def steps_of(name, layers, backend, monkeypatch):
-    monkeypatch.setattr(base, "select_backend", lambda *_: backend)
+    monkeypatch.setattr(loader, "select_backend", lambda *_: backend)
     config, model = load_train_config(CONFIGS / f"{name}.yaml"), PRESETS[name]
-    model = replace(model, layers=layers or model.layers)
+    model = replace(model, layers=model.layers[: layers or None])
     return Steps(config, model, make_mesh(config.mesh, model, jax.devices("cpu")))
 
 

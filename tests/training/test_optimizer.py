@@ -4,7 +4,7 @@ import numpy as np
 import optax
 import pytest
 
-from specformer_jax.models.layers import Compute
+from specformer_jax.models.compute import Compute
 from specformer_jax.ops import Backend
 from specformer_jax.training.config import TrainSettings
 from specformer_jax.training.optimizer import learning_rate, make_optimizer

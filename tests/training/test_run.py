@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from specformer_jax import SpecformerError
-from specformer_jax.drafters.head import Head
-from specformer_jax.drafters.kinds import KINDS
+from specformer_jax.drafters.formats.head import Head
+from specformer_jax.drafters.registry import KINDS
 from specformer_jax.training.config import TrainConfig, TrainSettings
 from specformer_jax.training.folder import RunFolder
 from specformer_jax.training.run import train

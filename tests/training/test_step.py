@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from specformer_jax.data.corpus import Sequences
+from specformer_jax.drafters.frozen_embeddings import frozen_embeddings
 from specformer_jax.drafters.initial import trainable
-from specformer_jax.drafters.kinds import DEFAULT_KIND
-from specformer_jax.drafters.lessons import is_anchor
-from specformer_jax.drafters.lexicon import make_lexicon
-from specformer_jax.models.base import BaseModel
-from specformer_jax.training.lesson_source import LessonSource
+from specformer_jax.drafters.registry import DEFAULT_KIND
+from specformer_jax.drafters.training_batch import is_anchor
+from specformer_jax.models.loader import TargetModel
+from specformer_jax.training.batch_source import BatchSource
 from specformer_jax.training.packing import Packer
 from specformer_jax.training.step import Student
 from tests.support.engines import lively_head
@@ -29,27 +29,27 @@ def uneven_packs():
 
 
 def setting(folder, mesh):
-    model = BaseModel.open(str(folder), "float32", mesh, jax.devices("cpu"))
+    model = TargetModel.open(str(folder), "float32", mesh, jax.devices("cpu"))
     head = lively_head(DEFAULT_KIND, model, depth=2, vocabulary=128)
     drafter = trainable(head.settings, model.config, jnp.dtype(jnp.float32))
     params = jax.tree.map(np.float32, head.params)
-    lessons = LessonSource(model, drafter.taps, SLICE)(uneven_packs())
+    batches = BatchSource(model, drafter.aux_layers, SLICE)(uneven_packs())
     student = Student(drafter, None, model.mesh, SLICE)
-    return student, (params, make_lexicon(model, head.vocabulary, drafter.compute), lessons)
+    return student, (params, frozen_embeddings(model, head.vocabulary, drafter.compute), batches)
 
 
 @pytest.fixture(scope="module")
 def expected(tiny_model):
     student, inputs = setting(tiny_model, "data=1")
 
-    def mean_loss(params, lexicon, lessons):
-        def losses(lesson):
+    def mean_loss(params, frozen, batches):
+        def losses(batch):
             def score(drafter):
-                return drafter.score(drafter.encode(lesson), lesson, jnp.arange(LENGTH)).loss
+                return drafter.score(drafter.encode(batch), batch, jnp.arange(LENGTH)).loss
 
-            return student.drafter.apply({"params": params, "lexicon": lexicon}, method=score)
+            return student.drafter.apply({"params": params, "frozen": frozen}, method=score)
 
-        return jax.lax.map(losses, lessons).mean(where=is_anchor(lessons.is_answer))
+        return jax.lax.map(losses, batches).mean(where=is_anchor(batches.is_answer))
 
     return jax.device_get(jax.jit(jax.value_and_grad(mean_loss))(*inputs))
 

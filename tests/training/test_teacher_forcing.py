@@ -14,9 +14,9 @@ import safetensors.numpy
 from specformer_jax import Engine, Sampling
 from specformer_jax.data.corpus import Corpus, Sequences
 from specformer_jax.data.tokenizer import Tokenizer
-from specformer_jax.drafters.kinds import KINDS
-from specformer_jax.drafters.lessons import Lesson
-from specformer_jax.models.base import BaseModel
+from specformer_jax.drafters.registry import KINDS
+from specformer_jax.drafters.training_batch import TrainingBatch
+from specformer_jax.models.loader import TargetModel
 from specformer_jax.training.config import TrainConfig, TrainSettings
 from specformer_jax.training.trainer import Trainer
 from tests.support.checkpoints import TURN_END, write_tiny_model
@@ -51,14 +51,14 @@ def model(tmp_path_factory):
     embedding[[A, B, RARE]] /= 10
     tensors |= {"lm_head.weight": rows, "model.embed_tokens.weight": embedding}
     safetensors.numpy.save_file(tensors, folder / "model.safetensors")
-    return BaseModel.open(str(folder), "float32")
+    return TargetModel.open(str(folder), "float32")
 
 
 @pytest.fixture(scope="module")
 def decode(model):
     """For a name in `HEADS`: the head, the engine's counts, and what it wrote."""
     rng = np.random.default_rng(0)
-    # Some span two prompt chunks.
+    # Some metadata two prompt chunks.
     prompts = [rng.integers(65, 123, length).tolist() for length in rng.integers(1, 50, 64)]
 
     @functools.cache
@@ -99,6 +99,8 @@ def test_teacher_forced_acceptance_is_what_decoding_measures(model, decode, name
 @pytest.mark.parametrize("name", ["specformer-plus", "eagle3"])
 def test_an_off_by_one_is_noticed(model, decode, name, monkeypatch):
     """Here training's attention sees one position past the anchor."""
-    (head, decoded, written), sees = decode(name), Lesson.sees
-    monkeypatch.setattr(Lesson, "sees", lambda self, at, *window: sees(self, at + 1, *window))
+    (head, decoded, written), sees = decode(name), TrainingBatch.sees
+    monkeypatch.setattr(
+        TrainingBatch, "sees", lambda self, at, *window: sees(self, at + 1, *window)
+    )
     assert teacher_forced(model, head, written).outcomes != decoded.outcomes

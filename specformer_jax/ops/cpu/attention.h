@@ -37,11 +37,11 @@ struct Cache {
   }
 };
 
-// The tokens that are wanted of one row of a batch: `count` of them, from position `start`.
+// One row's tokens in a flat batch: `count` of them, from position `start`.
 struct Run {
   int64_t slot, start, count;
-  int64_t token, packed;  // The first one's place among all tokens, and among the wanted ones.
-  const int32_t* first;   // The earliest position that each sees.
+  int64_t token;         // The first one's place in the flat batch.
+  const int32_t* first;  // The earliest position that each sees.
 };
 using Runs = std::vector<Run>;
 
@@ -106,7 +106,7 @@ void attend_tile(const Cache<Word>& cache, int64_t slot, int64_t head, const Que
   }
 }
 
-// `queries` and `results` have a row for each wanted token, which starts with its `heads` vectors.
+// `queries` and `results` have a row for each token, which starts with its `heads` vectors.
 template <typename Word>
 void attend(Pool& pool, const Cache<Word>& cache, const Runs& runs, int64_t heads, Rows<> queries,
             Rows<> results) {
@@ -121,7 +121,7 @@ void attend(Pool& pool, const Cache<Word>& cache, const Runs& runs, int64_t head
     for (int64_t q = begin; q < end; ++q) {
       const int64_t t = q / group, column = (head * group + q % group) * cache.dim;
       const int32_t last = run.start + t;
-      part[q - begin] = {queries[run.packed + t] + column, results[run.packed + t] + column,
+      part[q - begin] = {queries[run.token + t] + column, results[run.token + t] + column,
                          std::clamp(run.first[t], 0, last), last};
     }
     if (begin < end) attend_tile(cache, run.slot, head, part, end - begin);

@@ -1,23 +1,25 @@
 """The Python side of the CPU kernels: layouts and calls."""
 
 import ctypes
-import functools
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple
+from functools import partial
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax.sharding import Sharding
+from jax.stages import Compiled, Lowered
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped, UInt32
 
-from specformer_jax.ops.cache import KVCache, Span
+from specformer_jax.ops.cache import KVCache
 from specformer_jax.ops.cpu.arena import ARENA
 from specformer_jax.ops.cpu.build import load_kernels
+from specformer_jax.ops.flat_batch import AttentionMetadata
 from specformer_jax.ops.rope import Rotation
-from specformer_jax.ops.xla import Backend, Matrix
+from specformer_jax.ops.xla import Backend, FusedLayer, LayerWeights, Matrix
 
 
 @struct.dataclass
@@ -26,18 +28,8 @@ class Panels:
 
     data: Shaped[Array, "panel depth column"]
     columns: int = struct.field(pytree_node=False)
-    # Only with 8-bit weights: each column's unit. See rough.h.
+    # Only with 8-bit weights: each column's unit. See int8.h.
     scales: Float[Array, " columns"] | None = None
-
-
-class LayerWeights(NamedTuple):
-    """In the order of layer.h. None stands for a vector that the model lacks."""
-
-    # For qkv, out, gate_up and down.
-    matrices: list[Panels]
-    biases: list[Float[Array, " out"] | None]
-    # Of the norms before attention and the MLP, then those of queries and keys.
-    scales: list[Float[Array, " dim"] | None]
 
 
 @dataclass(frozen=True)
@@ -49,11 +41,20 @@ class CpuBackend(Backend):
     """
 
     name: ClassVar[str] = "CPU kernels"
+    skips_padding: ClassVar[bool] = True
     may_round: bool = False
 
-    def compiler_options(self) -> dict[str, Any]:
+    def compile(self, program: Lowered) -> Compiled:
         # YNNPACK would wake XLA's own threads, which then take the cores from the kernels'.
-        return _if_known("xla_cpu_experimental_ynn_fusion_type", "")
+        try:
+            return program.compile({"xla_cpu_experimental_ynn_fusion_type": ""})
+        except (jax.errors.JaxRuntimeError, ValueError):  # XLA renames its experimental options.
+            return program.compile()
+
+    def fused_layer(self, weights: LayerWeights, epsilon: float) -> FusedLayer | None:
+        if all(isinstance(matrix, Panels) for matrix in weights.matrices):
+            return partial(self._decoder_layer, weights, epsilon)
+        return None
 
     def activation_dtype(self, precision: DTypeLike) -> np.dtype:
         return jnp.dtype(jnp.float32)
@@ -69,7 +70,7 @@ class CpuBackend(Backend):
         words = np.ascontiguousarray(matrix, jnp.bfloat16 if paired else np.float32)
         return _as_panels(words.view(np.uint32 if paired else np.float32), matrix.sharding)
 
-    def pack_roughly(self, matrix: Float[Array, "out in"], dtype: DTypeLike) -> Matrix:
+    def pack_int8(self, matrix: Float[Array, "out in"], dtype: DTypeLike) -> Matrix:
         offset = load_kernels().byte_weight_offset()
         if matrix.shape[1] % 4 or not offset:
             return self.pack(matrix, dtype)
@@ -82,14 +83,18 @@ class CpuBackend(Backend):
         return replace(panels, scales=jax.device_put(scales, matrix.sharding))
 
     def linear(
-        self, x: Float[Array, "*rows in"], matrix: Matrix, dtype: DTypeLike
+        self,
+        x: Float[Array, "*rows in"],
+        matrix: Matrix,
+        dtype: DTypeLike,
+        used: Int[Array, ""] | None = None,
     ) -> Float[Array, "*rows out"]:
         if not isinstance(matrix, Panels):
             return super().linear(x, matrix, dtype)
-        shape = (*x.shape[:-1], matrix.columns)
-        if matrix.scales is not None:
-            return _call("rough_linear", shape, x, matrix.data, matrix.scales)
-        return _call("linear", shape, x, matrix.data, may_round=self.may_round)
+        arguments = x, _rows_used(x, used), matrix.data, _or_empty(matrix.scales)
+        return _call(
+            "linear", (*x.shape[:-1], matrix.columns), *arguments, may_round=self.may_round
+        )
 
     def rms_norm(
         self, x: Float[Array, "... dim"], scale: Float[Array, "... dim"], epsilon: float
@@ -121,7 +126,7 @@ class CpuBackend(Backend):
         cache: KVCache,
         keys: Float[Array, "batch time kv_heads dim"],
         values: Float[Array, "batch time kv_heads dim"],
-        span: Span,
+        metadata: AttentionMetadata,
     ) -> KVCache:
         stored = (cache.keys, cache.values)
         call = jax.ffi.ffi_call(
@@ -129,64 +134,71 @@ class CpuBackend(Backend):
             [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in stored],
             input_output_aliases={0: 0, 1: 1},
         )
-        new_keys, new_values = call(*stored, keys, values, cache.slot_of_each_row(), span.start)
+        new_keys, new_values = call(
+            *stored, keys, values, cache.slot_of_each_row(), metadata.start, metadata.counts
+        )
         return replace(cache, keys=new_keys, values=new_values)
 
     def attend(
-        self, queries: Float[Array, "batch time heads dim"], cache: KVCache, span: Span
+        self,
+        queries: Float[Array, "batch time heads dim"],
+        cache: KVCache,
+        metadata: AttentionMetadata,
     ) -> Float[Array, "batch time heads dim"]:
-        where = cache.slot_of_each_row(), span.start, span.first
+        where = cache.slot_of_each_row(), metadata.start, metadata.first
         return _call("attend", queries.shape, queries, cache.keys, cache.values, *where)
 
-    def decoder_layer(
+    def sample(
+        self,
+        logits: Float[Array, "rows columns"],
+        tokens: Int[Array, "#rows columns"],
+        settings: Float[Array, "rows 4"],
+        keys: UInt32[Array, "rows 2"],
+        used: Int[Array, ""] | None = None,
+        softness: float = 0.0,
+    ) -> tuple[Int[Array, " rows"], Float[Array, " rows"]]:
+        """Tokens and, given a `softness`, their confidences. See sample.h."""
+        results = [jax.ShapeDtypeStruct((len(logits),), t) for t in (jnp.int32, jnp.float32)]
+        picked, confidence = jax.ffi.ffi_call("specformer_sample", results)(
+            logits, _rows_used(logits, used), tokens, settings, keys, softness=np.float32(softness)
+        )
+        return picked, confidence
+
+    def _decoder_layer(
         self,
         weights: LayerWeights,
         epsilon: float,
-        x: Float[Array, "batch time width"],
+        x: Float[Array, "tokens width"],
         rotation: Rotation,
         cache: KVCache,
-        span: Span,
-    ) -> tuple[Float[Array, "batch time width"], KVCache]:
-        """Tokens that the span does not want cost nothing, and give zeros."""
-        (batch, time, _), absent = x.shape, np.zeros(0, np.float32)
+        metadata: AttentionMetadata,
+    ) -> tuple[Float[Array, "tokens width"], KVCache]:
         arrays = (cache.keys, cache.values, x)
         shapes = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
-        call = jax.ffi.ffi_call("specformer_layer", shapes, input_output_aliases={0: 0, 1: 1})
+        call = jax.ffi.ffi_call("specformer_layer", shapes, input_output_aliases={0: 0, 1: 1, 2: 2})
+        units = [matrix.scales for matrix in weights.matrices]
         keys, values, y = call(
             *arrays,
             *rotation,
             cache.slot_of_each_row(),
-            span.start,
-            span.first,
-            np.full(batch, time, np.int32) if span.wanted is None else span.wanted,
+            metadata.start,
+            metadata.first,
+            metadata.counts,
             *(matrix.data for matrix in weights.matrices),
-            *(absent if vector is None else vector for vector in weights.biases + weights.scales),
+            *map(_or_empty, units + weights.biases + weights.scales),
             qkv_width=np.int64(weights.matrices[0].columns),
             epsilon=np.float32(epsilon),
             may_round=self.may_round,
         )
         return y, replace(cache, keys=keys, values=values)
 
-    def sample(
-        self,
-        logits: Float[Array, "*rows columns"],
-        tokens: Int[Array, "*#rows columns"],
-        settings: Float[Array, "*rows 4"],
-        keys: UInt32[Array, "*rows 2"],
-    ) -> Int[Array, "*rows"]:
-        """`settings` holds the temperature, top-k, top-p and min-p. See sample.h."""
-        result = jax.ShapeDtypeStruct(logits.shape[:-1], jnp.int32)
-        return jax.ffi.ffi_call("specformer_sample", result)(logits, tokens, settings, keys)
+
+def _rows_used(x: Float[Array, "*rows size"], used: Int[Array, ""] | None) -> Int[Array, ""]:
+    return jnp.asarray(x.size // x.shape[-1] if used is None else used, jnp.int32)
 
 
-@functools.cache
-def _if_known(option: str, value: str) -> dict[str, Any]:
-    """XLA renames its experimental options, and refuses one that it does not know."""
-    try:
-        jax.jit(lambda: None).lower().compile({option: value})
-    except (jax.errors.JaxRuntimeError, ValueError):
-        return {}
-    return {option: value}
+def _or_empty(vector: Float[Array, " size"] | None) -> Float[Array, " size"]:
+    return jnp.zeros(0, jnp.float32) if vector is None else vector
 
 
 def _as_panels(words: Shaped[np.ndarray, "columns depth"], sharding: Sharding) -> Panels:

@@ -1,6 +1,5 @@
 // The entry points: XLA custom calls, and a few C functions for ctypes.
 #include "layer.h"
-#include "rough.h"
 #include "sample.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -13,7 +12,7 @@ using I32 = ffi::Buffer<ffi::S32>;
 
 Pool* pool;  // Never freed: its threads live as long as the process.
 
-// Calls `body(cache)`, if every row's span lies inside it. A cache of pairs comes as uint32.
+// Calls `body(cache)`, if every row's tokens lie inside it. A cache of pairs comes as uint32.
 template <typename Body>
 ffi::Error with_cache(Any keys, Any values, I32 start, int64_t time,
                       const Body& body) {
@@ -34,26 +33,32 @@ ffi::Error with_cache(Any keys, Any values, I32 start, int64_t time,
   return ffi::Error::Success();
 }
 
-// `counts` says how many tokens of each row are wanted. Null: all.
+// `counts` says how many tokens each row has. Null: `time`.
 Runs runs_of(I32 slots, I32 start, I32 first, const int32_t* counts = nullptr) {
   const int64_t time = first.dimensions()[1];
   Runs runs;
-  for (int64_t row = 0, packed = 0; row < first.dimensions()[0]; ++row) {
+  for (int64_t row = 0, token = 0; row < first.dimensions()[0]; ++row) {
     const int64_t count = counts ? std::clamp<int64_t>(counts[row], 0, time) : time;
     if (!count) continue;
-    runs.push_back({slots.typed_data()[row], start.typed_data()[row], count, row * time, packed,
+    runs.push_back({slots.typed_data()[row], start.typed_data()[row], count, token,
                     first.typed_data() + row * time});
-    packed += count;
+    token += count;
   }
   return runs;
 }
 
 Rows<> rows_of(F32 x) { return {x.typed_data(), x.dimensions().back()}; }
 
-// Panels of pairs come as uint32.
-Matrix matrix_of(Any panels, int64_t outputs) {
-  const bool paired = panels.element_type() == ffi::U32;
-  return {panels.untyped_data(), paired, panels.dimensions()[1] * (paired ? 2 : 1), outputs};
+const float* or_null(F32 vector) { return vector.element_count() ? vector.typed_data() : nullptr; }
+
+// Panels of pairs come as uint32, and panels of bytes as int32.
+Matrix matrix_of(Any panels, F32 scales, int64_t outputs) {
+  const int per_word = panels.element_type() == ffi::S32 ? 4 : panels.element_type() == ffi::U32 ? 2 : 1;
+  return {panels.untyped_data(), per_word, or_null(scales), panels.dimensions()[1] * per_word, outputs};
+}
+
+int64_t rows_used(F32 x, I32 used) {
+  return std::clamp<int64_t>(*used.typed_data(), 0, x.element_count() / x.dimensions().back());
 }
 
 // A table of bfloat16 comes as uint16. A token outside it gets the nearest row.
@@ -71,31 +76,11 @@ ffi::Error embed_rows(Any table, I32 tokens, ffi::Result<F32> y) {
   return ffi::Error::Success();
 }
 
-ffi::Error linear(F32 x, Any panels, ffi::Result<F32> y, bool may_round) {
-  const Matrix matrix = matrix_of(panels, y->dimensions().back());
+ffi::Error linear(F32 x, I32 used, Any panels, F32 scales, ffi::Result<F32> y, bool may_round) {
+  const Matrix matrix = matrix_of(panels, scales, y->dimensions().back());
   if (x.dimensions().back() != matrix.inputs) return ffi::Error::InvalidArgument("the depths differ");
-  multiply_nonzero(*pool, rows_of(x), x.element_count() / matrix.inputs, matrix, rows_of(*y), may_round);
+  multiply(*pool, rows_of(x), rows_used(x, used), matrix, rows_of(*y), may_round);
   return ffi::Error::Success();
-}
-
-ffi::Error rough_linear(F32 x, Any panels, F32 scales, ffi::Result<F32> y) {
-#if defined(HAS_BYTE_PRODUCTS)
-  const int64_t size = x.dimensions().back(), rows = x.element_count() / size;
-  const int64_t depth = panels.dimensions()[1];
-  if (size != 4 * depth) return ffi::Error::InvalidArgument("the depths differ");
-  const Rows<> in = rows_of(x), out = rows_of(*y);
-  thread_local Scratch scratch;
-  const Rows<Quad> quads = scratch.rows<Quad>(rows, depth);
-  std::vector<Rounding> roundings(rows);
-  pool->for_each_row(rows, size, [&](int64_t row) { roundings[row] = to_bytes(in[row], quads[row], size); });
-  matmul(*pool, quads, rows, static_cast<const Quad*>(panels.untyped_data()), depth, out, out.stride);
-  pool->for_each_row(rows, out.stride, [&](int64_t row) {
-    to_floats(out[row], roundings[row], scales.typed_data(), out.stride);
-  });
-  return ffi::Error::Success();
-#else
-  return ffi::Error::Internal("this processor has no 8-bit products");
-#endif
 }
 
 // The bfloat16 matrix is [in][out], or [out][in] if `transposed`.
@@ -140,13 +125,13 @@ ffi::Error swiglu_rows(F32 gate_up, ffi::Result<F32> y) {
 }
 
 // The results alias the first two arguments.
-ffi::Error write_cache(Any, Any, F32 keys, F32 values, I32 slots, I32 start,
+ffi::Error write_cache(Any, Any, F32 keys, F32 values, I32 slots, I32 start, I32 counts,
                        ffi::Result<Any> stored_keys, ffi::Result<Any> stored_values) {
   const int64_t batch = keys.dimensions()[0], time = keys.dimensions()[1];
   return with_cache(*stored_keys, *stored_values, start, time, [&](const auto& cache) {
     pool->for_each(batch * cache.heads, [&](int64_t item) {
       const int64_t row = item / cache.heads, head = item % cache.heads;
-      for (int64_t t = 0; t < time; ++t) {
+      for (int64_t t = 0; t < std::min<int64_t>(counts.typed_data()[row], time); ++t) {
         const int64_t offset = ((row * time + t) * cache.heads + head) * cache.dim;
         cache.write(slots.typed_data()[row], head, start.typed_data()[row] + t,
                     keys.typed_data() + offset, values.typed_data() + offset);
@@ -165,36 +150,45 @@ ffi::Error attend_cache(F32 queries, Any keys, Any values, I32 slots, I32 start,
   });
 }
 
-// `weights` are in the order of Layer's fields, and empty where the model has none.
-ffi::Error run_layer(Any, Any, F32 x, F32 cos, F32 sin, I32 slots, I32 start, I32 first, I32 counts,
+// `weights` are the four matrices, their scales, then the vectors in the order of Layer's fields.
+// One that the layer lacks is empty. The results alias the first three arguments.
+ffi::Error run_layer(Any, Any, F32, F32 cos, F32 sin, I32 slots, I32 start, I32 first, I32 counts,
                      ffi::RemainingArgs weights, ffi::Result<Any> keys, ffi::Result<Any> values,
                      ffi::Result<F32> y, int64_t qkv_width, float epsilon, bool may_round) {
-  const int64_t width = x.dimensions().back();
-  const auto matrix = [&](int i, int64_t outputs) { return matrix_of(*weights.get<Any>(i), outputs); };
-  const auto vector = [&](int i) {
-    const F32 buffer = *weights.get<F32>(i);
-    return buffer.element_count() ? buffer.typed_data() : nullptr;
+  const int64_t width = y->dimensions().back();
+  const auto matrix = [&](int i, int64_t outputs) {
+    return matrix_of(*weights.get<Any>(i), *weights.get<F32>(4 + i), outputs);
   };
+  const auto vector = [&](int i) { return or_null(*weights.get<F32>(8 + i)); };
   const Matrix down = matrix(3, width);
   const Layer layer{matrix(0, qkv_width), matrix(1, width), matrix(2, 2 * down.inputs), down,
-                    vector(4), vector(5), vector(6), vector(7),
-                    vector(8), vector(9), vector(10), vector(11), epsilon, may_round};
-  std::fill_n(y->typed_data(), y->element_count(), 0);
-  return with_cache(*keys, *values, start, x.dimensions()[1], [&](const auto& cache) {
-    decoder_layer(*pool, layer, cache, runs_of(slots, start, first, counts.typed_data()),
-                  {rows_of(cos), rows_of(sin)}, rows_of(x), rows_of(*y));
+                    vector(0), vector(1), vector(2), vector(3),
+                    vector(4), vector(5), vector(6), vector(7), epsilon, may_round};
+  const Runs runs = runs_of(slots, start, first, counts.typed_data());
+  if (!runs.empty() && runs.back().token + runs.back().count > y->dimensions()[0]) {
+    return ffi::Error::InvalidArgument("the rows have more tokens than the flat batch");
+  }
+  return with_cache(*keys, *values, start, first.dimensions()[1], [&](const auto& cache) {
+    decoder_layer(*pool, layer, cache, runs, {rows_of(cos), rows_of(sin)}, rows_of(*y));
   });
 }
 
-// `tokens` names the columns, for all rows alike or for each.
-ffi::Error sample_rows(F32 logits, I32 tokens, F32 settings, ffi::Buffer<ffi::U32> keys,
-                       ffi::Result<I32> picked) {
+// `tokens` names the columns, for all rows alike or for each. Rows past `used` get zeros.
+ffi::Error sample_rows(F32 logits, I32 used, I32 tokens, F32 settings, ffi::Buffer<ffi::U32> keys,
+                       ffi::Result<I32> picked, ffi::Result<F32> confidences, float softness) {
   const int64_t size = logits.dimensions().back();
-  pool->for_each_row(picked->element_count(), size, [&](int64_t row) {
+  std::fill_n(picked->typed_data(), picked->element_count(), 0);
+  std::fill_n(confidences->typed_data(), picked->element_count(), 0);
+  pool->for_each_row(rows_used(logits, used), size, [&](int64_t row) {
     const int32_t* names = tokens.typed_data() + row * size % tokens.element_count();
     const Settings own = load<Settings>(settings.typed_data() + 4 * row);
     const float* values = logits.typed_data() + row * size;
-    picked->typed_data()[row] = names[sample(values, names, size, own, keys.typed_data() + 2 * row)];
+    const uint32_t* key = keys.typed_data() + 2 * row;
+    const int64_t column = sample(values, names, size, own, key);
+    picked->typed_data()[row] = names[column];
+    if (softness > 0) {
+      confidences->typed_data()[row] = confidence(values, names, size, own, key, column, softness);
+    }
   });
   return ffi::Error::Success();
 }
@@ -216,10 +210,8 @@ extern "C" void pack_panels(const uint32_t* words, uint32_t* panels, int columns
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specformer_embed, embed_rows,
                               ffi::Ffi::Bind().Arg<Any>().Arg<I32>().Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specformer_linear, linear,
-                              ffi::Ffi::Bind().Arg<F32>().Arg<Any>().Ret<F32>()
+                              ffi::Ffi::Bind().Arg<F32>().Arg<I32>().Arg<Any>().Arg<F32>().Ret<F32>()
                                   .Attr<bool>("may_round"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(specformer_rough_linear, rough_linear,
-                              ffi::Ffi::Bind().Arg<F32>().Arg<Any>().Arg<F32>().Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specformer_pack, pack_matrix,
                               ffi::Ffi::Bind().Arg<Any>().Ret<Any>().Attr<bool>("transposed"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specformer_rms_norm, norm_rows,
@@ -230,7 +222,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specformer_rotate, rotate_rows,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specformer_swiglu, swiglu_rows, ffi::Ffi::Bind().Arg<F32>().Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specformer_write, write_cache,
                               ffi::Ffi::Bind().Arg<Any>().Arg<Any>().Arg<F32>().Arg<F32>()
-                                  .Arg<I32>().Arg<I32>().Ret<Any>().Ret<Any>());
+                                  .Arg<I32>().Arg<I32>().Arg<I32>().Ret<Any>().Ret<Any>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specformer_attend, attend_cache,
                               ffi::Ffi::Bind().Arg<F32>().Arg<Any>().Arg<Any>()
                                   .Arg<I32>().Arg<I32>().Arg<I32>().Ret<F32>());
@@ -240,5 +232,6 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specformer_layer, run_layer,
                                   .Ret<Any>().Ret<Any>().Ret<F32>().Attr<int64_t>("qkv_width")
                                   .Attr<float>("epsilon").Attr<bool>("may_round"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specformer_sample, sample_rows,
-                              ffi::Ffi::Bind().Arg<F32>().Arg<I32>().Arg<F32>()
-                                  .Arg<ffi::Buffer<ffi::U32>>().Ret<I32>());
+                              ffi::Ffi::Bind().Arg<F32>().Arg<I32>().Arg<I32>().Arg<F32>()
+                                  .Arg<ffi::Buffer<ffi::U32>>().Ret<I32>().Ret<F32>()
+                                  .Attr<float>("softness"));

@@ -1,4 +1,4 @@
-// A layer of the base model in one call, as DecoderLayer in models/transformer.py defines it.
+// A decoder layer in one call, as DecoderLayer in models/layers/decoder.py defines it.
 //
 // Between separate calls, XLA's bookkeeping would leave all threads but one idle for a fifth of a step.
 #pragma once
@@ -33,7 +33,7 @@ void place_heads(Pool& pool, const Layer& layer, const Cache<Word>& cache, const
     const int64_t kv_head = item % cache.heads;
     for (int64_t t = 0; t < run.count; ++t) {
       const auto biased = [&](int64_t head) {
-        float* x = qkv[run.packed + t] + head * dim;
+        float* x = qkv[run.token + t] + head * dim;
         if (layer.qkv_bias) add(x, layer.qkv_bias + head * dim, dim);
         return x;
       };
@@ -49,15 +49,12 @@ void place_heads(Pool& pool, const Layer& layer, const Cache<Word>& cache, const
   });
 }
 
-// Computes only the runs' tokens, packed together. It leaves the other rows of `y` as they are.
+// Updates `y` in place, and leaves the padding after the runs' tokens as it is.
 template <typename Word>
 void decoder_layer(Pool& pool, const Layer& layer, const Cache<Word>& cache, const Runs& runs,
-                   Angles angles, Rows<> x, Rows<> y) {
-  std::vector<int64_t> tokens;
-  for (const Run& run : runs) {
-    for (int64_t t = 0; t < run.count; ++t) tokens.push_back(run.token + t);
-  }
-  const int64_t rows = tokens.size(), width = layer.qkv.inputs, hidden = layer.down.inputs;
+                   Angles angles, Rows<> y) {
+  const int64_t rows = runs.empty() ? 0 : runs.back().token + runs.back().count;
+  const int64_t width = layer.qkv.inputs, hidden = layer.down.inputs;
   thread_local Scratch scratch[2];
   const int64_t widest = std::max({layer.qkv.outputs, layer.gate_up.outputs, width});
   const Rows<> in = scratch[0].rows(rows, std::max({width, layer.out.inputs, hidden}));
@@ -65,8 +62,7 @@ void decoder_layer(Pool& pool, const Layer& layer, const Cache<Word>& cache, con
   const auto project = [&](Matrix matrix) { multiply(pool, in, rows, matrix, out, layer.may_round); };
 
   pool.for_each_row(rows, width, [&](int64_t row) {
-    std::copy_n(x[tokens[row]], width, y[tokens[row]]);
-    rms_norm(y[tokens[row]], layer.attention_scale, in[row], width, layer.epsilon);
+    rms_norm(y[row], layer.attention_scale, in[row], width, layer.epsilon);
   });
   project(layer.qkv);
   place_heads(pool, layer, cache, runs, angles, out);
@@ -74,8 +70,8 @@ void decoder_layer(Pool& pool, const Layer& layer, const Cache<Word>& cache, con
   project(layer.out);
   pool.for_each_row(rows, width, [&](int64_t row) {
     add(out[row], layer.out_bias, width);
-    add(y[tokens[row]], out[row], width);
-    rms_norm(y[tokens[row]], layer.mlp_scale, in[row], width, layer.epsilon);
+    add(y[row], out[row], width);
+    rms_norm(y[row], layer.mlp_scale, in[row], width, layer.epsilon);
   });
   project(layer.gate_up);
   pool.for_each_row(rows, kSwigluCost * hidden, [&](int64_t row) {
@@ -85,6 +81,6 @@ void decoder_layer(Pool& pool, const Layer& layer, const Cache<Word>& cache, con
   project(layer.down);
   pool.for_each_row(rows, width, [&](int64_t row) {
     add(out[row], layer.down_bias, width);
-    add(y[tokens[row]], out[row], width);
+    add(y[row], out[row], width);
   });
 }

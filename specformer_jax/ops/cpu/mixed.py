@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from specformer_jax.ops.cpu.backend import CpuBackend, Panels, panel_width
 from specformer_jax.ops.xla import Backend, Matrix
@@ -23,7 +23,11 @@ class MixedCpuBackend(Backend):
         return jnp.dtype(jnp.float32)
 
     def linear(
-        self, x: Float[Array, "*rows in"], matrix: Matrix, dtype: DTypeLike
+        self,
+        x: Float[Array, "*rows in"],
+        matrix: Matrix,
+        dtype: DTypeLike,
+        used: Int[Array, ""] | None = None,
     ) -> Float[Array, "*rows out"]:
         return _product(x.reshape(-1, x.shape[-1]), matrix).reshape(*x.shape[:-1], -1)
 

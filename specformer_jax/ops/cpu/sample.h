@@ -1,4 +1,4 @@
-// Picks a token as decoding/picking.py does, with the noise of decoding/noise.py.
+// Picks a token as sampling/sampler.py does, with the noise of sampling/noise.py.
 //
 // The best of logit + Gumbel noise is the best of probability / E, where E = -log(1 - u) >= u.
 // So probability / u bounds a token's score, and the logarithm is needed for only a few tokens.
@@ -83,4 +83,28 @@ inline int64_t sample(const float* logits, const int32_t* tokens, int64_t size, 
     if (settings.top_p == 1 || !(mass[winner] < 1 && mass_above(mass[winner]) >= budget)) return winner;
     least = std::nextafter(mass[winner], 1.f);
   }
+}
+
+// The winner's share of softmax((logits + temperature * noise) / softness), as in sample_draft.
+inline float confidence(const float* logits, const int32_t* tokens, int64_t size, Settings settings,
+                        const uint32_t* key, int64_t winner, float softness) {
+  const auto noise = [&](float u) {
+    return -settings.temperature * std::log(-std::log1p(-std::min(u, 1 - 0x1p-24f)));
+  };
+  const float best = logits[winner] + noise(uniform(Bits{} + uint32_t(tokens[winner]), key)[0]);
+  // A token further behind would need rare noise to count, and is spared the logarithms.
+  const float floor = best - 8 * softness - 6 * settings.temperature;
+  Floats total{};
+  along(size, [&](int64_t i, int n) {
+    Floats x = load(logits + i, n);
+    for (int lane = n; lane < kLanes; ++lane) x[lane] = -INFINITY;
+    if (!any(x > floor)) return;
+    if (settings.temperature > 0) {
+      const Floats u = uniform((Bits)load((const float*)tokens + i, n), key);
+      for (int lane = 0; lane < n; ++lane) x[lane] += x[lane] > floor ? noise(u[lane]) : 0;
+    }
+    // Only a token that the filters rule out can be ahead of the winner.
+    total += select(x <= best + 1e-4f, exp_nonpositive((x - best) / softness), Floats{});
+  });
+  return 1 / std::max(sum_lanes(total), 1.f);
 }

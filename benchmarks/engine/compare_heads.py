@@ -1,0 +1,122 @@
+"""Shows many heads' tokens a step for the price of about two passes over the prompts.
+
+    python -m benchmarks.engine.compare_heads runs/compare/*/head --input eval/
+
+Greedy answers do not depend on the head, so they are decoded once. Each head then drafts from
+every position of them to its full depth, as in training's validation, and `lookup` to 4. Answers
+that loop are left out.
+"""
+
+import argparse
+import statistics
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Int
+
+from benchmarks.common import Setup, make_parser
+from specformer_jax.bench.markdown import table
+from specformer_jax.bench.metrics import loops
+from specformer_jax.data.corpus import Sequences
+from specformer_jax.data.prompt import Prompt
+from specformer_jax.drafters.base import Text
+from specformer_jax.drafters.formats.head import Head
+from specformer_jax.drafters.frozen_embeddings import frozen_embeddings
+from specformer_jax.drafters.initial import trainable
+from specformer_jax.drafters.methods.lookup import LOOKUP, Lookup
+from specformer_jax.drafters.training_batch import TrainingBatch
+from specformer_jax.engine.engine import Engine
+from specformer_jax.engine.stats import Stats
+from specformer_jax.models.loader import TargetModel
+from specformer_jax.sampling.params import Sampling
+from specformer_jax.training.acceptance import replay
+from specformer_jax.training.batch_source import BatchSource
+from specformer_jax.training.packing import Packer
+from specformer_jax.training.step import Student
+
+SLICE_LENGTH, LOOKUP_K = 128, 4
+
+
+class Pupil:
+    """A head that drafts from batches with more hidden states than its own."""
+
+    def __init__(self, head: Head, model: TargetModel) -> None:
+        head.check_fits(model)
+        drafter = trainable(head.settings, model.config, jnp.dtype(jnp.float32))
+        self.aux_layers = drafter.aux_layers
+        self._params = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), head.params)
+        self._frozen = frozen_embeddings(model, head.vocabulary, drafter.compute)
+        student = Student(drafter, optax.identity(), model.mesh, SLICE_LENGTH)
+        self._drafts = student.drafts_program()
+
+    def tokens_per_step(self, batches: Sequence[TrainingBatch], aux_layers: Sequence[int]) -> float:
+        stats, places = Stats(), np.array([aux_layers.index(layer) for layer in self.aux_layers])
+        for batch in batches:
+            own = batch._replace(hidden_states=batch.hidden_states[:, :, places])
+            replay(*jax.device_get(self._drafts(self._params, self._frozen, own)), stats)
+        return stats.tokens_per_step
+
+
+def lookup_tokens_per_step(model: TargetModel, rows: Sequences, length: int) -> float:
+    lookup, stats = Lookup(LOOKUP, model.config, model.compute), Stats()
+
+    @jax.jit
+    def drafts_from_each_position(tokens: Int[Array, " length"]) -> Int[Array, "length k"]:
+        text = Text(jnp.tile(tokens, (length, 1)), jnp.arange(length) + 2)
+        return lookup.apply({}, (), text, LOOKUP_K, None, method="propose")[0]
+
+    for row in rows:
+        tokens, is_answer = (np.pad(x, (0, length - len(x))) for x in row)
+        drafts = np.asarray(drafts_from_each_position(tokens))
+        replay(tokens[None], is_answer[None], drafts[None], stats)
+    return stats.tokens_per_step
+
+
+def answered(engine: Engine, prompts: Sequence[Prompt], tokens: int) -> Sequences:
+    requests, rows = list(engine.requests(prompts, Sampling(tokens))), []
+    for request, answer in zip(requests, engine.complete(requests), strict=True):
+        if not loops(answer.token_ids):
+            mask = [False] * len(request.prompt) + [True] * len(answer.token_ids)
+            rows.append(([*request.prompt, *answer.token_ids], mask))
+    return Sequences.of(rows)
+
+
+def compare(setup: Setup, options: argparse.Namespace) -> list[dict[str, object]]:
+    pupils = {name: Pupil(Head.load(name), setup.model) for name in options.heads}
+    engine = setup.engine(0, options.batch_size)
+    sets = {name: answered(engine, part, options.tokens) for name, part in setup.sets.items()}
+    if not (sets := {name: rows for name, rows in sets.items() if len(rows)}):
+        raise SystemExit("Every answer loops. Give other prompts.")
+    print(f"Answers that count: {sum(map(len, sets.values()))}.", flush=True)
+
+    aux_layers = tuple(sorted({layer for pupil in pupils.values() for layer in pupil.aux_layers}))
+    teach = BatchSource(setup.model, aux_layers, SLICE_LENGTH)
+    length = max(int(np.diff(rows.offsets).max()) for rows in sets.values())
+    figures: dict[str, dict[str, float]] = {name: {} for name in ("lookup", *pupils)}
+    for set_name, rows in sets.items():
+        packer = Packer(rows, length)
+        batches = [teach(packer.packs([number])) for number in range(len(packer))]
+        figures["lookup"][set_name] = lookup_tokens_per_step(setup.model, rows, length)
+        for name, pupil in pupils.items():
+            figures[name][set_name] = pupil.tokens_per_step(batches, aux_layers)
+    return [
+        {"Head": name, "Mean": f"{statistics.mean(by_set.values()):.2f}"}
+        | {set_name: f"{value:.2f}" for set_name, value in by_set.items()}
+        for name, by_set in metrics.items()
+    ]
+
+
+def main() -> None:
+    parser = make_parser(__doc__, rounds=None)
+    parser.add_argument("heads", nargs="+", help="folders of trained heads")
+    parser.add_argument("--batch-size", type=int, default=16)
+    parser.add_argument("--tokens", type=int, default=128, help="the longest answer")
+    options = parser.parse_args()
+    print(table(compare(Setup(options), options)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,232 @@
+"""Our engine beside llama.cpp and transformers, in turns, on the same token ids and cores.
+
+    make peers     # once: builds llama.cpp for this processor
+    python -m benchmarks.peers.compare [step] [batch] [prompt] [answers] [--rows REGEX]
+
+step      one step at batch 1 and a short context: plain, and with 4 drafts
+batch     plain decoding with full batches, at a short context
+prompt    prompt processing, one prompt at a time
+answers   whole answers at batch 1, plainly and with every kind of drafts
+
+llama.cpp has a row with flash attention on (fa=1) and one with it off: compare with the faster.
+"""
+
+import argparse
+import dataclasses
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+from benchmarks.common import Setup, as_requests, make_parser, time_full_batch
+from benchmarks.peers import llama_cpp_peer
+from benchmarks.peers.gguf_file import gguf_file
+from specformer_jax.bench.limits import measure_limits
+from specformer_jax.bench.markdown import table
+from specformer_jax.bench.runs import Run, time_run, total
+from specformer_jax.bench.timing import Spread, interleave, ratio
+from specformer_jax.engine.sequence import Request
+from specformer_jax.engine.stats import Stats
+from specformer_jax.files.storage import write_atomically
+from specformer_jax.models.loader import TargetModel
+from specformer_jax.sampling.params import Sampling
+
+Work = Sequence[Request]
+Trial = Callable[[Work], Run]
+# Rows are made only if they are chosen, since each takes memory and time.
+Rows = dict[str, Callable[[], Trial]]
+
+PLAIN = "ours plain"
+SPEEDS: dict[str, Callable[[Stats], float]] = {
+    "Steps/s": lambda stats: stats.steps / stats.decode_seconds,
+    "Tokens/s": lambda stats: stats.decode_tokens_per_second,
+    "Prompt tokens/s": lambda stats: stats.prompt_tokens / stats.prompt_seconds,
+}
+LLAMA_SETTINGS = [(kind, flash) for kind in ("F16", "Q8_0") for flash in (False, True)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Contest:
+    title: str
+    unit: str
+    rows: Rows
+    workloads: Sequence[Work]
+
+
+def step(setup: Setup, options: argparse.Namespace) -> Iterator[Contest]:
+    workloads = [[request] for request in short_requests(setup, options, options.prompts, 24)]
+    rows = full_batch_rows(setup, workloads)
+    rows["ours k=4"] = lambda: partial(time_full_batch, setup.engine(4, endless=True))
+    yield Contest(f"One step, context about {options.context}", "Steps/s", rows, workloads)
+
+
+def batch(setup: Setup, options: argparse.Namespace) -> Iterator[Contest]:
+    for size in options.batch_sizes:
+        workloads = [short_requests(setup, options, size, options.batch_tokens)]
+        title = f"Plain decoding, batch {size}, context about {options.context}"
+        yield Contest(title, "Tokens/s", full_batch_rows(setup, workloads), workloads)
+
+
+def prompt(setup: Setup, options: argparse.Namespace) -> Iterator[Contest]:
+    workloads = [[r] for r in as_requests(setup.prompts(options.prompts), Sampling(1))]
+    rows = single_rows(setup, options, workloads, depths=[0])
+    yield Contest("Prompt processing", "Prompt tokens/s", rows, workloads)
+
+
+def answers(setup: Setup, options: argparse.Namespace) -> Iterator[Contest]:
+    workloads = [[r] for r in as_requests(setup.prompts(options.prompts), Sampling(options.tokens))]
+    rows = single_rows(setup, options, workloads, depths=[0, *options.peer_drafts])
+    yield Contest(f"Answers of up to {options.tokens} tokens, batch 1", "Tokens/s", rows, workloads)
+
+
+def short_requests(setup: Setup, options: argparse.Namespace, count: int, tokens: int) -> Work:
+    """Prompts cut or repeated so that the context is as asked when half the answer is written."""
+    length = max(options.context - tokens // 2, 1)
+    return as_requests([(ids * length)[-length:] for ids in setup.prompts(count)], Sampling(tokens))
+
+
+def longest(workloads: Sequence[Work]) -> int:
+    return max(request.limit for work in workloads for request in work)
+
+
+def full_batch_rows(setup: Setup, workloads: Sequence[Work]) -> Rows:
+    size = len(workloads[0])
+
+    def llama(kind: str, flash: bool) -> Trial:
+        path = gguf_file(setup.model, kind)
+        context = llama_cpp_peer.Context(path, size, longest(workloads), flash)
+        return partial(llama_cpp_peer.decode_full_batch, context)
+
+    return {
+        PLAIN: lambda: partial(time_full_batch, setup.engine(0, size, endless=True)),
+        **{f"llama.cpp {kind} fa={fa:d}": partial(llama, kind, fa) for kind, fa in LLAMA_SETTINGS},
+    }
+
+
+def single_rows(
+    setup: Setup, options: argparse.Namespace, workloads: Sequence[Work], depths: Sequence[int]
+) -> Rows:
+    def ours(k: int | str) -> Trial:
+        engine = setup.engine(k)
+        engine.scheduler.reserve(1, longest(workloads))
+        return partial(time_run, engine)
+
+    def llama(kind: str, flash: bool, k: int, draft_model: str | None = None) -> Trial:
+        new = partial(
+            llama_cpp_peer.Context, rows=1, length=longest(workloads), flash_attention=flash
+        )
+        # A drafter's rounding changes no answer, so it may as well be quantised.
+        drafter = new(gguf_file(TargetModel.open(draft_model), "Q8_0")) if draft_model else None
+        context, ends = new(gguf_file(setup.model, kind)), setup.model.config.end_tokens
+        return partial(llama_cpp_peer.decode_one, context, end_tokens=ends, k=k, drafter=drafter)
+
+    def transformers(k: int) -> Trial:
+        from benchmarks.peers import transformers_peer
+
+        return partial(transformers_peer.decode_one, setup.model.folder, k=k)
+
+    rows: Rows = {PLAIN: partial(ours, 0), "ours default": partial(ours, "auto")}
+    for kind, flash in LLAMA_SETTINGS:
+        name = f"llama.cpp {kind} fa={flash:d}"
+        rows[name] = partial(llama, kind, flash, 0)
+        for k in depths[1:] if kind == "F16" else ():
+            rows[f"{name} n-gram k={k}"] = partial(llama, kind, flash, k)
+            if options.draft_model:
+                rows[f"{name} drafter k={k}"] = partial(llama, kind, flash, k, options.draft_model)
+    for k in depths:
+        rows[f"transformers lookup k={k}" if k else "transformers"] = partial(transformers, k)
+    return rows
+
+
+def hold(contest: Contest, options: argparse.Namespace) -> list[dict]:
+    """Our plain decoding always takes part: it is what the others' tokens are checked against."""
+    chosen = [name for name in contest.rows if name == PLAIN or re.search(options.rows, name)]
+    trials = {name: contest.rows[name]() for name in sorted(chosen, key=lambda n: "ours" not in n)}
+    for trial in trials.values():
+        trial(contest.workloads[0])
+    runs = interleave(trials, contest.workloads, options.rounds, options.pause)
+    speeds = {name: [SPEEDS[contest.unit](total(part)) for part in runs[name]] for name in runs}
+    ours = [name for name in runs if name.startswith("ours")]
+    return [
+        {
+            "name": name,
+            "speed": Spread.of(speeds[name]),
+            "speed_by_round": speeds[name],
+            "ratios": {own: ratio(speeds[own], speeds[name]) for own in ours if own != name},
+            "tokens_per_step": total(runs[name][0]).tokens_per_step,
+            "same_tokens": agreement(runs[PLAIN][0], runs[name][0]),
+        }
+        for name in runs
+    ]
+
+
+def agreement(ours: Sequence[Run], theirs: Sequence[Run]) -> float:
+    """The share of tokens that come before their answer's first difference from ours."""
+    same = compared = 0
+    for left, right in zip(ours, theirs, strict=True):
+        for a, b in zip(left.answers, right.answers, strict=True):
+            equal = [x == y for x, y in zip(a.tokens, b.tokens, strict=False)]
+            same, compared = same + [*equal, False].index(False), compared + len(equal)
+    return same / compared
+
+
+def show(contest: Contest, results: Sequence[dict]) -> None:
+    ours = [row["name"] for row in results if row["name"].startswith("ours")]
+    lines = [
+        {
+            "Row": row["name"],
+            contest.unit: f"{row['speed']:,.1f}",
+            **{
+                f"{own} / row": f"{row['ratios'][own]:.2f}" if own in row["ratios"] else ""
+                for own in ours
+            },
+            "Tokens a step": f"{row['tokens_per_step']:.2f}" if row["tokens_per_step"] else "",
+            "Same tokens": f"{row['same_tokens']:.0%}",
+        }
+        for row in results
+    ]
+    print(f"\n## {contest.title}\n\n{table(lines)}", flush=True)
+
+
+def main() -> None:
+    sections = {section.__name__: section for section in (step, batch, prompt, answers)}
+    parser = make_parser(__doc__)
+    parser.add_argument("sections", nargs="*", default=list(sections))
+    parser.add_argument("--rows", default="", help="only rows whose names match this pattern")
+    parser.add_argument("--prompts", type=int, default=5, help="prompts a round at batch 1")
+    parser.add_argument("--tokens", type=int, default=128, help="the longest answer")
+    parser.add_argument("--context", type=int, default=100, help="in step and batch")
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 4, 16, 64])
+    parser.add_argument("--batch-tokens", type=int, default=32, help="tokens a row in batch")
+    parser.add_argument("--peer-drafts", type=int, nargs="+", default=[3, 7], help="the peers' k")
+    parser.add_argument("--draft-model", help="a smaller model that drafts in llama.cpp")
+    parser.add_argument("--pause", type=float, default=0.1, help="seconds between turns")
+    parser.add_argument("--output", type=Path, default=Path("runs/peers.json"))
+    options = parser.parse_args()
+    if unknown := set(options.sections) - set(sections):
+        parser.error(f"{unknown.pop()} is not one of {', '.join(sections)}")
+
+    setup = Setup(options)
+    limits = measure_limits(setup.model)
+    print(f"The device reaches {limits}.")
+    contests: dict[str, object] = {}
+    report = {
+        "format_version": 1,
+        "setup": setup.description,
+        "llama_cpp": llama_cpp_peer.describe_build(),
+        "options": {**vars(options), "output": str(options.output)},
+        "limits": limits,
+        "contests": contests,
+    }
+    for name in options.sections:
+        for contest in sections[name](setup, options):
+            results = hold(contest, options)
+            show(contest, results)
+            contests[contest.title] = {"unit": contest.unit, "rows": results}
+            text = json.dumps(report, indent=2, default=dataclasses.asdict)
+            write_atomically(options.output, text.encode())
+
+
+if __name__ == "__main__":
+    main()

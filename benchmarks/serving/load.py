@@ -1,0 +1,128 @@
+"""Holds the server under 64 clients, some of whom leave early or send bad requests.
+
+    python -m benchmarks.serving.load [--seconds 600] [--clients 64]
+
+Every answer is checked against plain offline decoding, greedy or with the same seed. The check is
+exact, so run it in float32. Memory is read from /proc, so run it on Linux.
+"""
+
+import itertools
+import json
+import random
+import statistics
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any
+
+from benchmarks.serving.common import (
+    Client,
+    chat_body,
+    load_offline,
+    make_parser,
+    make_prompts,
+    start_server,
+    stream_text,
+)
+from specformer_jax import Engine, Sampling
+
+CHAT = "/v1/chat/completions"
+CASES, MEMORY_SAMPLES = 96, 120
+MOST_MEMORY_GROWTH = 1.03
+BAD_REQUESTS = [
+    (b'{"messages": [', 400),
+    (b" " * (2**20 + 1), 413),
+    (chat_body("word " * 2000), 400),
+    (chat_body("word " * 100_000), 400),
+    (chat_body("Hi", temperature=-1), 400),
+    (chat_body("Hi", frequency_penalty=1), 400),
+    ({"messages": [{"role": "narrator", "content": "Hi"}]}, 400),
+]
+Case = tuple[dict[str, object], str]
+
+
+def make_cases(plain: Engine) -> list[Case]:
+    """Bodies with their right answers. Every other one samples."""
+    rng, bodies, requests = random.Random(0), [], []
+    for index, prompt in enumerate(make_prompts(CASES)):
+        cap = rng.randint(8, 96)
+        options: dict[str, Any] = {"temperature": index % 2 * 0.8, "top_p": 0.95}
+        bodies.append(chat_body(prompt, max_tokens=cap, seed=index, **options))
+        requests.append(plain.request(prompt, Sampling(cap, **options), False, index))
+    return list(zip(bodies, (answer.text for answer in plain.complete(requests)), strict=True))
+
+
+def act(client: Client, cases: list[Case], rng: random.Random) -> tuple[str, bool]:
+    """One request of a random kind, and whether the server's reply was right."""
+    kind = rng.choices(["streamed", "whole", "left early", "bad"], [4, 3, 2, 1])[0]
+    if kind == "bad":
+        bad, status = rng.choice(BAD_REQUESTS)
+        with client.request(CHAT, bad) as response:
+            return kind, response.status == status
+    body, expected = rng.choice(cases)
+    with client.request(CHAT, {**body, "stream": kind != "whole"}) as response:
+        if response.status != 200:
+            return kind, False
+        if kind == "whole":
+            return kind, json.load(response)["choices"][0]["message"]["content"] == expected
+        if kind == "streamed":
+            return kind, "".join(stream_text(response)) == expected
+        pieces = itertools.islice(stream_text(response), rng.randint(0, 4))
+        return kind, expected.startswith("".join(pieces))
+
+
+def main() -> None:
+    parser = make_parser(__doc__)
+    parser.add_argument("--seconds", type=float, default=600)
+    parser.add_argument("--clients", type=int, default=64)
+    options = parser.parse_args()
+    plain = load_offline(options, k=0)
+    cases = make_cases(plain)
+    plain.scheduler.release()
+
+    def keep_acting(seed: int) -> Counter[tuple[str, bool]]:
+        rng, outcomes = random.Random(seed), Counter[tuple[str, bool]]()
+        while time.monotonic() < deadline:
+            outcomes[act(client, cases, rng)] += 1
+        return outcomes
+
+    with start_server(options) as client, ThreadPoolExecutor(options.clients) as pool:
+        before, deadline, megabytes = client.metrics(), time.monotonic() + options.seconds, []
+        clients = [pool.submit(keep_acting, seed) for seed in range(options.clients)]
+        while wait(clients, options.seconds / MEMORY_SAMPLES).not_done:
+            megabytes.append(client.metrics()["process_resident_memory_bytes"] / 1e6)
+        outcomes = sum((future.result() for future in clients), Counter())
+        time.sleep(2)  # The last leavers' rows go at the next step.
+        after = client.metrics()
+
+    print(f"{plain.model.name} on {plain.model.describe_devices()}, k = {options.k}")
+    print(f"{options.clients} clients for {options.seconds:.0f} s\n")
+    print("| Requests | Right | Wrong |\n|---|---|---|")
+    for kind in sorted({kind for kind, _ in outcomes}):
+        print(f"| {kind} | {outcomes[kind, True]:,} | {outcomes[kind, False]:,} |")
+
+    quarter = len(megabytes) // 4
+    early, late = megabytes[quarter : 2 * quarter], megabytes[-quarter:]
+    for name, part in (("second", early), ("last", late)):
+        print(
+            f"\nMemory in the {name} quarter: {statistics.median(part):,.0f} MB "
+            f"({min(part):,.0f} to {max(part):,.0f})",
+            end="",
+        )
+    growth = statistics.median(late) / statistics.median(early)
+    counts = {
+        "wrong replies": sum(n for (_, is_right), n in outcomes.items() if not is_right),
+        "500s": after.get('requests_total{status="500"}', 0),
+        "compilations": after["compilations_total"] - before["compilations_total"],
+        "rows left behind": after["running_rows"] + after["queue_depth"],
+    }
+    print(f"\nLast / second: {growth:.3f}, and at most {MOST_MEMORY_GROWTH} passes.")
+    print(", ".join(f"{number:.0f} {name}" for name, number in counts.items()))
+    passed = growth <= MOST_MEMORY_GROWTH and not any(counts.values())
+    print("PASS" if passed else "FAIL")
+    sys.exit(not passed)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,186 @@
+"""Puts the Qwen3 configs' programs through the real TPU compiler, which needs no chip.
+
+Run it with `make tpu-compile`. Figures are for one chip. Rows are kept in a file, so a second run
+goes on where the first stopped: delete it after a change.
+"""
+
+import argparse
+import json
+import math
+import multiprocessing
+import re
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import jax
+from jax.experimental import topologies
+from jax.sharding import Mesh
+from jaxtyping import PyTree
+
+from benchmarks.tpu.programs import Steps
+from benchmarks.tpu.traffic import Program
+from specformer_jax.models.chips import CHIPS
+from specformer_jax.models.config import ModelConfig
+from specformer_jax.models.mesh import make_mesh
+from specformer_jax.models.presets import PRESETS
+from specformer_jax.training.budget import Budget
+from specformer_jax.training.config import TrainConfig, load_train_config
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+FORMAT_VERSION = 1
+SLICE_CHIPS, K, BATCHES = 8, 4, (1, 128)
+COMPARED_MODEL, MOST_BYTES = "qwen3-8b", 1.2
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    chip: str
+    layers: int | None
+    generates_code: bool
+    step: str = "decode"
+    batch: int = 0
+    k: int = 0
+
+    @property
+    def config(self) -> TrainConfig:
+        return load_train_config(CONFIGS / f"{self.model}.yaml")
+
+    @property
+    def base(self) -> ModelConfig:
+        return replace(PRESETS[self.model], layers=PRESETS[self.model].layers[: self.layers])
+
+
+def bytes_a_chip(tree: PyTree) -> int:
+    leaves = jax.tree.leaves(tree)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+
+
+def build(case: Case, folder: Path) -> None:
+    """Leaves the compiler's reports in `folder`, and notes what else the chip holds meanwhile."""
+    devices = topologies.get_topology_desc(f"{case.chip}:2x4", "tpu").devices
+    mesh = make_mesh(case.config.mesh, case.base, devices)
+    if case.batch == 1:
+        mesh = Mesh(mesh.devices[:1], mesh.axis_names)
+    steps = Steps(case.config, case.base, mesh)
+    weights = steps.base_weights()
+    shared = bytes_a_chip(weights["embedding"])
+    if case.step == "teacher":
+        traced, facts = steps.teacher(), {"beside": bytes_a_chip(steps.head_in_training()) - shared}
+    elif case.step == "student":
+        traced = steps.student(steps.teacher().out_info)
+        facts = {"beside": bytes_a_chip(weights) - shared}
+    else:
+        traced = steps.decode(case.batch, case.k)
+        caches = traced.out_info[0].caches
+        slots, *rest = caches[0].keys.shape
+        facts = {
+            "beside": -shared if case.k else 0,  # The drafter's embedding is the model's own.
+            "cache": sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(caches)) / mesh.size,
+            "cache_shape": ",".join(map(str, [slots // mesh.size, *rest])),
+        }
+    (folder / "facts.json").write_text(json.dumps(facts))
+    traced.lower().compile({"xla_dump_to": str(folder), "xla_dump_hlo_as_text": True})
+
+
+def measure(case: Case) -> dict[str, float]:
+    """Every buffer has its place before machine code is made, which takes ten times as long."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        context = multiprocessing.get_context("forkserver")
+        compiler = context.Process(target=build, args=(case, folder))
+        compiler.start()
+        while compiler.is_alive():
+            compiler.join(0.2)
+            if not case.generates_code and any(folder.glob("*after_buffer_assignment.txt")):
+                compiler.kill()
+                compiler.join()
+                break
+        else:
+            if compiler.exitcode:
+                raise SystemExit(f"The compiler failed on {case}.")
+
+        def read(ending: str) -> str:
+            return next(folder.glob(f"*{ending}")).read_text()
+
+        facts = json.loads(read("facts.json"))
+        total = re.findall(r"Total bytes: (\d+)", read("memory-usage-report.txt"))[0]
+        scratch = re.findall(r"size (\d+), preallocated-temp", read("-buffer-assignment.txt"))
+        row = {"peak": int(total) + facts["beside"], "scratch": sum(map(int, scratch))}
+        if case.step != "decode":
+            return row
+        text = read(".after_optimizations.txt")
+        copies = re.findall(rf"= \(?bf16\[{facts['cache_shape']}\].* copy(-start)?\(", text)
+        moved = Program(text).step_bytes()
+        return row | {"cache": facts["cache"], "copies": len(copies), "moved": moved}
+
+
+class Table:
+    def __init__(self, file: Path) -> None:
+        self._file = file
+        self._rows = json.loads(file.read_text()) if file.exists() else {}
+        self.faults: list[str] = []
+
+    def cells(self, case: Case) -> Iterator[str]:
+        """One line: a model on a slice."""
+        yield from (case.model, f"{case.chip}-{SLICE_CHIPS}")
+        for step in ("teacher", "student"):
+            yield _gb(self._row(replace(case, step=step))["peak"])
+        yield _gb(sum(Budget.on_chips(case.config, case.base, SLICE_CHIPS).training().values()))
+        rows = {batch: self._row(replace(case, batch=batch, k=K)) for batch in BATCHES}
+        yield from (_gb(row["peak"]) for row in rows.values())
+        yield from (_gb(rows[max(BATCHES)][part]) for part in ("cache", "scratch"))
+        for batch, row in rows.items():
+            if case.model != COMPARED_MODEL:
+                yield ""
+                continue
+            plain = self._row(replace(case, batch=batch))["moved"]
+            if row["moved"] > MOST_BYTES * plain:
+                self.faults.append(f"{case.chip}, batch {batch}: drafts cost too many bytes.")
+            yield f"{row['moved'] / 1e9:.2f} / {plain / 1e9:.2f} = {row['moved'] / plain:.2f}x"
+
+    def _row(self, case: Case) -> dict[str, float]:
+        key = f"version {FORMAT_VERSION}: {case}"
+        if key not in self._rows:
+            self._rows[key] = measure(case)
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+            self._file.write_text(json.dumps(self._rows, indent=1))
+        row = self._rows[key]
+        if row["peak"] > CHIPS[case.chip].usable_bytes:
+            self.faults.append(f"{case}: it does not fit.")
+        if row.get("copies") or (case.batch > 1 and row["scratch"] > row["cache"] / 2):
+            self.faults.append(f"{case}: it copies the cache.")
+        return row
+
+
+def _gb(size: float) -> str:
+    return f"{size / 1e9:.1f}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", default=list(PRESETS), choices=PRESETS)
+    parser.add_argument("--chips", nargs="+", default=["v5e", "v6e"], choices=["v5e", "v6e"])
+    parser.add_argument("--layers", type=int, help="fewer than the model's, for a quick look")
+    parser.add_argument("--generate-code", action="store_true", help="compile to the very end")
+    parser.add_argument("--rows", type=Path, default=Path("runs/tpu-compile.json"))
+    options = parser.parse_args()
+    multiprocessing.set_forkserver_preload(["benchmarks.tpu.programs"])
+
+    titles = ["Model", "Slice", "Teacher", "Student", "Memory check"]
+    titles += [*(f"Decode {batch}" for batch in BATCHES), "Its cache", "Its scratch"]
+    titles += [f"Moved at {batch}" for batch in BATCHES]
+    print("|", " | ".join(titles), "|\n" + "|---" * len(titles) + "|", flush=True)
+    table = Table(options.rows)
+    for model in options.models:
+        for chip in options.chips:
+            case = Case(model, chip, options.layers, options.generate_code)
+            print("|", " | ".join(table.cells(case)), "|", flush=True)
+    if table.faults:
+        raise SystemExit("\n".join(table.faults))
+
+
+if __name__ == "__main__":
+    main()

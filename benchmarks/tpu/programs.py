@@ -1,0 +1,122 @@
+"""A config's training and decode programs, for devices that need not exist."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import jax
+import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jax.stages import Traced
+from jaxtyping import PyTree
+
+from specformer_jax.drafters.initial import param_shapes, trainable
+from specformer_jax.drafters.registry import KINDS
+from specformer_jax.engine.model_runner import blank_rows
+from specformer_jax.engine.programs import MEMORY, ROWS, Programs
+from specformer_jax.engine.step import Decoder, Weights
+from specformer_jax.models.config import ModelConfig
+from specformer_jax.models.loader import choose_compute
+from specformer_jax.models.mesh import DATA, MODEL
+from specformer_jax.models.transformer import Transformer
+from specformer_jax.models.weights import weight_table
+from specformer_jax.ops.xla import Columns
+from specformer_jax.training.config import TrainConfig
+from specformer_jax.training.optimizer import make_optimizer
+from specformer_jax.training.packing import empty_packs
+from specformer_jax.training.step import Student
+from specformer_jax.training.teacher import BATCHES, Teacher
+
+DTYPE = jnp.dtype(jnp.bfloat16)
+LENGTH = 1024
+
+
+@dataclass(frozen=True)
+class Steps:
+    """A config's programs, traced from shapes alone."""
+
+    config: TrainConfig
+    base: ModelConfig
+    mesh: Mesh
+
+    def teacher(self) -> Traced:
+        train, aux_layers = (
+            self.config.train,
+            trainable(self.config.head, self.base, DTYPE).aux_layers,
+        )
+        program = Teacher(self._model, self.mesh, aux_layers, DTYPE, train.slice_length).program()
+        packs = empty_packs(train.batch_size, train.pack_length).padded_to(self.mesh.size)
+        return program.trace(self.base_weights(), self._placed(packs, P(DATA)))
+
+    def student(self, batches: PyTree) -> Traced:
+        state, frozen = self.head_in_training()
+        program = self._student.step_program(state)
+        return program.trace(state, frozen, self._placed(batches, BATCHES))
+
+    def head_in_training(self) -> tuple[PyTree, PyTree]:
+        state = self._student.layout(param_shapes(self.config.head, self.base))
+        return state, self._frozen(self._array)
+
+    def decode(self, batch: int, k: int) -> Traced:
+        """A burst of steps, with a drafter unless `k` is zero."""
+        head, model = self.config.head, self._model
+        drafter = KINDS[head.kind](head, self.base, replace(model.compute, shards=1))
+        programs = Programs(Decoder(model, drafter if k else None), self.mesh)
+        capacity = LENGTH + model.compute.backend.prompt_chunk
+        memory = programs.new_memory(batch // self.mesh.shape[DATA], capacity).eval_shape()
+        params = {
+            name: self._split(x.shape) if name[-1] == "kernel" else self._array(x.shape, x.dtype)
+            for name, x in flatten_dict(param_shapes(head, self.base)).items()
+        }
+        variables = {"params": unflatten_dict(params), "frozen": self._frozen(self._split)}
+        return programs.burst(k).trace(
+            Weights(self.base_weights(), variables if k else {}),
+            self._placed(memory, MEMORY),
+            self._placed(blank_rows(batch, capacity), ROWS),
+            self._array((), jnp.int32),
+        )
+
+    def base_weights(self) -> PyTree:
+        weights = {}
+        for weight in weight_table(self.base):
+            shape = weight.stored_shape(self.mesh.shape[MODEL])
+            if weight.is_kernel:
+                weights[weight.path] = self._array(shape[::-1], DTYPE, weight.spec)
+            else:
+                dtype = jnp.float32 if len(shape) == 1 else jnp.uint16
+                weights[weight.path] = self._array(shape, dtype, weight.spec)
+        return unflatten_dict(weights, sep="/")
+
+    @property
+    def _student(self) -> Student:
+        train, drafter = self.config.train, trainable(self.config.head, self.base, DTYPE)
+        optimizer = make_optimizer(train, 1000, drafter.compute)
+        return Student(drafter, optimizer, self.mesh, train.slice_length)
+
+    @property
+    def _model(self) -> Transformer:
+        return Transformer(self.base, choose_compute(self.base, self.mesh, DTYPE.name))
+
+    def _frozen(self, matrix: Callable[..., PyTree]) -> PyTree:
+        weights, size = self.base_weights(), self.config.head.vocabulary
+        return {
+            "embedding": weights["embedding"],
+            "norm": weights["norm"]["scale"],
+            "lm_head": matrix((self.base.width, size)),
+            "tokens": self._array((size,), jnp.int32),
+            "columns": self._array((self.base.vocab_size,), jnp.int32),
+        }
+
+    def _split(self, shape: tuple[int, ...]) -> PyTree:
+        if shape[1] % self.mesh.shape[MODEL]:
+            return self._array(shape)
+        return Columns(self._array(shape, DTYPE, P(None, MODEL)), MODEL)
+
+    def _placed(self, tree: PyTree, spec: P) -> PyTree:
+        return jax.tree.map(lambda x: self._array(x.shape, x.dtype, spec), tree)
+
+    def _array(
+        self, shape: tuple[int, ...], dtype: object = DTYPE, spec: P | None = None
+    ) -> PyTree:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, spec or P()))

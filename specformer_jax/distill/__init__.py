@@ -1,0 +1,1 @@
+"""Self-distillation: prompts in, a corpus out."""

@@ -1,0 +1,56 @@
+"""Every prompt of a corpus, in one order, dealt into shards."""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from specformer_jax.data.prompt import Prompt
+from specformer_jax.data.reader import OnBad
+from specformer_jax.data.sources import mix_sources
+from specformer_jax.distill.config import SELF, DataSettings
+from specformer_jax.distill.prompt_seeds import PromptSeed, SelfSource
+
+# Of a small source, no more than one prompt in so many is set aside for validation.
+PROMPTS_PER_VALIDATION_PROMPT = 5
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The prompts of one shard, by their place among all prompts."""
+
+    prompts: dict[int, Prompt]
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(b"".join(map(_content, self.prompts.values()))).hexdigest()[:32]
+
+
+def deal_prompts(data: DataSettings, seed: int, on_bad: OnBad | None) -> Iterator[Batch]:
+    """The validation prompts, which may be none, and then the prompts of each training shard."""
+    sources = [
+        SelfSource(**source.model_dump(), seed=seed) if source.path == SELF else source
+        for source in data.prompt_sources
+    ]
+    stream = enumerate(_without_repeats(mix_sources(sources, seed=seed, on_bad=on_bad)))
+    ahead = list(itertools.islice(stream, PROMPTS_PER_VALIDATION_PROMPT * data.validation_prompts))
+    set_aside = len(ahead) // PROMPTS_PER_VALIDATION_PROMPT
+    yield Batch(dict(ahead[:set_aside]))
+    rest = itertools.chain(ahead[set_aside:], stream)
+    while prompts := dict(itertools.islice(rest, data.shard_prompts)):
+        yield Batch(prompts)
+
+
+def _without_repeats(prompts: Iterable[Prompt]) -> Iterator[Prompt]:
+    """One prompt seed may lead to many prompts, so those are compared once they are written."""
+    seen: set[bytes] = set()
+    for prompt in prompts:
+        if (content := _content(prompt)) not in seen or isinstance(prompt, PromptSeed):
+            seen.add(content)
+            yield prompt
+
+
+def _content(prompt: Prompt) -> bytes:
+    parts = [prompt.input_ids, [(turn.role, turn.content) for turn in prompt.script]]
+    return hashlib.blake2b(json.dumps(parts).encode(), digest_size=16).digest()

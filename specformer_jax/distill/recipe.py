@@ -1,0 +1,40 @@
+"""Whether the corpus in a folder is the one that a config asks for."""
+
+import json
+
+from specformer_jax.data.shards import Manifest
+from specformer_jax.data.tokenizer import Tokenizer
+from specformer_jax.distill.config import DistillConfig
+from specformer_jax.errors import SpecformerError
+from specformer_jax.models.loader import TargetModel
+
+# These may change while a corpus grows. `batch_size` and `k` can only tip a near-tie.
+_NOT_IN_THE_RECIPE = {"corpus", "answer_tokens", "skip_bad", "batch_size", "k"}
+
+
+def manifest_for(config: DistillConfig, model: TargetModel, tokenizer: Tokenizer) -> Manifest:
+    settings = config.data.model_dump(mode="json", exclude=_NOT_IN_THE_RECIPE)
+    recipe = {"seed": config.seed, **{f"data.{key}": value for key, value in settings.items()}}
+    return Manifest(model.name, model.fingerprint, tokenizer.fingerprint, recipe)
+
+
+def check_same_model(found: Manifest, wanted: Manifest, folder: str) -> None:
+    if found.model_fingerprint != wanted.model_fingerprint:
+        raise SpecformerError(
+            f"The corpus in {folder} was written by {found.model}, and {wanted.model} has other "
+            "weights. Set model to the former, or data.corpus to a new folder."
+        )
+    if found.tokenizer_fingerprint != wanted.tokenizer_fingerprint:
+        raise SpecformerError(
+            f"The corpus in {folder} was made with another vocabulary, chat template or "
+            "template_options. Use the same, or set data.corpus to a new folder."
+        )
+
+
+def describe_changes(found: Manifest, wanted: Manifest) -> str:
+    """Empty where the recipes are the same."""
+    return "; ".join(
+        f"{key} was {json.dumps(found.recipe.get(key))} and is now {json.dumps(value)}"
+        for key, value in wanted.recipe.items()
+        if found.recipe.get(key) != value
+    )

@@ -1,0 +1,85 @@
+"""From one shard's prompts to its tokens."""
+
+from collections.abc import Callable, Iterable
+
+from specformer_jax.data.corpus import Sequences
+from specformer_jax.data.prompt import Prompt
+from specformer_jax.data.shards import Shard
+from specformer_jax.data.tokenizer import Tokenizer
+from specformer_jax.distill.config import DataSettings
+from specformer_jax.distill.prompt_generators import PromptGenerator, run_generators
+from specformer_jax.distill.prompt_seeds import PromptSeed, write_prompts
+from specformer_jax.distill.prompt_stream import Batch
+from specformer_jax.distill.turns import Answerer, Transcript
+from specformer_jax.engine.engine import Engine
+from specformer_jax.engine.loading import Draft
+from specformer_jax.errors import SpecformerError
+from specformer_jax.models.loader import TargetModel
+from specformer_jax.sampling.params import Sampling
+
+# More than any usual chat template adds to a prompt.
+TEMPLATE_TOKENS = 128
+
+
+class ShardMaker:
+    """A shard depends on its prompts and the settings alone, not on the shards made before it."""
+
+    def __init__(
+        self, model: TargetModel, tokenizer: Tokenizer, data: DataSettings, seed: int
+    ) -> None:
+        longest = min(data.max_length, model.config.context)
+        head: Draft = "lookup" if data.k else "none"
+        engine = Engine(model, tokenizer, head, data.k, data.batch_size, longest)
+        # Shifted, so that two seeds share no prompt's noise.
+        sampling = Sampling(data.max_new_tokens, data.temperature, seed=seed << 32)
+        self._answerer = Answerer(engine, sampling, data.raw, data.answers == "stored")
+        self._skip_bad = data.skip_bad
+        self.skipped: list[str] = []
+        self.ended_early = 0
+
+    def check_lengths(self, prompts: Iterable[Prompt]) -> None:
+        """Raises now for a prompt that is too long, not hours on when its shard comes up."""
+        for prompt in prompts:
+            # A token takes at least a byte, so short prompts need no encoding.
+            size = sum(len(turn.content.encode()) for turn in prompt.conversation)
+            if prompt.input_ids or size + TEMPLATE_TOKENS >= self._answerer.longest:
+                self._answerer.first_tokens(prompt)
+
+    def make(self, batch: Batch, report: Callable[[int, int], None]) -> Shard:
+        """`report` is told how many prompts are done so far, and their answer tokens."""
+        # The longest start first, so that few rows are left to run alone at the end.
+        order = sorted(batch.prompts, key=lambda number: -_tokens_to_write(batch.prompts[number]))
+        generators = (self._write(batch.prompts[number], number) for number in order)
+        written: dict[int, list[Transcript]] = {}
+        answer_tokens = 0
+        for place, transcripts in run_generators(self._answerer.engine, generators):
+            written[order[place]] = transcripts
+            answer_tokens += sum(sum(transcript.is_answer) for transcript in transcripts)
+            report(len(written), answer_tokens)
+        rows = ((t.tokens, t.is_answer) for number in batch.prompts for t in written[number])
+        return Shard(Sequences.of(rows), batch.digest)
+
+    def close(self) -> None:
+        self._answerer.engine.scheduler.release()
+
+    def _write(self, given: Prompt, number: int) -> PromptGenerator[list[Transcript]]:
+        prompts, transcripts = [given], []
+        if isinstance(given, PromptSeed):
+            prompts = yield from write_prompts(given, self._answerer, number)
+        for prompt in prompts:
+            try:
+                conversation = yield from self._answerer.converse(prompt, number)
+            except SpecformerError as error:
+                if not self._skip_bad:
+                    raise
+                self.skipped.append(str(error))
+            else:
+                transcripts += conversation.transcripts
+                self.ended_early += not (conversation.is_whole or isinstance(given, PromptSeed))
+        return transcripts
+
+
+def _tokens_to_write(prompt: Prompt) -> int:
+    """A rough guess, good only for ranking."""
+    written = prompt.most_tokens if isinstance(prompt, PromptSeed) else 0
+    return written + 200 * len(prompt.script)

@@ -1,0 +1,152 @@
+"""A trained drafter as it is stored: `config.json` beside `model.safetensors`."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jaxtyping import Array, Int, PyTree
+
+from specformer_jax.drafters.base import TrainedDrafter, TrainedSettings
+from specformer_jax.drafters.frozen_embeddings import frozen_embeddings, place_matrix, replicate
+from specformer_jax.drafters.initial import param_shapes
+from specformer_jax.drafters.registry import KINDS, parse_head_settings
+from specformer_jax.errors import SpecformerError
+from specformer_jax.files.hub import fetch_folder
+from specformer_jax.files.settings import Settings, validate
+from specformer_jax.files.storage import as_path, read_json, write_atomically
+from specformer_jax.models.loader import TargetModel
+
+FORMAT_VERSION = 1
+
+
+class _Versioned(Settings):
+    format_version: int
+
+
+class _StoredConfig(_Versioned):
+    base_model: str
+    base_fingerprint: str
+    template_options: dict[str, Any]
+    head: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Head:
+    settings: TrainedSettings
+    params: PyTree[np.ndarray]
+    vocabulary: Int[np.ndarray, " columns"]
+    base_model: str
+    base_fingerprint: str
+    template_options: Mapping[str, Any] = field(default_factory=dict)
+    origin: str = "The head"
+
+    @classmethod
+    def random(cls, settings: TrainedSettings, model: TargetModel, seed: int = 0) -> "Head":
+        """An untrained head: as costly as a trained one, for timing and tests."""
+        rng, size = np.random.default_rng(seed), model.config.vocab_size
+        params = jax.tree.map(
+            lambda x: (rng.standard_normal(x.shape, np.float32) * 0.02).astype(jnp.bfloat16),
+            param_shapes(settings, model.config),
+        )
+        vocabulary = np.arange(min(settings.vocabulary or size, size))
+        return cls(settings, params, vocabulary, model.name, model.fingerprint)
+
+    @classmethod
+    def load(cls, name: str | os.PathLike[str]) -> "Head":
+        """From a folder, a `gs://` folder or the hub."""
+        folder = fetch_folder(os.fspath(name), what="head")
+        config = _read_config(folder / "config.json")
+        settings = parse_head_settings(config.head, str(folder / "config.json"))
+        path = folder / "model.safetensors"
+        try:
+            tensors = safetensors.numpy.load_file(path)
+            vocabulary = tensors.pop("vocabulary")
+        except (safetensors.SafetensorError, OSError, KeyError) as error:
+            raise SpecformerError(
+                f"{path} is missing, cut short or damaged ({error}). Copy it again, or run "
+                "its training command again to rewrite it."
+            ) from None
+        return cls(
+            settings,
+            unflatten_dict(tensors, sep="/"),
+            vocabulary,
+            config.base_model,
+            config.base_fingerprint,
+            config.template_options,
+            f"The head {os.fspath(name)}",
+        )
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Matrices are stored in bfloat16: a draft needs no more."""
+        tensors = {
+            name: np.ascontiguousarray(x, jnp.bfloat16 if name.endswith("kernel") else np.float32)
+            for name, x in flatten_dict(self.params, sep="/").items()
+        }
+        tensors["vocabulary"] = self.vocabulary.astype(np.int32)
+        config = _StoredConfig(
+            format_version=FORMAT_VERSION,
+            base_model=self.base_model,
+            base_fingerprint=self.base_fingerprint,
+            template_options=dict(self.template_options),
+            head=self.settings.model_dump(),
+        )
+        target = as_path(folder)
+        write_atomically(target / "model.safetensors", safetensors.numpy.save(tensors))
+        write_atomically(target / "config.json", json.dumps(config.model_dump(), indent=2).encode())
+
+    def check_fits(self, model: TargetModel) -> None:
+        if self.base_fingerprint != model.fingerprint:
+            raise SpecformerError(
+                f"{self.origin} was trained for the model {self.base_model}, and the weights of "
+                f"{model.name} differ. Use that model, or train a head for this one."
+            )
+        expected = param_shapes(self.settings, model.config)
+        known = np.intersect1d(self.vocabulary, np.arange(model.config.vocab_size))
+        if jax.tree.map(np.shape, self.params) != jax.tree.map(np.shape, expected) or not (
+            len(known) and np.array_equal(known, self.vocabulary)
+        ):
+            raise SpecformerError(
+                f"{self.origin} has weights that do not match its config.json. "
+                "Restore both files from one training run."
+            )
+
+    def bind(self, model: TargetModel) -> tuple[TrainedDrafter, PyTree[Array]]:
+        """The module and its variables, laid out for decoding. It runs alike on a model axis."""
+        compute, shards = replace(model.compute, shards=1), model.compute.shards
+
+        def place(name: str, x: np.ndarray) -> PyTree[Array]:
+            if name.endswith("kernel"):
+                return place_matrix(model, x.T, compute, shards)
+            return replicate(model, x.astype(np.float32))
+
+        flat = {name: place(name, x) for name, x in flatten_dict(self.params, sep="/").items()}
+        frozen = frozen_embeddings(model, self.vocabulary, compute, shards)
+        drafter = KINDS[self.settings.kind](self.settings, model.config, compute)
+        return drafter, {"params": unflatten_dict(flat, sep="/"), "frozen": frozen}
+
+
+def _read_config(path: Path) -> _StoredConfig:
+    values = read_json(path)
+    if "format_version" not in values:
+        raise SpecformerError(
+            f"{path.parent} is not a specformer head: its config.json has no format_version. "
+            "Name the head folder inside a training run's output_dir."
+        )
+    # A later format may have other keys, so its version is read first.
+    version = validate(
+        _Versioned, {"format_version": values["format_version"]}, str(path)
+    ).format_version
+    if version > FORMAT_VERSION:
+        raise SpecformerError(
+            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade specformer-jax."
+        )
+    return validate(_StoredConfig, values, str(path))

@@ -1,0 +1,143 @@
+"""EAGLE-3 (Li et al., arXiv:2503.01840): a layer over fused states, trained as it drafts.
+
+It drafts through the target model's frozen final norm and LM head. `copy` is not in the paper: it
+adds the pointer of `copying.py`, to show what that alone is worth.
+"""
+
+import warnings
+from functools import partial
+from typing import ClassVar
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PyTree
+
+from specformer_jax.drafters.base import (
+    DrafterSettings,
+    Observation,
+    Pick,
+    Score,
+    Text,
+    TrainedSettings,
+)
+from specformer_jax.drafters.layers.autoregressive import (
+    Autoregressive,
+    Features,
+    Groups,
+    Standardise,
+    Tokens,
+)
+from specformer_jax.drafters.layers.copying import KEY_WIDTH, Mixture, Pointer, Sources, store_keys
+from specformer_jax.drafters.losses import cross_entropy, decayed_sum, label_log_probs
+from specformer_jax.drafters.training_batch import TrainingBatch
+from specformer_jax.models.layers.basic import Dense, RMSNorm
+from specformer_jax.models.vocabulary import Logits
+
+DECAY = 0.8
+
+# The key hides a deprecated method of pydantic's.
+with warnings.catch_warnings(action="ignore", category=UserWarning):
+
+    class Eagle3Settings(TrainedSettings):
+        copy: bool = False  # type: ignore[assignment]
+
+
+class Eagle3(Autoregressive):
+    settings: Eagle3Settings
+
+    Settings: ClassVar[type[DrafterSettings]] = Eagle3Settings
+
+    @property
+    def aux_layers(self) -> tuple[int, ...]:
+        """The states entering layers 2, `L/2` and `L - 3`, counted from 0."""
+        layers = len(self.target.layers)
+        return min(2, layers - 1), layers // 2, max(layers - 3, 0)
+
+    def setup(self) -> None:
+        super().setup()
+        norm = partial(RMSNorm, self.spec.norm_epsilon, self.compute)
+        self.standardise, self.fusion = Standardise(), Dense(self.spec.width, self.compute)
+        self.embedding_norm, self.feature_norm = norm(), norm()
+        if self.settings.copy:
+            self.query_norm, self.pointer = norm(), Pointer(self.compute)
+
+    def features(self, hidden_states: Groups) -> Features:
+        """`g`: the three hidden states, projected from `3d` to `d`."""
+        hidden_states = self.standardise(hidden_states.astype(self.compute.dtype))
+        return self.fusion(hidden_states.reshape(*hidden_states.shape[:-2], -1))
+
+    def read(self, features: Features, tokens: Tokens) -> tuple[Features, Float[Array, "*rows 2d"]]:
+        """Q, K and V take the normalised embedding beside the normalised `g`."""
+        pair = self.embedding_norm(self.embed(tokens)), self.feature_norm(features)
+        return features, jnp.concatenate(pair, axis=-1)
+
+    def logits(self, output: Features) -> Logits:
+        return self.lm_head(self.final_norm(output))
+
+    # Training.
+
+    def encode(self, batch: TrainingBatch) -> PyTree:
+        self.standardise.fit(batch.hidden_states, batch.is_answer)
+        keys = (
+            self.pointer_keys(batch.hidden_states, batch.next_tokens)
+            if self.settings.copy
+            else None
+        )
+        return super().encode(batch), keys
+
+    def score(
+        self, encoded: PyTree, batch: TrainingBatch, anchors: Int[Array, " anchors"]
+    ) -> Score:
+        (context, keys), depth = encoded, self.settings.depth
+        outputs = jnp.stack(self.unroll(context, batch, anchors, detach=False), axis=1)
+        targets = batch.targets(anchors, depth)
+        labels, p = targets.soft_labels(targets.likely_tokens.shape[-1])
+        if self.settings.copy:
+            mixture = self.mix(outputs, keys, Sources.of_batch(batch, anchors, depth))
+            logits = mixture.logits(self.column_of(mixture.sources.successors))
+            log_q = jnp.log(mixture.probs(labels, self.column_of(labels)))
+        else:
+            logits = self.logits(outputs)
+            log_q = label_log_probs(logits.values, self.column_of(labels))
+        loss = decayed_sum(cross_entropy(log_q, p) * targets.valid, DECAY)
+        return Score(loss, logits.best(logits.values))
+
+    # Copying. In decoding, the state is then the layer's and the pointer's keys.
+
+    def pointer_keys(self, hidden_states: Groups, next_tokens: Tokens) -> Float[Array, "*rows key"]:
+        return self.pointer.keys(self.read(self.features(hidden_states), next_tokens)[1])
+
+    def mix(self, outputs: Features, keys: Float[Array, "... key"], sources: Sources) -> Mixture:
+        return self.pointer(self.query_norm(outputs), self.logits(outputs), keys, sources)
+
+    @nn.nowrap
+    def new_state(self, slots: int, capacity: int) -> PyTree:
+        layer = super().new_state(slots, capacity)
+        if not self.settings.copy:
+            return layer
+        return layer, jnp.zeros((slots, capacity, KEY_WIDTH), self.compute.dtype)
+
+    def observe(self, state: PyTree, seen: Observation) -> PyTree:
+        if not self.settings.copy:
+            return super().observe(state, seen)
+        layer, keys = state
+        keys = store_keys(keys, self.pointer_keys(seen.hidden_states, seen.next_tokens), seen)
+        return super().observe(layer, seen), keys
+
+    def propose(
+        self, state: PyTree, text: Text, k: int, pick: Pick
+    ) -> tuple[Int[Array, "batch k"], PyTree]:
+        if not self.settings.copy:
+            return super().propose(state, text, k, pick)
+        (layer, keys), sources = state, Sources.of_text(text)
+        columns = self.column_of(sources.successors)
+
+        def choose(output: Features, j: int) -> Tokens:
+            nonlocal sources
+            logits = self.mix(output[:, None], keys, sources).logits(columns)
+            draft = pick(Logits(logits.values[:, 0], logits.tokens[:, 0]), j)
+            sources = sources.after(text, draft)
+            return draft
+
+        drafts, layer = self.draft(layer, text, k, choose)
+        return drafts, (layer, keys)

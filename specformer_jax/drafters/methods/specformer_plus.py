@@ -1,0 +1,161 @@
+"""SpecFormer's parallel pass, followed by a small chooser that may copy from the text."""
+
+from functools import partial
+from typing import ClassVar, NamedTuple
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int, PyTree
+from pydantic import Field
+
+from specformer_jax.drafters.base import DrafterSettings, Observation, Pick, Score, Text
+from specformer_jax.drafters.layers.copying import KEY_WIDTH, Mixture, Pointer, Sources, store_keys
+from specformer_jax.drafters.layers.matching import LONGEST_MATCH
+from specformer_jax.drafters.losses import cross_entropy
+from specformer_jax.drafters.methods.specformer import (
+    DraftVectors,
+    HiddenStates,
+    SpecFormer,
+    SpecFormerSettings,
+    SpecFormerState,
+    Vectors,
+)
+from specformer_jax.drafters.training_batch import TrainingBatch
+from specformer_jax.models.layers.basic import Dense, RMSNorm, SwiGLU, weight
+from specformer_jax.models.vocabulary import Logits
+
+LABELS = 8
+# Sharpened labels favour the greedy token. Drafting undoes this, so that sampling gains too.
+LABEL_TEMPERATURE = 0.5
+
+
+class SpecFormerPlusSettings(SpecFormerSettings):
+    # None: the target model's width.
+    chooser_width: int | None = Field(None, ge=1)
+    # A window keeps the context attention within the distances that training showed it.
+    window: int = Field(512, ge=1)
+
+
+class PlusState(NamedTuple):
+    parallel: SpecFormerState
+    pointer_keys: Float[Array, "slot capacity key"]
+
+
+class Centre(nn.Module):
+    """Subtracts a learned mean, since a few huge constant features would swamp a norm."""
+
+    @nn.compact
+    def __call__(self, hidden_states: HiddenStates) -> HiddenStates:
+        def typical(*_: object) -> Array:
+            return jnp.median(
+                hidden_states.reshape(-1, *hidden_states.shape[-2:]).astype(jnp.float32), axis=0
+            )
+
+        return hidden_states - weight(self, "mean", typical).astype(hidden_states.dtype)
+
+
+class SpecFormerPlus(SpecFormer):
+    settings: SpecFormerPlusSettings
+
+    Settings: ClassVar[type[DrafterSettings]] = SpecFormerPlusSettings
+
+    @property
+    def window(self) -> int | None:
+        return self.settings.window
+
+    def setup(self) -> None:
+        super().setup()
+        width, compute = self.spec.width, self.compute
+        norm = partial(RMSNorm, self.spec.norm_epsilon, compute)
+        self.centre = Centre()
+        self.hint_centre, self.hint_norm, self.hints = Centre(), norm(axes=2), Dense(width, compute)
+        self.match_embedding = weight(
+            self, "match_embedding", nn.initializers.zeros, LONGEST_MATCH + 1, width
+        )
+        self.chooser_norm = norm()
+        self.chooser = SwiGLU(width, self.settings.chooser_width or width, compute)
+        self.key_norm, self.query_norm, self.pointer = norm(), norm(), Pointer(compute)
+
+    def downsample(self, hidden_states: HiddenStates, next_tokens: Int[Array, "*rows"]) -> Vectors:
+        """The token that the target model has just chosen is a fifth hidden state."""
+        hidden_states = jnp.concatenate(
+            [hidden_states, self.embed(next_tokens)[..., None, :]], axis=-2
+        )
+        return super().downsample(self.centre(hidden_states), next_tokens)
+
+    def choose(
+        self,
+        x: DraftVectors,
+        previous: Int[Array, "rows drafts"],
+        pointer_keys: Float[Array, "*#rows length key"],
+        sources: Sources,
+    ) -> Mixture:
+        """Corrects each draft vector by the token before it and by the copy candidate."""
+        candidate, match_length = sources.candidate()
+        hints = self.hint_norm(self.hint_centre(self.embed(jnp.stack([previous, candidate], -1))))
+        hints *= jnp.stack([jnp.ones_like(match_length), match_length > 0], axis=-1)[..., None]
+        x += self.hints(hints.reshape(*previous.shape, -1))
+        x += self.match_embedding[match_length].astype(x.dtype)
+        x += self.chooser(self.chooser_norm(x))
+        own = self.lm_head(self.final_norm(x))
+        return self.pointer(self.query_norm(x), own, pointer_keys, sources)
+
+    # Decoding.
+
+    @nn.nowrap
+    def new_state(self, slots: int, capacity: int) -> PyTree:
+        keys = jnp.zeros((slots, capacity, KEY_WIDTH), self.compute.dtype)
+        return PlusState(super().new_state(slots, capacity), keys)
+
+    def observe(self, state: PyTree, seen: Observation) -> PyTree:
+        parallel, context = self.remember(state.parallel.cache, seen)
+        keys = self.pointer.keys(self.key_norm(context.x))
+        return PlusState(parallel, store_keys(state.pointer_keys, keys, seen))
+
+    def propose(
+        self, state: PyTree, text: Text, k: int, pick: Pick
+    ) -> tuple[Int[Array, "batch k"], PyTree]:
+        x = self.drafts_from_state(state.parallel, text, k)
+        sources = Sources.of_text(text)
+        columns = self.column_of(sources.successors)
+
+        def draft(head: SpecFormerPlus, carry: PyTree, j: Array) -> tuple[PyTree, Array]:
+            previous, matches = carry
+            now = sources._replace(matches=matches)
+            vector = lax.dynamic_slice_in_dim(x, j, 1, axis=1)
+            logits = head.choose(vector, previous, state.pointer_keys, now).logits(columns)
+            token = pick(Logits(logits.values[:, 0] * LABEL_TEMPERATURE, logits.tokens[:, 0]), j)
+            return (token[:, None], now.after(text, token).matches), token
+
+        # A loop, since `k` copies of the chooser take seconds to compile.
+        loop = nn.scan(draft, variable_broadcast=True, out_axes=1, check_constancy_invariants=False)
+        return loop(self, (text.tail(1), sources.matches), jnp.arange(k))[1], state
+
+    # Training.
+
+    def encode(self, batch: TrainingBatch) -> PyTree:
+        context = super().encode(batch)
+        return context, self.pointer.keys(self.key_norm(context.x))
+
+    def score(
+        self, encoded: PyTree, batch: TrainingBatch, anchors: Int[Array, " anchors"]
+    ) -> Score:
+        (context, pointer_keys), depth = encoded, self.settings.depth
+        targets, sources = batch.targets(anchors, depth), Sources.of_batch(batch, anchors, depth)
+        x = self.drafts_from_anchors(context, batch, anchors)
+        mixture = self.choose(x, targets.previous, pointer_keys, sources)
+
+        labels, label_weights = targets.soft_labels(LABELS, LABEL_TEMPERATURE)
+        probs = mixture.probs(labels, self.column_of(labels))
+        losses = cross_entropy(jnp.log(probs), label_weights)
+        loss = (losses * worth(probs[..., 0], targets.valid)).sum(axis=1)
+
+        logits = mixture.logits(self.column_of(sources.successors))
+        return Score(loss, logits.best(logits.values))
+
+
+def worth(right: Float[Array, "rows depth"], valid: Array) -> Float[Array, "rows depth"]:
+    """Each position's part in the expected number of accepted drafts (D-PACE, arXiv:2605.18810)."""
+    survival = jnp.cumprod((right + 1) / 2, axis=1) * valid
+    return lax.stop_gradient(lax.cumsum(survival, axis=1, reverse=True)) / right.shape[1]

@@ -1,0 +1,37 @@
+"""The table of drafters that can be trained."""
+
+import difflib
+from collections.abc import Mapping
+from typing import cast
+
+from specformer_jax.drafters.base import TrainedDrafter, TrainedSettings
+from specformer_jax.drafters.methods.eagle3 import Eagle3
+from specformer_jax.drafters.methods.hass import Hass
+from specformer_jax.drafters.methods.medusa import Medusa
+from specformer_jax.drafters.methods.specformer import SpecFormer
+from specformer_jax.drafters.methods.specformer_plus import SpecFormerPlus
+from specformer_jax.errors import SpecformerError
+from specformer_jax.files.settings import validate
+
+DEFAULT_KIND = "specformer-plus"
+
+KINDS: dict[str, type[TrainedDrafter]] = {
+    "specformer-plus": SpecFormerPlus,
+    "specformer": SpecFormer,
+    "medusa": Medusa,
+    "hass": Hass,
+    "eagle3": Eagle3,
+}
+
+
+def parse_head_settings(values: object, origin: str) -> TrainedSettings:
+    """A config's `head` section, whose keys depend on its `kind`."""
+    if not isinstance(values, Mapping):
+        raise SpecformerError(f"{origin}: 'head' should be a section. Set head.kind instead.")
+    kind = str(values.get("kind") or DEFAULT_KIND).strip().lower()
+    if kind not in KINDS:
+        nearest = difflib.get_close_matches(kind, KINDS, 1)
+        cure = f"Did you mean '{nearest[0]}'?" if nearest else f"Use one of {', '.join(KINDS)}."
+        raise SpecformerError(f"{origin}: head.kind '{kind}' is not a kind that trains. {cure}")
+    settings = validate(KINDS[kind].Settings, {**values, "kind": kind}, origin, prefix="head")
+    return cast(TrainedSettings, settings)

@@ -1,0 +1,1 @@
+"""The layers that models and drafters are built from."""

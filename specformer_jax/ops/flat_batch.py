@@ -1,0 +1,83 @@
+"""One flat array of tokens, and where each of them stands."""
+
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Int, Shaped
+
+
+@struct.dataclass
+class AttentionMetadata:
+    """Token `t` of a row stands at `start + t`, and sees the cache from `first[t]` to there.
+
+    The flat array holds the rows' tokens one row after another. Without `count`, every row has
+    `time` of them. With it, a row has that many, and padding fills the array up to `size`.
+    """
+
+    start: Int[Array, " rows"]
+    first: Int[Array, "rows time"]
+    count: Int[Array, " rows"] | None = None
+    size: int | None = struct.field(pytree_node=False, default=None)
+
+    @classmethod
+    def causal(
+        cls, start: Int[Array, " rows"], time: int, window: int | None = None
+    ) -> "AttentionMetadata":
+        metadata = cls(start, jnp.zeros((len(start), time), jnp.int32))
+        if window is None:
+            return metadata
+        return cls(start, jnp.maximum(metadata.index - window + 1, 0))
+
+    @classmethod
+    def ragged(
+        cls, start: Int[Array, " rows"], count: Int[Array, " rows"], time: int, size: int
+    ) -> "AttentionMetadata":
+        return cls(start, jnp.zeros((len(start), time), jnp.int32), count.astype(jnp.int32), size)
+
+    @property
+    def time(self) -> int:
+        return self.first.shape[1]
+
+    @property
+    def index(self) -> Int[Array, "rows time"]:
+        return self.start[:, None] + jnp.arange(self.time, dtype=jnp.int32)
+
+    @property
+    def counts(self) -> Int[Array, " rows"]:
+        return jnp.full_like(self.start, self.time) if self.count is None else self.count
+
+    @property
+    def offsets(self) -> Int[Array, " rows"]:
+        """Where each row begins in the flat array."""
+        return jnp.cumsum(self.counts) - self.counts
+
+    @property
+    def used(self) -> Int[Array, ""] | None:
+        """How many tokens come before the padding. None: there is no padding."""
+        return None if self.count is None else self.count.sum()
+
+    def sees(self, key_index: Int[Array, " keys"]) -> Bool[Array, "rows time keys"]:
+        return (self.first[..., None] <= key_index) & (key_index <= self.index[..., None])
+
+    def to_rows(self, x: Shaped[Array, "tokens ..."]) -> Shaped[Array, "rows time ..."]:
+        """Past a row's count come entries of other rows, or of the padding."""
+        if self._is_rectangular:
+            return x.reshape(*self.first.shape, *x.shape[1:])
+        return x.at[self.offsets[:, None] + jnp.arange(self.time)].get(mode="clip")
+
+    def to_flat(self, x: Shaped[Array, "rows time ..."]) -> Shaped[Array, "tokens ..."]:
+        if self._is_rectangular:
+            return x.reshape(-1, *x.shape[2:])
+        row = self._row_of_token
+        return x.at[row, jnp.arange(len(row)) - self.offsets[row]].get(mode="clip")
+
+    def for_each_token(self, x: Shaped[Array, "rows ..."]) -> Shaped[Array, "tokens ..."]:
+        """Gives each token its row's entry."""
+        return jnp.repeat(x, self.time, axis=0) if self._is_rectangular else x[self._row_of_token]
+
+    @property
+    def _is_rectangular(self) -> bool:
+        return self.size is None or self.first.shape == (1, self.size)
+
+    @property
+    def _row_of_token(self) -> Int[Array, " tokens"]:
+        return (jnp.arange(self.size or 0)[:, None] >= self.offsets[1:]).sum(axis=1)

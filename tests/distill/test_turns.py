@@ -1,0 +1,97 @@
+import itertools
+import json
+import shutil
+
+import pytest
+
+from specformer_jax.data.records import parse_record
+from specformer_jax.data.tokenizer import Tokenizer
+from specformer_jax.distill.turns import Answerer
+from specformer_jax.engine.engine import Engine
+from specformer_jax.errors import SpecformerError
+from specformer_jax.sampling.params import Sampling
+from tests.support.checkpoints import CHATML, TURN_END, TURN_START
+from tests.support.corpora import open_model
+
+DROPS_THINKING = CHATML.replace("message['content']", "message['content'].split('</think>')[-1]")
+TRIMS = CHATML.replace("message['content']", "message['content'] | trim")
+CHAT = [
+    {"role": "system", "content": "S"},
+    {"role": "user", "content": "one"},
+    {"role": "assistant", "content": "stored 1"},
+    {"role": "user", "content": "two"},
+    {"role": "assistant", "content": "stored 2"},
+]
+FIRST = "^system\nS$\n^user\none$\n^assistant\n"
+SECOND = "\n^user\ntwo$\n^assistant\n"
+
+
+@pytest.fixture
+def converse(tiny_model, tmp_path):
+    """Plays the model's part. In its transcripts, ^ and $ are the turn tokens and [] the mask."""
+
+    def converse(record, answers, template=CHATML, max_length=256, raw=False, stored=False):
+        shutil.copy(tiny_model / "tokenizer.json", tmp_path)
+        (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+        model, tokenizer = open_model(str(tiny_model)), Tokenizer.load(tmp_path)
+        engine = Engine(model, tokenizer, "none", 0, 1, max_length)
+        writer = Answerer(engine, Sampling(), raw, stored).converse(parse_record(record, "here"), 0)
+        with pytest.raises(StopIteration) as stop:
+            next(writer)
+            for answer in answers:
+                writer.send([TURN_END if byte == ord("$") else byte for byte in answer])
+        conversation = stop.value.value
+        return [spell(transcript) for transcript in conversation.transcripts], conversation.is_whole
+
+    return converse
+
+
+def spell(transcript):
+    text, pairs = "", zip(transcript.tokens, transcript.is_answer, strict=True)
+    for is_answer, run in itertools.groupby(pairs, key=lambda pair: pair[1]):
+        piece = "".join({TURN_START: "^", TURN_END: "$"}.get(token, chr(token)) for token, _ in run)
+        text += f"[{piece}]" if is_answer else piece
+    return text
+
+
+def test_every_turn_is_written_anew_in_one_sequence(converse):
+    assert converse(CHAT, [b"a$", b"b$"]) == ([f"{FIRST}[a$]{SECOND}[b$]"], True)
+
+
+def test_an_end_token_that_the_model_did_not_write_is_not_learnt(converse):
+    assert converse(CHAT, [b"cut", b"b$"])[0] == [f"{FIRST}[cut]${SECOND}[b$]"]
+
+
+@pytest.mark.parametrize("template", [CHATML, TRIMS])
+def test_the_history_is_the_models_own_tokens(converse, template):
+    # Neither the broken character nor the spaces would survive a trip through text.
+    assert converse(CHAT, [b" \xff $", b"b$"], template)[0] == [f"{FIRST}[ \xff $]{SECOND}[b$]"]
+
+
+def test_a_rewritten_history_starts_a_new_sequence(converse):
+    transcripts, _ = converse(CHAT, [b"hm</think>a$", b"b$"], DROPS_THINKING)
+    assert transcripts == [f"{FIRST}[hm</think>a$]", f"{FIRST}a${SECOND}[b$]"]
+
+
+def test_follow_ups_are_answered(converse):
+    record = {"system": "S", "turns": ["one", "two"]}
+    assert converse(record, [b"a$", b"b$"])[0] == [f"{FIRST}[a$]{SECOND}[b$]"]
+
+
+def test_a_conversation_ends_where_the_length_runs_out(converse):
+    assert converse(CHAT, [b"a$"], max_length=len(FIRST) + 9) == ([f"{FIRST}[a$]"], False)
+
+
+def test_raw_text_and_token_ids_are_continued(converse):
+    assert converse("one", [b"a"], raw=True)[0] == ["one[a]"]
+    assert converse("one", [b"a"], template=None)[0] == ["one[a]"]
+    assert converse([65, 66], [b"a"])[0] == ["AB[a]"]
+
+
+def test_stored_answers_need_no_model(converse):
+    assert converse(CHAT, [], stored=True)[0] == [f"{FIRST}[stored 1$]{SECOND}[stored 2$]"]
+    record = {"question": "one", "answer": "1"}
+    assert converse(record, [], stored=True)[0] == ["^user\none$\n^assistant\n[1$]"]
+    assert converse(record, [], stored=True, raw=True)[0] == ["one[1$]"]
+    with pytest.raises(SpecformerError, match="here: user turn 2 has no stored answer"):
+        converse(CHAT[:-1], [], stored=True)

@@ -1,0 +1,34 @@
+"""A mesh gives the tokens of one device. The vocabulary of 259 divides by neither 2 nor 3."""
+
+import jax
+import pytest
+
+from specformer_jax import Sampling
+from specformer_jax.drafters.registry import DEFAULT_KIND
+from specformer_jax.engine.compare import next_logits
+from specformer_jax.models.loader import TargetModel
+from tests.support.engines import make_engine, ragged_prompts, tokens_of
+
+PREFIX = ragged_prompts([50], seed=1)[0]
+PROMPTS = [*ragged_prompts(), *([*PREFIX, 40 + i] for i in range(5))]
+SAMPLINGS = [
+    Sampling(max_new_tokens=16),
+    Sampling(max_new_tokens=16, temperature=20.0),  # Padding would be drawn, if it could be.
+    Sampling(8, temperature=1.2, top_k=30, top_p=0.8, min_p=0.01, repetition_penalty=1.4),
+]
+
+
+@pytest.mark.parametrize(
+    ("mesh", "drafter"), [("data=2,model=3", DEFAULT_KIND), ("data=4,model=2", "lookup")]
+)
+def test_a_mesh_gives_the_tokens_of_one_device(mesh, drafter, tiny_model, model, wide_engine):
+    sharded = TargetModel.open(str(tiny_model), "float32", mesh, jax.devices("cpu"))
+    engine = make_engine(sharded, drafter, k=4, batch_size=4)
+    for sampling in SAMPLINGS:
+        expected = wide_engine(drafter).generate(PROMPTS, sampling)
+        completions = engine.generate(PROMPTS, sampling)
+        assert tokens_of(completions) == tokens_of(expected)
+        if not sampling.top_k:  # Only the CPU kernels filter their drafts too.
+            assert [done.steps for done in completions] == [done.steps for done in expected]
+        assert engine.stats.reused_prompt_tokens >= len(PREFIX) - 1
+    assert next_logits(sharded, PREFIX) == pytest.approx(next_logits(model, PREFIX), abs=1e-4)

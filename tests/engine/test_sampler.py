@@ -1,0 +1,126 @@
+"""Filters against the logits processors of transformers, and the noise against its law."""
+
+import jax
+import numpy as np
+import pytest
+import scipy.special
+import scipy.stats
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from specformer_jax import Sampling, SpecformerError
+from specformer_jax.models.vocabulary import Logits
+from specformer_jax.ops.cpu import CpuBackend, load_kernels
+from specformer_jax.sampling.noise import gumbel
+from specformer_jax.sampling.sampler import RowSampling, pick, pick_draft
+from tests.support.reference import processed_logits
+
+BATCH, TIME, VOCABULARY, CAPACITY = 2, 5, 300, 40
+TOKENS = np.arange(VOCABULARY, dtype=np.int32)
+SAMPLINGS = st.builds(
+    Sampling,
+    temperature=st.sampled_from([0.0, 1e-3, 0.7, 1.0, 5.0]),
+    top_k=st.sampled_from([0, 0, 1, 2, 17, VOCABULARY, 10**12]),
+    top_p=st.sampled_from([1.0, 1.0, 0.0, 0.13, 0.57, 0.95]),
+    min_p=st.sampled_from([0.0, 0.0, 0.05, 0.5, 1.0]),
+    repetition_penalty=st.sampled_from([1.0, 1.0, 0.5, 1.8]),
+    seed=st.integers(-(2**70), 2**70),
+)
+pick, pick_draft = (jax.jit(f, static_argnames="backend") for f in (pick, pick_draft))
+gumbel = jax.jit(gumbel)
+BACKENDS = pytest.mark.parametrize(
+    "backend", [None, CpuBackend()][: 2 if jax.default_backend() == "cpu" else 1]
+)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def kernels():
+    load_kernels()
+
+
+def seeds(numbers):
+    return RowSampling.of([Sampling(seed=number) for number in numbers]).seed
+
+
+@BACKENDS
+@settings(max_examples=300)
+@given(rows=st.lists(SAMPLINGS, min_size=BATCH, max_size=BATCH), seed=st.integers(0, 1000))
+def test_the_pick_is_the_noisy_best_of_what_transformers_leaves(backend, rows, seed):
+    rng = np.random.default_rng(seed)
+    values = rng.normal(size=(BATCH, TIME, VOCABULARY)).astype(np.float32)
+    # The text uses the likely tokens, so the penalty matters up to the draft just before.
+    values[..., :30] += 2
+    values -= rng.choice([0, 10])
+    text = rng.integers(0, 30, (BATCH, CAPACITY), np.int32)
+    position = rng.integers(1, 20, (BATCH, 1), np.int32) + np.arange(TIME, dtype=np.int32)
+    sampling = RowSampling.of(rows)
+
+    found = np.asarray(pick(Logits(values, TOKENS), sampling, position, text, backend))
+
+    noise = np.asarray(gumbel(sampling.seed, position, TOKENS))
+    for row, t in np.ndindex(BATCH, TIME):
+        scores = processed_logits(values[row, t], text[row, : position[row, t]], rows[row])
+        assert found[row, t] == (scores + noise[row, t] * (rows[row].temperature > 0)).argmax()
+
+
+@BACKENDS
+def test_a_drafter_with_the_base_models_logits_draws_the_same_token(backend):
+    values = np.random.default_rng(0).normal(size=(64, VOCABULARY)).astype(np.float32)
+    sampling = RowSampling.of([Sampling(temperature=i % 3 * 0.7, seed=i) for i in range(64)])
+    position, text = np.arange(64, dtype=np.int32), np.zeros((64, 1), np.int32)
+    picked = pick(Logits(values[:, None], TOKENS), sampling, position[:, None], text)[:, 0]
+    drafted = pick_draft(Logits(values, TOKENS), sampling, position, backend)
+    np.testing.assert_array_equal(drafted, picked)
+
+
+@BACKENDS
+def test_a_drafts_noise_follows_the_token_not_its_column(backend):
+    rng = np.random.default_rng(0)
+    tokens = np.array([rng.permutation(1000)[:37] for _ in range(64)], np.int32)
+    values = rng.normal(size=tokens.shape).astype(np.float32)
+    values[:, ::5] = -np.inf
+    sampling = RowSampling.of([Sampling(temperature=1.0, seed=i) for i in range(64)])
+    position = np.arange(64, dtype=np.int32)
+    columns = np.argmax(values + gumbel(sampling.seed[:, 0], position, tokens), axis=1)
+    drafted = pick_draft(Logits(values, tokens), sampling, position, backend)
+    np.testing.assert_array_equal(drafted, tokens[position, columns])
+
+
+def test_noise_is_gumbel():
+    noise = gumbel(seeds(range(30)), np.arange(30)[None], TOKENS)
+    assert scipy.stats.kstest(np.ravel(noise), "gumbel_r").pvalue > 0.001
+
+
+@pytest.mark.parametrize(("seed_step", "position_step"), [(1, 0), (2**32, 0), (0, 1), (1, -1)])
+def test_neighbouring_seeds_and_positions_draw_independently(seed_step, position_step):
+    logits, numbers, positions = np.linspace(0, 2, 6), range(0, 400, 2), np.arange(2, 402, 2)[None]
+
+    def draws(numbers, positions):
+        return (logits + np.asarray(gumbel(seeds(numbers), positions, TOKENS[:6]))).argmax(-1)
+
+    first = draws(numbers, positions)
+    second = draws([number + seed_step for number in numbers], positions + position_step)
+    counts, probs = np.bincount((first * 6 + second).ravel()), scipy.special.softmax(logits)
+    assert scipy.stats.chisquare(counts, np.outer(probs, probs).ravel() * first.size).pvalue > 0.001
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("max_new_tokens", 0),
+        ("max_new_tokens", 2.0),
+        ("temperature", -0.1),
+        ("temperature", float("nan")),
+        ("temperature", "1"),
+        ("top_k", True),
+        ("top_p", 1.1),
+        ("min_p", -1),
+        ("repetition_penalty", 0),
+        ("seed", None),
+        ("stop", ""),
+        ("stop", ["a", 1]),
+    ],
+)
+def test_an_impossible_setting_is_refused_by_name(name, value):
+    with pytest.raises(SpecformerError, match=name):
+        Sampling(**{name: value})

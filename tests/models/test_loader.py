@@ -1,0 +1,135 @@
+"""PromptSeed a model: what is read from its folder, and what is refused."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from specformer_jax import SpecformerError
+from specformer_jax.models.families.registry import read_model_config
+from specformer_jax.models.loader import TargetModel
+from tests.support.checkpoints import TURN_END, write_tiny_model
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+
+
+def edit_tensors(folder, edit):
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    edit(tensors)
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "named"),
+    [
+        ("llama", {"model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"]}, "Gemma2"),
+        ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
+        ("qwen3", {"model_type": "qwen3_moe", "architectures": None}, "qwen3_moe"),
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ("llama", {"hidden_act": "gelu"}, "gelu"),
+        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4.0}}, "yarn"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"rope_scaling": {"rope_type": "llama3"}}, "'factor' is missing"),
+        (
+            "qwen2",
+            {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
+            "sliding window",
+        ),
+        ("qwen3", {"layer_types": ["full_attention", "sliding_attention"]}, "sliding window"),
+        ("llama", {"hidden_size": "48"}, "hidden_size"),
+        ("llama", {"num_hidden_layers": 0}, "num_hidden_layers"),
+    ],
+)
+def test_what_cannot_run_exactly_is_refused_by_name(family, changes, named, tmp_path):
+    edit_config(write_tiny_model(tmp_path, family), **changes)
+    with pytest.raises(SpecformerError, match=named):
+        TargetModel.open(str(tmp_path))
+
+
+def test_end_tokens_come_from_the_generation_config_and_else_from_the_config(tmp_path):
+    write_tiny_model(tmp_path, end_tokens=(5, 256))
+    assert read_model_config(tmp_path).end_tokens == (5, 256)
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": 0}')
+    assert read_model_config(tmp_path).end_tokens == (0,)
+    (tmp_path / "generation_config.json").unlink()
+    assert read_model_config(tmp_path).end_tokens == (TURN_END,)
+
+
+NORM = "model.norm.weight"
+
+
+@pytest.mark.parametrize(
+    ("edit", "named"),
+    [
+        (lambda tensors: tensors.pop(NORM), f"lack {NORM}"),
+        (lambda tensors: tensors.update({NORM: np.ones(47, np.float32)}), r"shape \[47\]"),
+        (lambda tensors: tensors.update({NORM: np.ones(48, np.int8)}), "I8"),
+    ],
+)
+def test_weights_that_do_not_fit_the_config_are_refused(edit, named, tmp_path):
+    edit_tensors(write_tiny_model(tmp_path), edit)
+    with pytest.raises(SpecformerError, match=named):
+        _ = TargetModel.open(str(tmp_path)).params
+
+
+def test_a_missing_or_truncated_file_is_named(tmp_path):
+    path = write_tiny_model(tmp_path, files=2) / "model-00002-of-00002.safetensors"
+    for damage in (lambda: path.write_bytes(path.read_bytes()[:-10]), path.unlink):
+        damage()
+        with pytest.raises(SpecformerError, match=path.name):
+            TargetModel.open(str(tmp_path))
+
+
+def test_pickled_weights_are_never_loaded(tmp_path):
+    (write_tiny_model(tmp_path) / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
+    with pytest.raises(SpecformerError, match="safetensors"):
+        TargetModel.open(str(tmp_path))
+
+
+def test_an_unknown_dtype_is_refused(tiny_model):
+    with pytest.raises(SpecformerError, match="float32 or bfloat16"):
+        TargetModel.open(str(tiny_model), "float16")
+
+
+def test_the_fingerprint_follows_the_weights_not_their_storage(tiny_model, tmp_path):
+    def fingerprint(name, **options):
+        return TargetModel.open(str(write_tiny_model(tmp_path / name, **options))).fingerprint
+
+    original = TargetModel.open(str(tiny_model)).fingerprint
+    assert fingerprint("copy", storage="float32", files=3) == original
+    assert fingerprint("other", seed=1) != original
+
+
+@pytest.mark.parametrize(
+    ("mesh", "shape"),
+    [(None, (1, 1)), ("model=2", (4, 2)), (" model=3, data=2", (2, 3)), ({"data": 5}, (5, 1))],
+)
+def test_mesh_shapes(mesh, shape, tiny_model):
+    model = TargetModel.open(str(tiny_model), mesh=mesh, devices=jax.devices("cpu"))
+    assert model.mesh.devices.shape == shape
+
+
+@pytest.mark.parametrize(
+    ("mesh", "message"),
+    [
+        ("data=2,model=4", "6 key-value heads.*data=4,model=2 or data=2,model=3"),
+        ("data=3,model=3", "needs 9 devices, and there are 8.*data=2,model=3"),
+        *((text, "Write it like") for text in ("", "2x3", "data=0", "rows=2", "data=2,data=2")),
+    ],
+)
+def test_an_unfit_mesh_is_refused_with_those_that_fit(mesh, message, tiny_model):
+    with pytest.raises(SpecformerError, match=message):
+        TargetModel.open(str(tiny_model), mesh=mesh, devices=jax.devices("cpu"))
+
+
+def test_each_device_holds_only_its_share_of_a_matrix(tiny_model):
+    model = TargetModel.open(str(tiny_model), mesh="data=2,model=3", devices=jax.devices("cpu"))
+    for path, array in jax.tree.leaves_with_path(model.params):
+        if path[-1].key == "kernel":
+            assert {shard.data.size for shard in array.addressable_shards} == {array.size // 3}
