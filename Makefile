@@ -48,5 +48,5 @@ tpu-compile: .venv-tpu/has-libtpu
 	touch $@
 
 .venv/has-development: requirements.txt pyproject.toml | .venv/pyvenv.cfg
-	$(PIP_INSTALL) --editable '.[dev]' torch==2.13.0
+	$(PIP_INSTALL) --editable '.[dev]' torch==2.13.0 peft==0.22.0
 	touch $@ .venv/has-run-time

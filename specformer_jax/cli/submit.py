@@ -164,18 +164,16 @@ def cancel(name: JobName) -> None:
 def _check_fit(settings: "TrainConfig", job: Job, dry_run: bool) -> list[str]:
     """Refuses a run that the slice cannot hold, and says what one that it can would take."""
     from specformer_jax.cloud.inputs import check_mesh
-    from specformer_jax.files.hub import fetch_folder
     from specformer_jax.models.chips import CHIPS
-    from specformer_jax.models.families.registry import read_model_config
+    from specformer_jax.models.files import fetch_model
     from specformer_jax.training.budget import estimate
 
     try:
-        folder = fetch_folder(settings.model, what="model", weights=False)
+        model = fetch_model(settings.model, settings.revision, weights=False).config
     except SpecformerError as error:
         if not dry_run:
             raise
         return [f"The mesh and the memory are not checked. {error}"]
-    model = read_model_config(folder)
     if job.tpu is None:
         return ["The mesh and the memory are not checked. Give the VM's size with --tpu."]
     shape = job.shape

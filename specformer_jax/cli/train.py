@@ -34,9 +34,12 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
     score = result.tokens_per_step
     validation = "" if score is None else f": {score:.2f} tokens a step on validation prompts"
     say(f"Trained {result.head} for {count(result.steps, 'step')}{validation}. Try it:")
-    print(
-        _command("decode", "--head", result.head, "--prompt", "Why is the sky blue?", "--compare")
-    )
+    flags = [
+        "--head",
+        result.head,
+        *(["--revision", settings.revision] if settings.revision else []),
+    ]
+    print(_command("decode", *flags, "--prompt", "Why is the sky blue?", "--compare"))
 
 
 def distill(config: ConfigFile, overrides: Overrides = None) -> None:

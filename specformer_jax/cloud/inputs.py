@@ -13,9 +13,11 @@ from specformer_jax.data.shards import Manifest, ShardFolder
 from specformer_jax.data.sources import Source
 from specformer_jax.distill.config import SELF, DataSettings
 from specformer_jax.errors import SpecformerError
-from specformer_jax.files.hub import fetch_folder
+from specformer_jax.files.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from specformer_jax.files.hub import fetch_folder, is_hub_name
 from specformer_jax.files.storage import as_path, is_remote
 from specformer_jax.models.config import ModelConfig
+from specformer_jax.models.files import fetch_model
 from specformer_jax.models.mesh import MODEL, make_mesh
 from specformer_jax.training.config import TrainConfig
 
@@ -45,7 +47,7 @@ def make_bundle(config: TrainConfig, output_dir: str) -> Bundle:
     values = config.model_dump(mode="json")
     values["output_dir"] = output_dir
     bundle, data = Bundle(values), config.data
-    values["model"] = _move_checkpoint(config.model, "model", bundle)
+    values["model"] = _move_model(config, bundle)
     if config.train.init_from:
         values["train"]["init_from"] = _move_checkpoint(config.train.init_from, "head", bundle)
     if data.corpus and not is_remote(data.corpus):
@@ -62,6 +64,21 @@ def make_bundle(config: TrainConfig, output_dir: str) -> Bundle:
     for source, moved in zip(data.sources, values["data"]["sources"], strict=True):
         moved["path"] = _move_source(source, data.skip_bad, bundle)
     return bundle
+
+
+def _move_model(config: TrainConfig, bundle: Bundle) -> str:
+    """An adapter whose base is local too arrives beside its base weights."""
+    name = config.model
+    if is_remote(name) or not as_path(name).exists():
+        return name
+    lora = fetch_model(name, config.revision, weights=False).lora
+    base = lora and lora.settings.base_model_name_or_path
+    if not lora or not base or is_remote(base) or is_hub_name(base):
+        return _move_checkpoint(name, "model", bundle)
+    model = fetch_model(name, None, weights=True)
+    weights = {n: file for n, file in _files_read_in(model.base).items() if ".safetensors" in n}
+    adapter = {n: lora.path.with_name(n) for n in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}
+    return _upload("model", weights | _files_read_in(model.folder) | adapter, bundle)
 
 
 def _move_checkpoint(name: str, what: str, bundle: Bundle) -> str:

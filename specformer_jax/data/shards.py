@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -29,6 +29,9 @@ class Manifest:
     model_fingerprint: str
     tokenizer_fingerprint: str
     recipe: dict[str, Any]
+    # Of a model from the hub. Not in the tag: another commit may hold the same model.
+    revision: str | None = None
+    commits: dict[str, str] = field(default_factory=dict)
 
     @property
     def tag(self) -> str:

@@ -59,6 +59,8 @@ class Versioned(Settings):
 
 class DistillConfig(Versioned):
     model: str = DEFAULT_MODEL
+    # The model's branch, tag or commit on the hub. None: the main branch.
+    revision: str | None = Field(default=None, min_length=1)
     output_dir: str = Field(min_length=1)
     seed: int = Field(default=0, ge=0, lt=2**31)
     dtype: Literal["float32", "bfloat16"] | None = None

@@ -19,6 +19,7 @@ from specformer_jax.distill.shard_maker import ShardMaker
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.storage import as_path, explain_failure, is_remote
 from specformer_jax.models.loader import TargetModel
+from specformer_jax.models.pin import Pin
 from specformer_jax.progress import Progress
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,15 @@ def check_sources(config: DistillConfig) -> None:
     for source in config.data.sources:
         if source.path != SELF:
             source.check(skip_bad=config.data.skip_bad)
+
+
+def corpus_pin(config: DistillConfig) -> Pin | None:
+    """The model that wrote the config's corpus, once that has begun."""
+    path = corpus_folder(config)
+    if not _is_started(path) or (found := Manifest.read(path)) is None:
+        return None
+    fingerprints = found.model_fingerprint, found.tokenizer_fingerprint
+    return Pin(found.revision, found.commits, *fingerprints, config.template_options)
 
 
 def ensure_corpus(config: DistillConfig, model: TargetModel, progress: Progress) -> Corpus:

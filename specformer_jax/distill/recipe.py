@@ -15,11 +15,19 @@ _NOT_IN_THE_RECIPE = {"corpus", "answer_tokens", "skip_bad", "batch_size", "k"}
 def manifest_for(config: DistillConfig, model: TargetModel, tokenizer: Tokenizer) -> Manifest:
     settings = config.data.model_dump(mode="json", exclude=_NOT_IN_THE_RECIPE)
     recipe = {"seed": config.seed, **{f"data.{key}": value for key, value in settings.items()}}
-    return Manifest(model.name, model.fingerprint, tokenizer.fingerprint, recipe)
+    fingerprints = model.fingerprint, tokenizer.fingerprint
+    return Manifest(model.name, *fingerprints, recipe, model.revision, dict(model.commits))
 
 
 def check_same_model(found: Manifest, wanted: Manifest, folder: str) -> None:
-    if found.model_fingerprint != wanted.model_fingerprint:
+    same_weights = found.model_fingerprint == wanted.model_fingerprint
+    if not same_weights and found.model == wanted.model and found.model in wanted.commits:
+        commit = found.commits.get(found.model, "the commit of that time")
+        raise SpecformerError(
+            f"The corpus in {folder} was written by {found.model} when it had other weights. "
+            f"Set revision to {commit}, or data.corpus to a new folder."
+        )
+    if not same_weights:
         raise SpecformerError(
             f"The corpus in {folder} was written by {found.model}, and {wanted.model} has other "
             "weights. Set model to the former, or data.corpus to a new folder."

@@ -1,6 +1,8 @@
 """Where a model's tensors come from: safetensors files, or a random generator."""
 
 import zlib
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
@@ -10,8 +12,10 @@ from safetensors import SafetensorError, safe_open
 
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.storage import read_json
+from specformer_jax.models.config import ModelConfig
 
 Shape = tuple[int, ...]
+EMBEDDING, LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
 FLOAT_TYPES = ("BF16", "F16", "F32")
 
 
@@ -21,13 +25,16 @@ class Checkpoint(Protocol):
 
 
 class SafetensorsCheckpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, files: Sequence[Path] = ()) -> None:
         self._folder = folder
         self._file_of: dict[str, Path] = {}
-        for path in _weight_files(folder):
+        self.shapes: dict[str, Shape] = {}
+        for path in files or _weight_files(folder):
             try:
                 with safe_open(path, "numpy") as file:
-                    self._file_of.update(dict.fromkeys(file.keys(), path))
+                    for name in file.offset_keys():
+                        self._file_of[name] = path
+                        self.shapes[name] = tuple(file.get_slice(name).get_shape())
             except (SafetensorError, OSError) as error:
                 raise SpecformerError(
                     f"{path} is missing, cut short or damaged ({error}). Download or copy it again."
@@ -56,6 +63,11 @@ class SafetensorsCheckpoint:
                     f"calls for {list(shape)}. Use the weights and the config of one model."
                 )
             return tensor[part]
+
+
+def fit_config(config: ModelConfig, checkpoint: SafetensorsCheckpoint) -> ModelConfig:
+    """transformers too prefers a stored LM head to a tied one."""
+    return replace(config, tied=False) if LM_HEAD in checkpoint else config
 
 
 def _weight_files(folder: Path) -> list[Path]:

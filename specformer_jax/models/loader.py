@@ -1,8 +1,8 @@
 """A target model, from its name to its weights on the devices."""
 
-import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -13,16 +13,19 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PyTree
 
 from specformer_jax.errors import SpecformerError
-from specformer_jax.files.hub import fetch_folder
-from specformer_jax.models.checkpoint import Checkpoint, SafetensorsCheckpoint
+from specformer_jax.models.checkpoint import Checkpoint
 from specformer_jax.models.compute import Compute
 from specformer_jax.models.config import ModelConfig
-from specformer_jax.models.families.registry import read_model_config
+from specformer_jax.models.files import fetch_model
+from specformer_jax.models.fingerprint import fingerprint
 from specformer_jax.models.memory import check_weights_fit
 from specformer_jax.models.mesh import MODEL, MeshShape, make_mesh
+from specformer_jax.models.pin import Pin, Revision
 from specformer_jax.models.transformer import Transformer
-from specformer_jax.models.weights import LM_HEAD, load_weights, weight_table
+from specformer_jax.models.weights import load_weights, weight_table
 from specformer_jax.ops import select_backend
+
+log = logging.getLogger(__name__)
 
 DTYPES = ("float32", "bfloat16")
 ROWS_A_READ = 16_384
@@ -30,7 +33,7 @@ ROWS_A_READ = 16_384
 
 @dataclass(frozen=True)
 class TargetModel:
-    """PromptSeed one is quick. Its weights are read when `params` is first used."""
+    """Opening one is quick. Its weights are read when `params` is first used."""
 
     name: str
     config: ModelConfig
@@ -39,6 +42,9 @@ class TargetModel:
     compute: Compute
     # Where its tokenizer is, if it has one.
     folder: Path
+    # What it was asked for by, and the commit of each hub repository that it was read from.
+    revision: str | None = None
+    commits: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def open(
@@ -47,18 +53,31 @@ class TargetModel:
         dtype: str | None = None,
         mesh: MeshShape | None = None,
         devices: Sequence[jax.Device] | None = None,
+        revision: Revision = None,
     ) -> "TargetModel":
+        """`name` is a model or a LoRA adapter: a folder, a `gs://` folder or a hub name."""
+        pinned: Mapping[str, str] = {}
+        if isinstance(revision, Pin):
+            pinned = revision.commits_for(name)
+            revision = revision.revision if name in pinned else revision.fallback
         # The config comes first, so that an unsupported model is refused before its download.
-        config = read_model_config(fetch_folder(name, what="model", weights=False))
+        config = fetch_model(name, revision, weights=False, pinned=pinned).config
         placed = make_mesh(mesh, config, devices)
+        check_weights_fit(name, config, choose_compute(config, placed, dtype), placed)
+        files = fetch_model(name, revision, weights=True, pinned=pinned)
+        checkpoint, config = files.open()
+        placed = make_mesh(mesh, config, devices)  # A failed refresh may leave an older config.
         compute = choose_compute(config, placed, dtype)
-        check_weights_fit(name, config, compute, placed)
-        folder = fetch_folder(name, what="model")
-        checkpoint = SafetensorsCheckpoint(folder)
-        if config.tied and LM_HEAD in checkpoint:  # transformers too prefers a stored LM head.
-            config = replace(config, tied=False)
+        for source in pinned.keys() & files.commits.keys():
+            log.info("Going on with %s at commit %s.", source, files.commits[source])
+        if files.lora:
+            beside = files.base == files.lora.path.parent
+            base = (
+                "the weights beside it" if beside else files.lora.settings.base_model_name_or_path
+            )
+            log.info("Merging the LoRA adapter %s into %s.", name, base)
         name = str(Path(name).resolve()) if Path(name).is_dir() else name
-        return cls(name, config, checkpoint, placed, compute, folder)
+        return cls(name, config, checkpoint, placed, compute, files.folder, revision, files.commits)
 
     @cached_property
     def params(self) -> PyTree[Array]:
@@ -70,15 +89,7 @@ class TargetModel:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Tells fine-tunes of one architecture apart, whatever their name, folder or sharding."""
-        digest = hashlib.sha256()
-        kernels = [weight for weight in weight_table(self.config) if weight.is_kernel]
-        for weight in (*kernels[:4], *kernels[-5:]):
-            for name, shape in weight.tensors.items():
-                sample = self.checkpoint.read(name, shape, (slice(0, 2),))
-                # Rounded, so that a copy saved in a wider type is the same model.
-                digest.update(repr(shape).encode() + sample.astype(jnp.bfloat16).tobytes())
-        return digest.hexdigest()[:32]
+        return fingerprint(self.checkpoint, self.config)
 
     def lm_head_rows(self, tokens: Int[np.ndarray, " count"]) -> Float[np.ndarray, "count width"]:
         """`tokens` rise. The matrix is read a block at a time, and never held whole."""

@@ -13,13 +13,11 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, PyTree
 
-from specformer_jax.models.checkpoint import Checkpoint, Shape
+from specformer_jax.models.checkpoint import EMBEDDING, LM_HEAD, Checkpoint, Shape
 from specformer_jax.models.compute import Compute
 from specformer_jax.models.config import LayerSpec, ModelConfig
 from specformer_jax.models.layers.basic import as_table
 from specformer_jax.models.mesh import MODEL
-
-EMBEDDING, LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,9 @@ import jax.numpy as jnp
 from specformer_jax.drafters.initial import param_shapes, trainable
 from specformer_jax.engine.cache_size import CACHE_SHARE
 from specformer_jax.errors import SpecformerError
-from specformer_jax.files.hub import fetch_folder
 from specformer_jax.models.chips import CHIPS, Chip
 from specformer_jax.models.config import ModelConfig
-from specformer_jax.models.families.registry import read_model_config
+from specformer_jax.models.files import fetch_model
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.memory import matrix_itemsize, weight_bytes
 from specformer_jax.models.mesh import DATA, MODEL, parse_mesh
@@ -170,7 +169,7 @@ def estimate(
     config: TrainConfig, chip: str, chips: int, hosts: int = 1, model: ModelConfig | None = None
 ) -> Estimate:
     """For `chips` of a kind in `CHIPS`. A run that would not fit them is refused."""
-    model = model or read_model_config(fetch_folder(config.model, what="model", weights=False))
+    model = model or fetch_model(config.model, config.revision, weights=False).config
     budget = Budget.on_chips(config, model, chips, hosts)
     budget.check(CHIPS[chip].usable_bytes)
     return budget.estimate(CHIPS[chip])

@@ -18,6 +18,7 @@ from specformer_jax.files.storage import (
     read_json,
     write_atomically,
 )
+from specformer_jax.models.pin import Pin
 from specformer_jax.training.config import TrainConfig
 from specformer_jax.training.hosts import failing_together
 from specformer_jax.training.lease import Lease, in_use
@@ -68,22 +69,18 @@ class RunFolder:
             if self.writes and is_remote(self.path):
                 self._lease.check()
 
+    def pin(self) -> Pin | None:
+        """The hub's commits that this folder's run began with, if it recorded any."""
+        with explain_failure("read", self.path):
+            if not self._record.exists() or (record := self._read_record()) is None:
+                return None
+        commits = record.get("commits")
+        return Pin(record["settings"].get("revision"), commits) if commits else None
+
     def check_unchanged(self, corpus_digest: str | None = None) -> None:
         """Once there is a checkpoint or a head, only the run that made it may go on."""
-        with explain_failure("read", self.path):
-            saved = self.checkpoints.iterdir() if self.checkpoints.exists() else ()
-            if not (any(path.name.isdigit() for path in saved) or self.head.exists()):
-                return
-            if not self._record.exists():
-                raise SpecformerError(
-                    f"{self.path} holds a head or checkpoints, but no run.json to resume them "
-                    "by. Set another output_dir (train.init_from carries a head over)."
-                )
-        record = read_json(self._record)
-        if record.get("format_version") != FORMAT_VERSION:
-            raise SpecformerError(
-                f"{self._record} is from a later release. Upgrade specformer-jax."
-            )
+        if (record := self._read_record()) is None:
+            return
         # A key that only one of the two releases records is no change.
         changes = [
             f"{key} was {old!r} and is now {self._settings[key]!r}"
@@ -98,13 +95,14 @@ class RunFolder:
                 "that, or set another output_dir (train.init_from carries a head over)."
             )
 
-    def begin(self, corpus_digest: str, step: int) -> None:
+    def begin(self, corpus_digest: str, commits: Mapping[str, str], step: int) -> None:
         """Metrics past `step` came after the checkpoint, and are about to be written again."""
         if not self.writes:
             return
         record = {
             "format_version": FORMAT_VERSION,
             "corpus": corpus_digest,
+            "commits": dict(commits),
             "settings": self._settings,
         }
         write_atomically(self._record, json.dumps(record, indent=2).encode())
@@ -122,6 +120,24 @@ class RunFolder:
             return
         with explain_failure("write", self._metrics), Path(self._metrics).open("a") as file:
             file.write(self._lines[-1])
+
+    def _read_record(self) -> dict[str, Any] | None:
+        """None until there is a checkpoint or a head."""
+        with explain_failure("read", self.path):
+            saved = self.checkpoints.iterdir() if self.checkpoints.exists() else ()
+            if not (any(path.name.isdigit() for path in saved) or self.head.exists()):
+                return None
+            if not self._record.exists():
+                raise SpecformerError(
+                    f"{self.path} holds a head or checkpoints, but no run.json to resume them "
+                    "by. Set another output_dir (train.init_from carries a head over)."
+                )
+        record = read_json(self._record)
+        if record.get("format_version") != FORMAT_VERSION:
+            raise SpecformerError(
+                f"{self._record} is from a later release. Upgrade specformer-jax."
+            )
+        return record
 
     @contextlib.contextmanager
     def _lock(self) -> Iterator[None]:

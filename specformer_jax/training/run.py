@@ -11,7 +11,12 @@ import jax
 
 from specformer_jax.data.corpus import Corpus
 from specformer_jax.data.shards import Manifest
-from specformer_jax.distill.corpus_folder import check_sources, corpus_folder, ensure_corpus
+from specformer_jax.distill.corpus_folder import (
+    check_sources,
+    corpus_folder,
+    corpus_pin,
+    ensure_corpus,
+)
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.loader import TargetModel
@@ -40,14 +45,15 @@ class TrainResult:
 
 
 def distill(config: TrainConfig, progress: Progress = no_progress) -> Corpus:
-    with _started(config):
-        return ensure_corpus(config, _on_this_host(_open_model(config, trains=False)), progress)
+    with _started(config) as (folder, _):
+        model = _open_model(config, folder, trains=False)
+        return ensure_corpus(config, _on_this_host(model), progress)
 
 
 def train(config: TrainConfig, progress: Progress = no_progress) -> TrainResult:
     with _started(config) as (folder, interrupts):
         folder.check_unchanged()
-        model = _open_model(config, trains=True)
+        model = _open_model(config, folder, trains=True)
         parent = _open_parent(config, model)
         corpus = ensure_corpus(config, _on_this_host(model), progress)
         gc.collect()  # The devices must be rid of that engine's cache before the head comes.
@@ -62,7 +68,7 @@ def train(config: TrainConfig, progress: Progress = no_progress) -> TrainResult:
             log.info("Resuming from step %d of %d.", start, trainer.steps)
             state = checkpoints.restore(start, trainer.state_layout)
         with failing_together():
-            folder.begin(corpus.digest, start)
+            folder.begin(corpus.digest, model.commits, start)
         interrupts.deferred = True
         state = _Loop(config, trainer, folder, checkpoints, interrupts, progress).run(state, start)
 
@@ -131,10 +137,12 @@ def _started(config: TrainConfig) -> Iterator[tuple[RunFolder, Interrupts]]:
             yield folder, interrupts
 
 
-def _open_model(config: TrainConfig, *, trains: bool) -> TargetModel:
+def _open_model(config: TrainConfig, folder: RunFolder, *, trains: bool) -> TargetModel:
     with failing_together():
+        pin = folder.pin() or corpus_pin(config)
+        revision = pin.unless(config.revision) if pin else config.revision
         model = TargetModel.open(
-            config.model, config.dtype, config.mesh or {MODEL: 1}, jax.devices()
+            config.model, config.dtype, config.mesh or {MODEL: 1}, jax.devices(), revision
         )
         _check_hosts_fit(model)
         distills = Manifest.read(corpus_folder(config)) is None

@@ -11,7 +11,10 @@ from specformer_jax.data.shards import Ending, Manifest, ShardFolder
 from specformer_jax.data.sources import Source
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.families.registry import read_model_config
+from specformer_jax.models.loader import TargetModel
 from specformer_jax.training.config import load_train_config
+from tests.support.adapters import write_adapter
+from tests.support.checkpoints import files_of
 
 RUN = "gs://bucket/run"
 
@@ -42,7 +45,7 @@ def test_the_config_arrives_as_it_was(tmp_path):
     options = {f"key{index}": text for index, text in enumerate(texts)}
     sources = ["self", "hf:a/b", "tfds:squad:train", "gs://other/*.jsonl"]
     config = config_with(data__sources=sources, data__answer_tokens=9, train__adam_epsilon=1e-9)
-    config = config.model_copy(update={"template_options": options})
+    config = config.model_copy(update={"template_options": options, "revision": "1e5"})
     bundle = make_bundle(config, RUN)
     bundle.write_archive(tmp_path / "bundle.tar.gz")
     with tarfile.open(tmp_path / "bundle.tar.gz") as archive:
@@ -68,6 +71,18 @@ def test_a_local_model_is_named_by_its_content_and_goes_without_its_neighbours(
     assert {Path(name).name for name in first.inputs} == {f.name for f in tiny_model.iterdir()}
     (model / "generation_config.json").write_text("{}")
     assert shipped().config["model"] != first.config["model"]
+
+
+def test_an_adapter_takes_its_local_base_along(tiny_model, tmp_path):
+    adapter = write_adapter(tmp_path / "adapter", tiny_model)
+    (adapter / "chat_template.jinja").write_text("its own")
+    bundle = make_bundle(config_with(model=str(adapter), data__answer_tokens=9), RUN)
+    bundle.link_inputs(tmp_path / "bucket")
+    moved = Path(bundle.config["model"].replace(RUN, str(tmp_path / "bucket")))
+    assert files_of(tiny_model).items() < files_of(moved).items()
+    here, there = (TargetModel.open(str(folder)) for folder in (adapter, moved))
+    assert here.fingerprint == there.fingerprint
+    assert (there.folder / "chat_template.jinja").read_text() == "its own"
 
 
 def test_a_prepared_tfds_folder_travels_with_the_code(tmp_path):

@@ -1,11 +1,15 @@
 import json
+import shutil
+import threading
 import time
 
 import numpy as np
 import pytest
+from huggingface_hub import HfApi, constants
 from safetensors.numpy import save as safetensors_bytes
 
 from specformer_jax.errors import SpecformerError
+from specformer_jax.files import snapshots
 from specformer_jax.files.hub import fetch_folder
 from tests.support.prompt_files import save
 from tests.support.stand_in_bucket import serve_buckets_from
@@ -45,13 +49,79 @@ def test_only_safe_files_are_downloaded_and_weights_only_if_asked():
     assert names(fetch("lab/tiny")) == set(WANTED)
 
 
-@pytest.mark.parametrize("cache", ["cache", "another"], ids=["ours", "another tool's"])
-def test_a_complete_download_needs_no_network(hub, monkeypatch, tmp_path, cache):
+def test_a_current_snapshot_costs_one_request_and_a_commit_none(hub):
     folder = fetch("lab/tiny")
     hub.requests.clear()
-    monkeypatch.setenv("SPECFORMER_CACHE", str(tmp_path / cache))
-    assert fetch("lab/tiny") == folder
+    assert fetch("lab/tiny", revision=folder.name) == folder
     assert hub.requests == []
+    assert fetch("lab/tiny") == folder
+    assert len(hub.requests) == 1
+
+
+@pytest.mark.parametrize("branch", [None, "refs/pr/1"])
+def test_a_branch_is_followed_online_and_remembered_offline(hub, branch):
+    for template in (b"first", b"second"):
+        commit = hub.add("lab/tiny", {**WANTED, "chat_template.jinja": template}, branch or "main")
+        folder = fetch("lab/tiny", revision=branch)
+        assert (folder.name, (folder / "chat_template.jinja").read_bytes()) == (commit, template)
+    hub.stop()
+    assert fetch("lab/tiny", revision=branch) == folder
+
+
+def test_offline_mode_asks_nothing(hub, monkeypatch):
+    folder = fetch("lab/tiny")
+    hub.add("lab/tiny", WANTED)
+    hub.requests.clear()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert fetch("lab/tiny") == folder
+    with pytest.raises(SpecformerError, match="HF_HUB_OFFLINE is set"):
+        fetch("lab/tiny", revision="v2")
+    assert hub.requests == []
+
+
+def test_a_silent_hub_is_waited_for_briefly_and_once(monkeypatch):
+    folder, asked, released = fetch("lab/tiny"), [], threading.Event()
+    monkeypatch.setattr(snapshots, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(snapshots, "_silent_until", {})
+    monkeypatch.setattr(HfApi, "model_info", lambda *_, **__: asked.append(1) or released.wait(30))
+    start = time.monotonic()
+    assert fetch("lab/tiny") == fetch("lab/tiny") == folder
+    assert (len(asked), time.monotonic() - start < 10) == (1, True)
+    released.set()
+
+
+def test_an_unfinished_refresh_leaves_the_old_snapshot_in_use(hub, caplog):
+    old = fetch("lab/tiny")
+    hub.add("lab/tiny", {**WANTED, "model.safetensors": safetensors_bytes({"v": np.ones(3)})})
+    assert fetch("lab/tiny", weights=False) != old
+    hub.gated.add("lab/tiny")
+    assert fetch("lab/tiny") == old
+    assert "is gated" in caplog.text
+    hub.stop()
+    assert fetch("lab/tiny") == old
+
+
+def test_a_snapshot_that_an_older_client_left_partial_is_completed():
+    folder = fetch("lab/tiny")
+    shutil.rmtree(folder.parents[1] / "trees")
+    (folder / "chat_template.jinja").unlink()
+    assert names(fetch("lab/tiny")) == set(WANTED)
+
+
+@pytest.mark.parametrize(
+    ("name", "revision", "message"),
+    [
+        ("lab/tiny", "v9", "no branch, tag or commit v9"),
+        ("lab/tiny", "0" * 40, "no branch, tag or commit 000"),
+        ("lab/tiny", "", "Give the name of a branch"),
+        ("lab/tiny", "../main", "Give the name of a branch"),
+        ("local", "main", "Leave the revision out"),
+    ],
+)
+def test_a_bad_revision(tmp_path, name, revision, message):
+    fill(tmp_path / "local", WANTED)
+    with pytest.raises(SpecformerError, match=message):
+        fetch(name, revision=revision)
 
 
 @pytest.mark.parametrize("lost", WANTED)
@@ -94,7 +164,7 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(hub, tmp_path, name):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"model.safetensors": WEIGHTS[:-1]}, "is truncated, at"),
+        ({"model.safetensors": WEIGHTS[:-1]}, "truncated or damaged, at"),
         ({"model.safetensors": WEIGHTS[:20]}, "truncated or damaged"),
         ({"model.safetensors": b""}, "truncated or damaged"),
         ({"model.safetensors": "version https://git-lfs.github.com/spec/v1"}, "git lfs pull"),

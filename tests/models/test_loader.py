@@ -1,4 +1,4 @@
-"""PromptSeed a model: what is read from its folder, and what is refused."""
+"""Opening a model: what is read from its folder, and what is refused."""
 
 import json
 

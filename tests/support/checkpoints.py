@@ -135,3 +135,8 @@ def _write_tokenizer(folder):
 
 def _write_json(path, values):
     path.write_text(json.dumps(values, indent=2))
+
+
+def files_of(folder):
+    """A folder's files, as the stand-in hub takes them."""
+    return {file.name: file.read_bytes() for file in Path(folder).iterdir()}

@@ -28,10 +28,12 @@ class StandInHub(ThreadingHTTPServer):
         self.requests = []
 
     def add(self, name, files, branch="main"):
-        commit = _sha(f"{name}{branch}".encode())
+        """Returns the commit. Earlier ones stay when their branch moves."""
+        commit = _sha(repr((name, branch, files)).encode())
         self.repositories.setdefault(name, {}).update(
             {branch: (commit, files), commit: (commit, files)}
         )
+        return commit
 
     def stop(self):
         self.shutdown()

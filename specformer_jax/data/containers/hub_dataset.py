@@ -8,7 +8,7 @@ from specformer_jax.data.containers.parquet import read_parquet_rows
 from specformer_jax.data.containers.row import Row
 from specformer_jax.data.containers.splits import choose_split
 from specformer_jax.errors import SpecformerError
-from specformer_jax.files.hub import explain_hub_failure
+from specformer_jax.files.hub_errors import explain_hub_failure
 
 # The hub keeps a Parquet copy of data sets that were uploaded in other formats on this branch.
 _BRANCHES = ("main", "refs/convert/parquet")

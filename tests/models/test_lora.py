@@ -1,0 +1,235 @@
+"""LoRA adapters, held to peft."""
+
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from specformer_jax import SpecformerError
+from specformer_jax.data.prompt import Message
+from specformer_jax.data.tokenizer import Tokenizer
+from specformer_jax.models import lora
+from specformer_jax.models.loader import TargetModel
+from specformer_jax.models.weights import weight_table
+from tests.support.adapters import merge_with_peft, weights_of, write_adapter
+from tests.support.checkpoints import files_of, write_tiny_model
+from tests.support.stand_in_hub import stand_in_hub
+
+TIED = {"tie_word_embeddings": True}
+TABLES = ["embed_tokens", "lm_head"]
+Q = ["q_proj"]
+# The base model's options, and the adapter's.
+CASES = {
+    "bfloat16": ({}, {}),
+    "float16": ({"storage": "float16"}, {"r": 16}),
+    "float32": ({"storage": "float32", "files": 2}, {"r": 32}),
+    "bfloat16 factors": ({}, {"half": True}),
+    "rsLoRA and patterns": (
+        {"family": "qwen3"},
+        {
+            "use_rslora": True,
+            "rank_pattern": {"layers.1.self_attn.q_proj": 3, "q_proj": 6, "proj": 1},
+            "alpha_pattern": {r"^model\.layers\.0\..*": 2.5, "v_proj": 30},
+        },
+    ),
+    "biases": (
+        {"family": "qwen2"},
+        {"target_modules": Q, "bias": "all", "lora_bias": True},
+    ),
+    "saved modules": ({}, {"target_modules": Q, "modules_to_save": [*TABLES, "norm", "mlp"]}),
+    "tables": ({}, {"target_modules": TABLES}),
+    "resized": ({}, {"vocab_size": 264}),
+    "resized tables": ({}, {"vocab_size": 264, "target_modules": TABLES}),
+    "resized, one saved": ({}, {"vocab_size": 264, "modules_to_save": ["lm_head"]}),
+    "resized, new tokens": ({}, {"vocab_size": 264, "trainable_token_indices": [263, 5, 260]}),
+    "tied": (TIED, {}),
+    "tied embedding": (TIED, {"target_modules": ["embed_tokens"]}),
+    "tied LM head": (TIED, {"target_modules": ["lm_head"]}),
+    "tied tables": (TIED, {"target_modules": TABLES}),
+    "tied tables, kept tied": (TIED, {"target_modules": TABLES, "ensure_weight_tying": True}),
+    "tied, embedding saved": (TIED, {"modules_to_save": ["embed_tokens"]}),
+    "tied, LM head saved": (TIED, {"modules_to_save": ["lm_head"]}),
+    "tied, both saved": (TIED, {"modules_to_save": TABLES}),
+    "tied, saved, kept tied": (TIED, {"modules_to_save": TABLES, "ensure_weight_tying": True}),
+    "tied, one of each": (TIED, {"target_modules": ["lm_head"], "modules_to_save": TABLES[:1]}),
+    "tied, resized": (TIED, {"vocab_size": 264}),
+    "tied, resized, saved": (TIED, {"vocab_size": 264, "modules_to_save": ["embed_tokens"]}),
+    "tied, new tokens": (TIED, {"vocab_size": 264, "trainable_token_indices": [263, 5]}),
+}
+
+
+@pytest.fixture(scope="module")
+def adapter(tiny_model, tmp_path_factory):
+    """Do not change it."""
+    return write_adapter(tmp_path_factory.mktemp("adapter"), tiny_model)
+
+
+@pytest.fixture
+def copy(adapter, tmp_path):
+    return shutil.copytree(adapter, tmp_path / "copy")
+
+
+def edit_config(folder, **changes):
+    path = folder / "adapter_config.json"
+    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+    return folder
+
+
+def fingerprint(name, **options):
+    return TargetModel.open(str(name), **options).fingerprint
+
+
+def assert_merges_as_peft(adapter, base, vocab_size=None):
+    model = TargetModel.open(str(adapter))
+    expected = weights_of(merge_with_peft(adapter, base, vocab_size))
+    for weight in weight_table(model.config):
+        for name, shape in weight.tensors.items():
+            found = model.checkpoint.read(name, shape, (slice(None),))
+            wanted = expected["lm_head.weight" if weight.path == "lm_head/kernel" else name]
+            np.testing.assert_array_equal(found, wanted, err_msg=weight.path, strict=True)
+
+
+@pytest.mark.parametrize(("base", "options"), CASES.values(), ids=CASES)
+def test_the_weights_are_pefts_bit_for_bit(base, options, tmp_path, monkeypatch):
+    monkeypatch.setattr(lora, "BLOCK", 80)
+    base = write_tiny_model(tmp_path / "base", **base)
+    adapter = write_adapter(tmp_path / "adapter", base, **options)
+    assert_merges_as_peft(adapter, base, options.get("vocab_size"))
+
+
+@pytest.mark.parametrize("factor", [1, 2], ids=["equal", "its own"])
+def test_a_tied_model_that_stores_an_lm_head(factor, tmp_path):
+    path = write_tiny_model(tmp_path / "base", **TIED) / "model.safetensors"
+    tensors = safetensors.numpy.load_file(path)
+    table = tensors["model.embed_tokens.weight"]
+    safetensors.numpy.save_file(
+        {**tensors, "lm_head.weight": table * table.dtype.type(factor)}, path
+    )
+    adapter = write_adapter(tmp_path / "adapter", path.parent, target_modules=["embed_tokens"])
+    assert_merges_as_peft(adapter, path.parent)
+
+
+def test_on_a_mesh_the_devices_hold_the_merged_models_weights(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(lora, "BLOCK", 40)
+    targets = [*TABLES, "k_proj", "o_proj", "up_proj", "down_proj"]
+    adapter = write_adapter(tmp_path / "a", tiny_model, vocab_size=263, target_modules=targets)
+    merge_with_peft(adapter, tiny_model, 263).save_pretrained(tmp_path / "merged")
+    found, expected = (
+        TargetModel.open(str(folder), "float32", "data=2,model=3", jax.devices("cpu")).params
+        for folder in (adapter, tmp_path / "merged")
+    )
+    jax.tree.map(np.testing.assert_array_equal, found, expected)
+
+
+def test_the_fingerprint_tells_adapters_of_a_middle_layer_apart(tmp_path):
+    base = write_tiny_model(tmp_path / "base", num_hidden_layers=3)
+    middle = {"target_modules": Q, "layers_to_transform": [1]}
+    first, second = (write_adapter(tmp_path / f"{n}", base, seed=n, **middle) for n in (0, 1))
+    scaled = edit_config(shutil.copytree(first, tmp_path / "scaled"), lora_alpha=8)
+    other = write_tiny_model(tmp_path / "other", seed=1, num_hidden_layers=3)
+    rebased = edit_config(
+        shutil.copytree(first, tmp_path / "r"), base_model_name_or_path=str(other)
+    )
+    assert len({fingerprint(folder) for folder in (base, first, second, scaled, rebased)}) == 5
+
+
+def test_weights_beside_the_adapter_are_its_base(adapter, copy, tiny_model):
+    edit_config(copy, base_model_name_or_path="/gone")
+    shutil.copy(tiny_model / "config.json", copy)  # Some trainers save this without the weights.
+    with pytest.raises(SpecformerError, match=r"needs the model /gone \(base_model_name_or_path"):
+        fingerprint(copy)
+    shutil.copytree(tiny_model, copy, dirs_exist_ok=True)
+    assert fingerprint(copy) == fingerprint(adapter) != fingerprint(tiny_model)
+
+
+def test_the_adapters_own_template_tokenizer_and_end_tokens_win(copy, tiny_model):
+    def tokenizer():
+        return Tokenizer.load(TargetModel.open(str(copy)).folder)
+
+    assert tokenizer().fingerprint == Tokenizer.load(tiny_model).fingerprint
+    (copy / "chat_template.jinja").write_text("Q: {{ messages[0].content }}")
+    assert tokenizer().encode_chat([Message("user", "<a>")]) == list(b"Q: <a>")
+    grown = json.loads((tiny_model / "tokenizer.json").read_text())
+    grown["added_tokens"].append({**grown["added_tokens"][-1], "id": 259, "content": "<a>"})
+    (copy / "tokenizer.json").write_text(json.dumps(grown))
+    shutil.copy(tiny_model / "tokenizer_config.json", copy)
+    assert tokenizer().encode_chat([Message("user", "<a>")]) == [*b"Q: ", 259]
+    (copy / "generation_config.json").write_text('{"eos_token_id": 7}')
+    assert TargetModel.open(str(copy)).config.end_tokens == (7,)
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path, tiny_model):
+    with stand_in_hub(monkeypatch, tmp_path) as hub:
+        hub.add("lab/base", files_of(tiny_model))
+        yield hub
+
+
+def test_an_adapter_on_the_hub_gets_its_base_at_the_revision_it_names(hub, adapter, copy, tmp_path):
+    base = hub.add("lab/base", hub.repositories["lab/base"]["main"][1], "v1")
+    hub.add("lab/base", files_of(write_tiny_model(tmp_path / "newer", seed=1)))
+    edit_config(copy, base_model_name_or_path="lab/base", revision="v1")
+    own = hub.add("lab/lora", files_of(copy), "beta")
+    for _ in ("online", "offline"):
+        model = TargetModel.open("lab/lora", revision="beta")
+        assert model.commits == {"lab/lora": own, "lab/base": base}
+        assert model.fingerprint == fingerprint(adapter)
+        hub.stop()
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"use_dora": True}, "DoRA"),
+        ({"peft_type": "IA3"}, "IA3"),
+        ({"peft_type": "PREFIX_TUNING"}, "PREFIX_TUNING.*train a LoRA"),
+        ({"peft_type": None}, "no peft_type"),
+        ({"task_type": "SEQ_CLS"}, "SEQ_CLS"),
+        ({"init_lora_weights": "pissa_niter_4"}, "pissa"),
+        ({"alora_invocation_tokens": [1]}, "activated LoRA"),
+        ({"r": 0}, "r is wrong"),
+        ({"rank_pattern": {"(": 2}}, "not a regular expression"),
+        ({}, "pickled weights"),
+    ],
+)
+def test_other_adapters_are_refused_before_any_weights_come(hub, copy, tiny_model, changes, named):
+    files = files_of(edit_config(copy, **changes)) | files_of(tiny_model)
+    if not changes:
+        files["adapter_model.bin"] = files.pop("adapter_model.safetensors")
+    hub.add("lab/lora", files)
+    with pytest.raises(SpecformerError, match=named):
+        TargetModel.open("lab/lora")
+    assert not [path for path in hub.requests if path.endswith((".safetensors", ".bin"))]
+
+
+A = "base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight"
+TALL = np.ones((300, 48), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("edit", "named"),
+    [
+        (lambda t: t.pop(A), "one of the two factors"),
+        (lambda t: t.update({A: t[A][:, :40].copy()}), r"shape \[4, 40\], not \[4, 48\]"),
+        (lambda t: t.update({A.replace(".0.", ".2."): t[A]}), "no module model.layers.2"),
+        (lambda t: t.update({A.replace("A.weight", "E"): t[A]}), "lora_E, which is no part"),
+        (lambda t: t.update({"base_model.model.lm_head.weight": TALL}), "only one of"),
+        (lambda t: t.update({A: t[A] * np.nan}), "diverged"),
+        (lambda t: t.clear(), "no tensors"),
+    ],
+)
+def test_tensors_that_do_not_fit_are_refused(copy, edit, named):
+    tensors = safetensors.numpy.load_file(copy / "adapter_model.safetensors")
+    edit(tensors)
+    safetensors.numpy.save_file(tensors, copy / "adapter_model.safetensors")
+    with pytest.raises(SpecformerError, match=named):
+        _ = TargetModel.open(str(copy)).params
+
+
+def test_a_base_that_is_missing_or_an_adapter_is_refused(copy, adapter):
+    for base, named in ((None, "names no base model"), (str(adapter), "an adapter too")):
+        with pytest.raises(SpecformerError, match=named):
+            fingerprint(edit_config(copy, base_model_name_or_path=base))
