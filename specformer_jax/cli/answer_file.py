@@ -12,13 +12,18 @@ import itertools
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, NoReturn
+from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn
 
+from specformer_jax.cli.flags import ModelFlags
 from specformer_jax.cli.outputs import InOrder, as_row
 from specformer_jax.cli.terminal import say
 from specformer_jax.engine.sequence import Delta, Request
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.storage import explain_failure, write_atomically
+
+if TYPE_CHECKING:
+    from specformer_jax.models.loader import TargetModel
+    from specformer_jax.models.pin import Revision
 
 FORMAT_VERSION = 1
 _ROW_START = b'{"id": '
@@ -35,13 +40,35 @@ def holds_answers(path: Path) -> bool:
     return path.stat().st_size > 0 or any(itertools.islice(_whole_lines(journal_of(path)), 1, 2))
 
 
+def read_pin(path: Path | None, flags: ModelFlags) -> "Revision":
+    """The hub's commits that the answers so far came from. `start` refuses a damaged journal."""
+    from specformer_jax.files.hub import is_hub_name
+    from specformer_jax.models.pin import Pin
+
+    if path is None or not holds_answers(path):
+        return None
+    try:
+        header = json.loads(next(_whole_lines(journal_of(path)), b""))
+        fingerprints = header["the model"], header["the chat template"]
+        commits = dict(header.get("commits", {}))
+    except (ValueError, LookupError, TypeError):
+        return None
+    pin = Pin(header.get("revision"), commits, *fingerprints, flags.template_options)
+    uses_hub = commits or flags.model is None or is_hub_name(flags.model)
+    return pin.unless(flags.revision) if uses_hub else None
+
+
 class AnswerFile(contextlib.AbstractContextManager):
     """`settings` are all that decides the answers, by the names that the user knows."""
 
-    def __init__(self, path: Path, settings: dict[str, object]) -> None:
+    def __init__(self, path: Path, settings: dict[str, object], model: "TargetModel") -> None:
         self.kept = 0  # Rows that an earlier run finished.
         self._path, self._journal_path = path, journal_of(path)
         self._header = json.loads(json.dumps({"format_version": FORMAT_VERSION, **settings}))
+        # Not compared: another commit may hold the same model.
+        self._source = (
+            {"revision": model.revision, "commits": model.commits} if model.commits else {}
+        )
         self._digests: dict[int, str] = {}  # Of the rows that are read but not finished.
         self._furthest: dict[str, Any] = {"index": -1}
         self._files = contextlib.ExitStack()
@@ -134,6 +161,11 @@ class AnswerFile(contextlib.AbstractContextManager):
             return {}
         for name, value in self._header.items():
             if header[name] != value:
+                if name in ("the model", "the chat template") and self._source:
+                    self._refuse(
+                        f"it was begun with {name} {header[name]!r}, not {value!r}. If the hub's "
+                        "model has changed since, name the commit of that time with --revision"
+                    )
                 self._refuse(f"it was begun with {name} {header[name]!r}, not {value!r}")
         waiting = {}
         for entry in entries:
@@ -144,7 +176,10 @@ class AnswerFile(contextlib.AbstractContextManager):
         return waiting
 
     def _rewrite_journal(self, waiting: dict[int, str]) -> None:
-        entries = [self._header, *([self._furthest] if "input" in self._furthest else [])]
+        entries = [
+            self._header | self._source,
+            *([self._furthest] if "input" in self._furthest else []),
+        ]
         entries += [{"index": index, "row": row} for index, row in waiting.items()]
         text = "".join(json.dumps(entry) + "\n" for entry in entries)
         write_atomically(self._journal_path, text.encode())

@@ -90,6 +90,7 @@ def _sweep(
         sweep = sweep.without_loops(max(sizes))
     model = sweep.model
     setup = {"model": model.name, **_machine(model), "sampling": asdict(sampling)}
+    setup |= {"commits": model.commits} if model.commits else {}
     setup["prompts"] = {name: len(requests) for name, requests in sweep.sets.items()}
     limits = None if subject.acceptance_only else measure_limits(model)
     if limits:
@@ -127,6 +128,7 @@ def _plan(
         dtype=grid.dtype,
         mesh=grid.mesh,
         template_option=subject.template_option,
+        revision=subject.revision,
     ).load()
     if not heads:
         head = loading.default_head(engine.model)

@@ -46,6 +46,7 @@ class SubjectFlags:
     head: Annotated[
         list[str] | None, flag("DIR|lookup", "A head to measure. Repeats. Default: as in decode.")
     ] = None
+    revision: Annotated[str | None, flag("REV", "As in decode.")] = None
     template_option: Annotated[list[str] | None, flag("KEY=VALUE", "As in decode.")] = None
     input: Annotated[
         list[str] | None,

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from specformer_jax.cli.answer_file import AnswerFile, read_pin
 from specformer_jax.cli.failures import stop
 from specformer_jax.cli.flags import ModelFlags, SamplingFlags, with_flag_groups
 from specformer_jax.cli.inputs import InputFlags, Skips
@@ -38,7 +39,7 @@ def decode(
     sampling = sampling_flags.checked()
     can_reread = inputs.check()
     outputs.check(inputs.input)
-    engine = model_flags.load()
+    engine = model_flags.load(read_pin(outputs.file, model_flags) if outputs.resume else None)
     total, longest = _survey(inputs.requests(engine, sampling)) if can_reread else (None, 0)
 
     from specformer_jax.cli.compare import Comparison
@@ -47,10 +48,9 @@ def decode(
     requests = inputs.requests(engine, sampling, skips)
     with contextlib.ExitStack() as stack:
         if outputs.file:
-            from specformer_jax.cli.answer_file import AnswerFile
-
             stack.enter_context(_point_to_resume(outputs.file))
-            file = stack.enter_context(AnswerFile(outputs.file, _settings(engine, sampling)))
+            settings = _settings(engine, sampling)
+            file = stack.enter_context(AnswerFile(outputs.file, settings, engine.model))
             requests, write, done = file.start(requests, outputs.resume), file.write, file.kept
             if done:
                 say(f"Resuming {outputs.output}, which has {count(done, 'finished row')}.")

@@ -15,6 +15,7 @@ from specformer_jax.sampling.params import Sampling
 
 if TYPE_CHECKING:
     from specformer_jax.engine.engine import Engine
+    from specformer_jax.models.pin import Revision
 
 
 def flag(metavar: str, description: str, **options: Any) -> Any:
@@ -47,7 +48,7 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
 class ModelFlags:
     model: Annotated[
         str | None,
-        flag("ID_OR_DIR", "Default: the head's target model, else SmolLM2-135M-Instruct."),
+        flag("ID_OR_DIR", "A model or a LoRA. Default: the head's, else SmolLM2-135M-Instruct."),
     ] = None
     head: Annotated[
         str | None,
@@ -69,9 +70,16 @@ class ModelFlags:
         list[str] | None,
         flag("KEY=VALUE", "A chat template variable, such as enable_thinking=false. Repeats."),
     ] = None
+    revision: Annotated[
+        str | None, flag("REV", "The model's branch, tag or commit on the hub. Default: main.")
+    ] = None
 
-    def load(self) -> "Engine":
-        """Loads the engine, and says what it runs on."""
+    @property
+    def template_options(self) -> dict[str, object]:
+        return dict(map(_template_option, self.template_option or ()))
+
+    def load(self, pin: "Revision" = None) -> "Engine":
+        """Loads the engine, and says what it runs on. `pin` is from the job that it resumes."""
         from specformer_jax.engine.engine import Engine
 
         if self.k != "auto" and not self.k.isdecimal():
@@ -85,7 +93,8 @@ class ModelFlags:
             max_length=self.max_length,
             dtype=self.dtype,
             mesh=self.mesh,
-            template_options=dict(map(_template_option, self.template_option or ())),
+            template_options=self.template_options,
+            revision=pin or self.revision,
         )
         say(f"Running {engine.model.name} on {engine.model.describe_devices()}.")
         return engine

@@ -25,6 +25,7 @@ from specformer_jax.errors import SpecformerError
 from specformer_jax.files.cache import cache_dir
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.mesh import MeshShape
+from specformer_jax.models.pin import Revision
 from specformer_jax.ops.machine import machine_key, remember_compilations, thread_count
 from specformer_jax.sampling.params import Sampling
 
@@ -75,6 +76,7 @@ class Engine:
         dtype: str | None = None,
         mesh: MeshShape | None = None,
         template_options: Mapping[str, object] | None = None,
+        revision: Revision = None,
     ) -> "Engine":
         """Loads a model from the hub or a folder.
 
@@ -88,11 +90,12 @@ class Engine:
             dtype: "float32" (the default on a CPU) or "bfloat16".
             mesh: The device layout, such as "data=2,model=4". By default one device.
             template_options: Chat template variables, on top of those stored with the head.
+            revision: The model's branch, tag or commit on the hub. By default its main branch.
         """
         draft = None if head is None else loading.open_head(head)
         if model is None:
             model = draft.base_model if isinstance(draft, Head) else loading.DEFAULT_MODEL
-        base = TargetModel.open(os.fspath(model), dtype, mesh)
+        base = TargetModel.open(os.fspath(model), dtype, mesh, revision=revision)
         if draft is None:
             draft = "none" if k == 0 else loading.default_head(base)
         stored = draft.template_options if isinstance(draft, Head) else {}
