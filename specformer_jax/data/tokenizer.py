@@ -4,7 +4,7 @@ import functools
 import hashlib
 import json
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -90,6 +90,13 @@ class Tokenizer:
         if self._backend is None:
             return ""
         return self._backend.decode([int(token) for token in ids], skip_special_tokens=True)
+
+    def decode_stream(self) -> Callable[[int], str | None]:
+        """`decode`, a token at a time. The function gives None until a character is whole."""
+        if self._backend is None:
+            return lambda token: None
+        stream = tokenizers.decoders.DecodeStream(skip_special_tokens=True)
+        return functools.partial(stream.step, self._backend)
 
     def _encode_prompt(self, prompt: Prompt, raw: bool) -> list[int]:
         if prompt.input_ids is not None:

@@ -151,7 +151,7 @@ class Engine:
         return Request(index, index if prompt.id is None else prompt.id, ids, own)
 
     def submit(self, request: Request) -> Job:
-        job = Job(request, self.tokenizer.decode, self.model.config.end_tokens)
+        job = Job(request, self.tokenizer, self.model.config.end_tokens)
         self.scheduler.submit(job)
         return job
 

@@ -1,10 +1,11 @@
 """One prompt on its way to an answer."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from specformer_jax.engine.detokenizer import TextStream
+from specformer_jax.data.tokenizer import Tokenizer
+from specformer_jax.engine.detokenizer import Detokenizer
 from specformer_jax.sampling.params import Sampling
 
 FinishReason = Literal["stop", "length"]
@@ -48,14 +49,12 @@ class Request:
 
 
 class Job:
-    def __init__(
-        self, request: Request, decode: Callable[[Sequence[int]], str], end_tokens: Collection[int]
-    ) -> None:
+    def __init__(self, request: Request, tokenizer: Tokenizer, end_tokens: Collection[int]) -> None:
         self.request = request
         self.tokens: list[int] = []
         self.finish_reason: FinishReason | None = None
         self._end_tokens = end_tokens
-        self._stream = TextStream(decode, request.sampling.stop)
+        self._stream = Detokenizer(tokenizer, request.sampling.stop)
         self._steps = self._accepted = self._drafted = 0
 
     def take(self, block: Sequence[int], drafts: int = 0) -> int:
