@@ -6,11 +6,11 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from specformer_jax.data.containers.file import read_file_rows
+from specformer_jax.data.containers.file import read_file_records
 from specformer_jax.data.containers.folder import find_files
-from specformer_jax.data.containers.hub_dataset import read_hub_rows
-from specformer_jax.data.containers.row import Row
-from specformer_jax.data.containers.tfds_dataset import read_tfds_rows
+from specformer_jax.data.containers.hub_dataset import read_hub_records
+from specformer_jax.data.containers.raw_record import RawRecord
+from specformer_jax.data.containers.tfds_dataset import read_tfds_records
 from specformer_jax.data.prompt import Prompt
 from specformer_jax.data.records import parse_record, wanted_fields
 from specformer_jax.errors import SpecformerError
@@ -18,7 +18,7 @@ from specformer_jax.files.storage import as_path, explain_failure, is_remote
 
 OnBad = Callable[[SpecformerError], None]
 STDIN = "-"
-_DATA_SETS = {"hf:": read_hub_rows, "tfds:": read_tfds_rows}
+_DATA_SETS = {"hf:": read_hub_records, "tfds:": read_tfds_records}
 
 
 def read_prompts(
@@ -35,11 +35,11 @@ def read_prompts(
     """
     source = os.fspath(source)
     good, first_fault = 0, ""
-    for row in _read_rows(source, wanted_fields(field, template)):
+    for raw in _read_records(source, wanted_fields(field, template)):
         try:
-            if row.fault:
-                raise SpecformerError(f"{row.origin}: {row.fault}")
-            prompt = parse_record(row.record, row.origin, field=field, template=template)
+            if raw.fault:
+                raise SpecformerError(f"{raw.origin}: {raw.fault}")
+            prompt = parse_record(raw.record, raw.origin, field=field, template=template)
         except SpecformerError as error:
             if on_bad is None:
                 raise
@@ -79,15 +79,15 @@ def check_prompts(
     return sum(1 for _ in itertools.islice(prompts, limit))
 
 
-def _read_rows(source: str, wanted: tuple[str, ...]) -> Iterator[Row]:
+def _read_records(source: str, wanted: tuple[str, ...]) -> Iterator[RawRecord]:
     for prefix, read_data_set in _DATA_SETS.items():
         if source.startswith(prefix):
             yield from read_data_set(source)
             return
     if source == STDIN:
         with explain_failure("read", "standard input"):
-            yield from read_file_rows(sys.stdin.buffer, "standard input", wanted)
+            yield from read_file_records(sys.stdin.buffer, "standard input", wanted)
         return
     for name in find_files(source):
         with explain_failure("read", name), as_path(name).open("rb") as stream:
-            yield from read_file_rows(stream, name, wanted)
+            yield from read_file_records(stream, name, wanted)

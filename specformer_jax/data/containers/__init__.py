@@ -1,1 +1,1 @@
-"""Where records are kept. Each reader yields `Row`s and holds little more than one in memory."""
+"""Where records are kept. Each reader yields `RawRecord`s, and holds few of them in memory."""

@@ -11,10 +11,10 @@ from collections.abc import Collection, Iterator
 from pathlib import PurePosixPath
 from typing import IO, Any, TextIO
 
-from specformer_jax.data.containers.json_records import looks_like_json, read_json_rows
-from specformer_jax.data.containers.parquet import read_parquet_rows
-from specformer_jax.data.containers.row import Row, read_lines
-from specformer_jax.data.containers.table import Header, find_header, read_table_rows
+from specformer_jax.data.containers.json_records import looks_like_json, read_json_records
+from specformer_jax.data.containers.parquet import read_parquet_records
+from specformer_jax.data.containers.raw_record import RawRecord, read_lines
+from specformer_jax.data.containers.table import Header, find_header, read_table_records
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.text import detect_encoding
 
@@ -47,7 +47,7 @@ def format_suffix(name: str) -> str:
     return PurePosixPath(re.sub(r"\.(gz|bz2|xz)$", "", name.lower())).suffix
 
 
-def read_file_rows(stream: IO[bytes], name: str, wanted: Collection[str]) -> Iterator[Row]:
+def read_file_records(stream: IO[bytes], name: str, wanted: Collection[str]) -> Iterator[RawRecord]:
     """The records in `stream`, which is left open. `wanted` are the fields that mark a record."""
     buffered = io.BufferedReader(_Borrowed(stream), _START_BYTES)
     start = buffered.peek()
@@ -62,7 +62,7 @@ def read_file_rows(stream: IO[bytes], name: str, wanted: Collection[str]) -> Ite
                 ) from error
             return
     if start.startswith(b"PAR1") and stream.seekable():
-        yield from read_parquet_rows(stream, name, can_seek=True)
+        yield from read_parquet_records(stream, name, can_seek=True)
     else:
         yield from _read_plain(buffered, name, wanted)
 
@@ -84,13 +84,13 @@ class _Borrowed(io.RawIOBase):
 
 def _read_plain(
     stream: "io.BufferedReader[_Borrowed]", name: str, wanted: Collection[str]
-) -> Iterator[Row]:
+) -> Iterator[RawRecord]:
     start = stream.peek()
     for magic, advice in _OTHER_FORMATS.items():
         if start.startswith(magic):
             raise SpecformerError(f"{name} is {advice}.")
     if start.startswith(b"PAR1") or format_suffix(name) in _PARQUET_SUFFIXES:
-        return read_parquet_rows(stream, name, can_seek=False)
+        return read_parquet_records(stream, name, can_seek=False)
     encoding = detect_encoding(start[:1024])
     text = io.TextIOWrapper(stream, encoding, errors="specformer.mark")
     beginning = re.sub("\r\n?", "\n", start.decode(encoding, errors="replace"))
@@ -99,13 +99,15 @@ def _read_plain(
     return _read_text(text, name, beginning, wanted)
 
 
-def _read_text(stream: TextIO, name: str, start: str, wanted: Collection[str]) -> Iterator[Row]:
+def _read_text(
+    stream: TextIO, name: str, start: str, wanted: Collection[str]
+) -> Iterator[RawRecord]:
     suffix = format_suffix(name)
     if suffix in _JSON_SUFFIXES or looks_like_json(start):
-        return read_json_rows(stream, name, start, wanted)
+        return read_json_records(stream, name, start, wanted)
     header = find_header(start, wanted)
     if header and (suffix in _TABLE_SUFFIXES or _is_plainly_a_header(header, suffix)):
-        return read_table_rows(stream, name, header, wanted)
+        return read_table_records(stream, name, header, wanted)
     if suffix in _TABLE_SUFFIXES and start.strip():
         first_line = start.strip().partition("\n")[0][:80]
         raise SpecformerError(

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-from specformer_jax.data.containers.parquet import read_parquet_rows
-from specformer_jax.data.containers.row import Row
+from specformer_jax.data.containers.parquet import read_parquet_records
+from specformer_jax.data.containers.raw_record import RawRecord
 from specformer_jax.data.containers.splits import choose_split
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.hub_errors import explain_hub_failure
@@ -16,7 +16,7 @@ _NAME = re.compile(r"hf:([\w.-]+/[\w.-]+)(?:/([^:]+))?(?::(\w+))?")
 _SPLIT_NAME = re.compile(r"(train|test|validation|valid|val|dev|eval)(_[a-z]+)*(?![a-z])")
 
 
-def read_hub_rows(source: str) -> Iterator[Row]:
+def read_hub_records(source: str) -> Iterator[RawRecord]:
     """Downloads each file into the hub's cache when its first row is needed."""
     from huggingface_hub import hf_hub_download
 
@@ -29,7 +29,7 @@ def read_hub_rows(source: str) -> Iterator[Row]:
         with explain_hub_failure(repository, "data set"):
             file = hf_hub_download(repository, path, repo_type="dataset", revision=revision)
         with Path(file).open("rb") as stream:
-            yield from read_parquet_rows(stream, f"hf:{repository}/{path}", can_seek=True)
+            yield from read_parquet_records(stream, f"hf:{repository}/{path}", can_seek=True)
 
 
 def _list_parquet_files(repository: str) -> tuple[str, list[str]]:

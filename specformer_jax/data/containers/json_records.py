@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any, TextIO
 
-from specformer_jax.data.containers.row import TOO_LONG, Row, read_lines
+from specformer_jax.data.containers.raw_record import TOO_LONG, RawRecord, read_lines
 from specformer_jax.data.fields import MAX_RECORD_CHARS
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.text import plain_key
@@ -29,21 +29,23 @@ def looks_like_json(start: str) -> bool:
     return bool(re.match(r'(\{\s*["\']|\[\s*(["{\[]|\]\s*$)|\[[\d\s,]+\] *(\n|$))', start))
 
 
-def read_json_rows(stream: TextIO, name: str, start: str, wanted: Collection[str]) -> Iterator[Row]:
+def read_json_records(
+    stream: TextIO, name: str, start: str, wanted: Collection[str]
+) -> Iterator[RawRecord]:
     """`start` is how the stream begins, and `wanted` are the keys that mark a record."""
     start = start.lstrip()
     if _opens_array_of_records(start):
-        rows = _Document(stream, name).rows(in_arrays=True)
+        found = _Document(stream, name).records(in_arrays=True)
     elif _spans_lines(start):
-        rows = _Document(stream, name).rows(in_arrays=False)
+        found = _Document(stream, name).records(in_arrays=False)
     else:
-        rows = (row for line in read_lines(stream, name) for row in _parse_line(line))
-    for row in rows:
-        if wrapped := _wrapped_records(row.record, wanted):
+        found = (raw for line in read_lines(stream, name) for raw in _parse_line(line))
+    for raw in found:
+        if wrapped := _wrapped_records(raw.record, wanted):
             for number, record in enumerate(wrapped, 1):
-                yield Row(f"{row.origin}, item {number}", record)
-        elif row.record is not None or row.fault:
-            yield row
+                yield RawRecord(f"{raw.origin}, item {number}", record)
+        elif raw.record is not None or raw.fault:
+            yield raw
 
 
 def _opens_array_of_records(start: str) -> bool:
@@ -77,23 +79,23 @@ def _wrapped_records(record: object, wanted: Collection[str]) -> list[Any] | Non
     return lists[0] if len(lists) == 1 and not any(key in wanted for key in values) else None
 
 
-def _parse_line(line: Row) -> Iterator[Row]:
+def _parse_line(line: RawRecord) -> Iterator[RawRecord]:
     """Usually one record. Joining files that lack a last newline puts two on a line."""
     if not isinstance(line.record, str):
         yield line
         return
-    text, rows = line.record, []
+    text, found = line.record, []
     position = _skip_gap(text, 0)
     try:
         while position < len(text):
             record, position = _decode(text, position)
-            rows.append(Row(line.origin, record))
+            found.append(RawRecord(line.origin, record))
             position = _skip_gap(text, position)
             if position < len(text) and text[position] != "{":
                 raise json.JSONDecodeError("Extra text", text, position)
     except (ValueError, RecursionError) as error:
-        rows = [Row(line.origin, fault=_explain(error))]
-    yield from rows
+        found = [RawRecord(line.origin, fault=_explain(error))]
+    yield from found
 
 
 def _skip_gap(text: str, position: int) -> int:
@@ -132,7 +134,7 @@ class _Document:
         self._stream, self._name = stream, name
         self._window, self._position, self._line = "", 0, 1
 
-    def rows(self, *, in_arrays: bool) -> Iterator[Row]:
+    def records(self, *, in_arrays: bool) -> Iterator[RawRecord]:
         is_open, count, last_line = False, 0, 0
         while character := self._next_character():
             if in_arrays and character == ("]" if is_open else "["):
@@ -142,7 +144,7 @@ class _Document:
                 count += 1
                 item = f", item {count}" if self._line == last_line else ""
                 last_line = self._line
-                yield Row(f"{self._name}, line {self._line}{item}", self._value())
+                yield RawRecord(f"{self._name}, line {self._line}{item}", self._value())
         if is_open:
             raise self._error("the file ends before its closing ]. Copy it again, or close it.")
 

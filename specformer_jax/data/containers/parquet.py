@@ -5,15 +5,15 @@ import tempfile
 from collections.abc import Iterator
 from typing import IO
 
-from specformer_jax.data.containers.row import Row
+from specformer_jax.data.containers.raw_record import RawRecord
 from specformer_jax.errors import SpecformerError
 
 
-def read_parquet_rows(stream: IO[bytes], name: str, *, can_seek: bool) -> Iterator[Row]:
+def read_parquet_records(stream: IO[bytes], name: str, *, can_seek: bool) -> Iterator[RawRecord]:
     if not can_seek:  # The index is at the file's end.
         with tempfile.TemporaryFile() as copy:
             shutil.copyfileobj(stream, copy)
-            yield from read_parquet_rows(copy, name, can_seek=True)
+            yield from read_parquet_records(copy, name, can_seek=True)
         return
 
     import pyarrow
@@ -26,7 +26,7 @@ def read_parquet_rows(stream: IO[bytes], name: str, *, can_seek: bool) -> Iterat
             for record in batch.to_pylist():
                 number += 1
                 if any(value is not None for value in record.values()):
-                    yield Row(f"{name}, row {number}", record)
+                    yield RawRecord(f"{name}, row {number}", record)
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         reason = ascii(str(error).partition("\n")[0][:120])
         raise SpecformerError(

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import TextIO
 
-from specformer_jax.data.containers.row import TOO_LONG, Row
+from specformer_jax.data.containers.raw_record import TOO_LONG, RawRecord
 from specformer_jax.data.fields import MAX_RECORD_CHARS
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.text import plain_key
@@ -56,9 +56,9 @@ def _is_empty(line: str) -> bool:
     return re.fullmatch(r'[\s,;|"]*|```\s*', line) is not None
 
 
-def read_table_rows(
+def read_table_records(
     stream: TextIO, name: str, header: Header, wanted: Collection[str]
-) -> Iterator[Row]:
+) -> Iterator[RawRecord]:
     for column in wanted:
         if header.names.count(column) > 1:
             raise SpecformerError(
@@ -68,15 +68,15 @@ def read_table_rows(
     for line, cells, fault in _split_rows(stream, name, header):
         origin = f"{name}, line {line}"
         if fault:
-            yield Row(origin, fault=fault)
+            yield RawRecord(origin, fault=fault)
         elif any(cell.strip() for cell in cells[width:]):
-            yield Row(
+            yield RawRecord(
                 origin,
                 fault=f"the row has {len(cells)} cells, and the header {width}. Put text that "
                 f"holds {header.delimiter!r} in double quotes.",
             )
         elif not _repeats(header, cells):
-            yield Row(origin, dict(zip(header.names, cells + [""] * width, strict=False)))
+            yield RawRecord(origin, dict(zip(header.names, cells + [""] * width, strict=False)))
 
 
 def _repeats(header: Header, cells: list[str]) -> bool:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from specformer_jax.data.containers.row import Row
+from specformer_jax.data.containers.raw_record import RawRecord
 from specformer_jax.data.containers.splits import choose_split
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.storage import as_path
@@ -16,7 +16,7 @@ _CATALOGUE_NAME = re.compile(r"\w+(/[\w.-]+)?(:[\d.*]+)?")
 _BATCH = 256
 
 
-def read_tfds_rows(source: str) -> Iterator[Row]:
+def read_tfds_records(source: str) -> Iterator[RawRecord]:
     match = _NAME.fullmatch(source)
     assert match
     name, split, portion = match.groups()
@@ -27,7 +27,7 @@ def read_tfds_rows(source: str) -> Iterator[Row]:
         for first in range(0, len(records), _BATCH):
             indices = list(range(first, min(first + _BATCH, len(records))))
             for number, record in enumerate(records.__getitems__(indices), first + 1):
-                yield Row(f"{source}, row {number}", _as_rows(record))
+                yield RawRecord(f"{source}, row {number}", _as_rows(record))
     except SpecformerError:
         raise
     except Exception as error:  # Builders are programs, and fail in their own ways.

@@ -6,7 +6,7 @@ from typing import NamedTuple, TextIO
 from specformer_jax.data.fields import MAX_RECORD_CHARS
 
 
-class Row(NamedTuple):
+class RawRecord(NamedTuple):
     """A record and its place, or the `fault` that spoils it and leaves its neighbours readable."""
 
     origin: str
@@ -17,15 +17,15 @@ class Row(NamedTuple):
 TOO_LONG = f"the record is over {MAX_RECORD_CHARS:,} characters. Check the file, or split it up."
 
 
-def read_lines(stream: TextIO, name: str) -> Iterator[Row]:
+def read_lines(stream: TextIO, name: str) -> Iterator[RawRecord]:
     """Every line that is not blank."""
     number = 0
     while line := stream.readline(MAX_RECORD_CHARS + 1):
         number += 1
         origin = f"{name}, line {number}"
         if len(line) > MAX_RECORD_CHARS and not line.endswith("\n"):
-            yield Row(origin, fault=TOO_LONG)
+            yield RawRecord(origin, fault=TOO_LONG)
             while line and not line.endswith("\n"):
                 line = stream.readline(2**20)
         elif text := line.lstrip("\ufeff").rstrip():  # Joined files have marks in the middle.
-            yield Row(origin, text)
+            yield RawRecord(origin, text)
