@@ -57,6 +57,27 @@ def test_each_encoding_and_line_end(tmp_path, name):
             assert texts(save(tmp_path / name, content)) == PROMPTS, (encoding, line_end)
 
 
+@pytest.mark.parametrize("text", ["Où est le café ?", "£5 or ¥6", "„Gruß“ für 5 €", "café"])
+@pytest.mark.parametrize("plain_rows", [0, 70])
+def test_excels_windows_csv_is_read_with_one_notice(tmp_path, caplog, text, plain_rows):
+    prompts = ["a" * 1000] * plain_rows + [text]
+    path = save(tmp_path / "a.csv", "\r\n".join(["prompt", *prompts]).encode("cp1252"))
+    assert check_prompts(path) == len(prompts)
+    assert texts(path) == prompts
+    assert caplog.text.count(f"{path} as Windows-1252") == 1
+
+
+@pytest.mark.parametrize("before", [0, *range(2**16 - 4, 2**16 + 1)])
+def test_utf8_is_never_taken_for_windows_1252(tmp_path, before):
+    prompts = ["a" * before + "x→y", "x🙂"]
+    assert texts(save(tmp_path / "a.txt", "\n".join(prompts))) == prompts
+
+
+def test_a_damaged_byte_in_utf8_spoils_only_its_record(tmp_path):
+    path = save(tmp_path / "a.txt", b"caf\xe9\n" + "café".encode())
+    assert texts(path, on_bad=lambda error: None) == ["café"]
+
+
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.tsv"])
 def test_files_joined_with_cat(tmp_path, name):
     assert texts(save(tmp_path / name, TEXT_FILES[name].encode("utf-8-sig") * 2)) == PROMPTS * 2
@@ -118,7 +139,7 @@ def test_faults_of_a_whole_file_cannot_be_skipped(tmp_path, name, content, messa
 
 
 def test_bad_records_are_named_and_can_be_skipped(tmp_path):
-    content = b'{"prompt": "a"}\n\n{"prompt": \n{"prompt": "caf\xe9"}\n{"x": 1}\n{"prompt": "b"}'
+    content = b'{"prompt": "a"}\n\n{"prompt": \n{"prompt": "caf\x81"}\n{"x": 1}\n{"prompt": "b"}'
     path = save(tmp_path / "a.jsonl", content)
     with pytest.raises(SpecformerError, match=r"a\.jsonl, line 3: the record is cut short"):
         check_prompts(path)

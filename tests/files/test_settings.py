@@ -55,6 +55,7 @@ def load(tmp_path):
         CLEAN,
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        f"# Réglages d'été\n{CLEAN}".encode("cp1252"),
         CLEAN.encode("utf-16-le"),
         CLEAN.replace("\n", "\r\n\r\n"),
         CLEAN.replace("output_dir", "Output Dir ").replace("train", "TRAIN"),
@@ -67,7 +68,7 @@ def load(tmp_path):
         CLEAN.replace("  steps: 1000", "  <<: {steps: 1000}"),
         f"---\n{CLEAN}sources:\nitems: null\n",
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_a_config_as_saved(load, content):
     train = Train(steps=1000, learning_rate=5e-4, optimizer="muon")

@@ -67,9 +67,9 @@ def test_json_in_any_unicode_encoding(tmp_path, encoding):
         (b'{"a": ', "cut short"),
         (b"[" * 100_000, "not JSON"),
         (b"[1]", "JSON object"),
-        (b'{\n"a": "caf\xe9"}', "line 2: .* Save the file as UTF-8"),
+        (b'{\n"a": "caf\x81"}', "line 2: .* Save the file as UTF-8"),
     ],
-    ids=["missing", "truncated", "deep", "array", "latin-1"],
+    ids=["missing", "truncated", "deep", "array", "not-text"],
 )
 def test_bad_json_is_explained(tmp_path, content, message):
     if content:

@@ -4,6 +4,7 @@ import bz2
 import codecs
 import gzip
 import io
+import itertools
 import lzma
 import re
 import zlib
@@ -16,7 +17,7 @@ from specformer_jax.data.containers.parquet import read_parquet_records
 from specformer_jax.data.containers.raw_record import RawRecord, read_lines
 from specformer_jax.data.containers.table import Header, find_header, read_table_records
 from specformer_jax.errors import SpecformerError
-from specformer_jax.files.text import detect_encoding
+from specformer_jax.files.text import detect_byte_encoding, detect_encoding
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _TABLE_SUFFIXES = (".csv", ".tsv")
@@ -82,6 +83,32 @@ class _Borrowed(io.RawIOBase):
         return len(data)
 
 
+class _AsUtf8(_Borrowed):
+    """Text in any encoding, as UTF-8. Its first accent may come after any amount of ASCII."""
+
+    def __init__(self, stream: IO[bytes], name: str) -> None:
+        super().__init__(io.BytesIO())
+        self._blocks = _utf8_blocks(stream, name)
+
+    def readinto(self, buffer: Any) -> int:
+        if not (count := super().readinto(buffer)):
+            self._stream = io.BytesIO(next(self._blocks, b""))
+        return count or super().readinto(buffer)
+
+
+def _utf8_blocks(stream: IO[bytes], name: str) -> Iterator[bytes]:
+    blocks = iter(lambda: stream.read(_START_BYTES), b"")
+    for number, block in enumerate(blocks):
+        if block.isascii() and (number or b"\0" not in block):
+            yield block
+        else:
+            sample = block + stream.read(4)  # The block may end inside its only accent.
+            encoding = (detect_byte_encoding if number else detect_encoding)(sample, name)
+            rest = itertools.chain([sample], blocks)
+            for text in codecs.iterdecode(rest, encoding, "specformer.mark"):
+                yield text.encode(errors="surrogateescape")
+
+
 def _read_plain(
     stream: "io.BufferedReader[_Borrowed]", name: str, wanted: Collection[str]
 ) -> Iterator[RawRecord]:
@@ -91,9 +118,9 @@ def _read_plain(
             raise SpecformerError(f"{name} is {advice}.")
     if start.startswith(b"PAR1") or format_suffix(name) in _PARQUET_SUFFIXES:
         return read_parquet_records(stream, name, can_seek=False)
-    encoding = detect_encoding(start[:1024])
-    text = io.TextIOWrapper(stream, encoding, errors="specformer.mark")
-    beginning = re.sub("\r\n?", "\n", start.decode(encoding, errors="replace"))
+    utf8 = io.BufferedReader(_AsUtf8(stream, name), _START_BYTES)
+    beginning = re.sub("\r\n?", "\n", utf8.peek().decode(errors="replace"))
+    text = io.TextIOWrapper(utf8, "utf-8", errors="specformer.mark")
     if "\0" in beginning.partition("\n")[0]:
         raise SpecformerError(f"{name} is not text. Give JSON, Parquet, CSV, TSV or plain text.")
     return _read_text(text, name, beginning, wanted)

@@ -1,4 +1,8 @@
-"""`hf:OWNER/NAME[/CONFIG][:SPLIT]`: the Parquet files of a data set on the Hugging Face hub."""
+"""`hf:OWNER/NAME[/CONFIG][:SPLIT]`: the Parquet files of a data set on the Hugging Face hub.
+
+`datasets` cannot stand in for `_place`. Where there is no card, as in the hub's own conversions,
+it merges configs, and `train_sft` with `train_gen`, so a resumed job would meet other prompts.
+"""
 
 import re
 from collections.abc import Iterator

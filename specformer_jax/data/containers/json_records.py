@@ -1,4 +1,8 @@
-"""JSON Lines, arrays of any size, and indented objects one after another."""
+"""JSON Lines, arrays of any size, and indented objects one after another.
+
+ijson cannot stand in for `_Document`. It gives no line numbers, turns half a surrogate pair into
+`?`, and refuses the NaN that Python writes, a trailing comma, a raw tab and joined files' marks.
+"""
 
 import contextlib
 import json

@@ -21,6 +21,7 @@ CHATS = [[{"role": "user", "content": text}] for text in "ab"]
         '{"prompt": "a"},\nnull\n{"prompt": "b"},',
         '"a"\n"b"',
         '["a", null, "b",]',
+        '[{"prompt": "a", "seed": NaN}, {"prompt": "b", "note": "a\ttab"}]',
         json.dumps(RECORDS),
         json.dumps(CHATS),
         json.dumps({"version": 1, "Data": RECORDS}),
