@@ -1,0 +1,62 @@
+"""`release-0445603.zip` holds what that commit wrote for a random model of eight layers.
+
+    heads/              one of each kind, trained for 120 steps
+    unfinished-corpus/  `distill`, killed before its third shard was in place
+    run/                `train` on `corpus/`, killed inside its save of step 400
+    job.jsonl           a sampled `decode`, killed while finished rows waited in its journal
+    expected/           each head's answers, and the same run and job left alone
+
+Every kill was a SIGKILL. The one edit: absolute paths in records were made relative.
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from tests.stored.results import assert_same_rows, assert_same_training
+from tests.stored.surface import ENGINE, SAMPLING, read_lines, run
+
+# Each takes over ten seconds to compile, where medusa shares its programs with other tests.
+SLOW_HEADS = ["specformer-plus", "specformer", "hass", "eagle3", "eagle3-copy"]
+HEADS = ["medusa", *(pytest.param(head, marks=pytest.mark.slow) for head in SLOW_HEADS)]
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_a_head_drafts_as_it_did(release, head):
+    """Any drafts give the same tokens, so it is each row's `steps` that shows a misread head."""
+    run(f"decode --head heads/{head} {ENGINE} {SAMPLING} --input six.txt --output out.jsonl")
+    assert_same_rows("out.jsonl", release / f"expected/{head}.jsonl")
+
+
+def test_an_unfinished_corpus_gains_only_the_missing_shards(release):
+    corpus = Path("unfinished-corpus")
+    kept = {path: path.stat().st_mtime_ns for path in corpus.glob("*.safetensors")}
+    run(f"distill --config config.yaml data.corpus={corpus} data.batch_size=1")
+    assert {path: path.stat().st_mtime_ns for path in kept} == kept
+    shards = sorted(path.name for path in (release / "corpus").glob("*.safetensors"))
+    assert sorted(path.name for path in corpus.glob("*.safetensors")) == shards
+    for name in shards:
+        np.testing.assert_equal(load_file(corpus / name), load_file(release / "corpus" / name))
+
+
+def test_a_run_killed_in_a_save_resumes_from_the_save_before(release, capsys):
+    """Its config leaves how often it logs, validates and saves to the defaults."""
+    run("train --config config.yaml")
+    assert "Resuming from step 200" in capsys.readouterr().err
+    assert_same_training(Path("run"), release / "expected/run")
+    assert sorted(path.name for path in Path("run/checkpoints").iterdir()) == ["400", "410"]
+
+
+def test_a_killed_job_decodes_only_the_rows_that_it_lacks(release):
+    written = len(read_lines("job.jsonl"))
+    journal = read_lines(".job.jsonl.resume")
+    waiting = sum("row" in entry and entry["index"] >= written for entry in journal)
+    filters = "--top-k 40 --top-p 0.95 --min-p 0.01 --repetition-penalty 1.1 --stop ~~"
+    files = "--input job-prompts.jsonl --output job.jsonl --stats stats.json"
+    run(f"decode --head heads/medusa {ENGINE} {SAMPLING} {filters} {files} --resume")
+    assert_same_rows("job.jsonl", release / "expected/job.jsonl")
+    decoded = json.loads(Path("stats.json").read_text())["rows"]
+    assert decoded == len(read_lines("job.jsonl")) - written - waiting
