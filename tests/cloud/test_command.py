@@ -13,8 +13,10 @@ import pytest
 from typer.testing import CliRunner
 
 from specformer_jax.cli.app import app
+from tests.support.checkpoints import files_of
 from tests.support.stand_in_cloud import QUOTA_ERROR, wait_until
 from tests.support.stand_in_gcs_server import serve_gcs
+from tests.support.stand_in_hub import stand_in_hub
 
 DECODE = Path(__file__).parents[2] / "decode.py"
 # Read now, since the `cloud` fixture changes them. The kernels need their compiler and cache.
@@ -157,3 +159,11 @@ def test_mistakes_get_one_message_and_reach_no_cloud(cloud, request_):
         assert result.exit_code == 1
         assert message in result.stderr
     assert {command[1] for command in cloud.calls()} == {"config"}
+
+
+def test_the_model_is_checked_at_its_revision(cloud, request_, tiny_model, monkeypatch, tmp_path):
+    with stand_in_hub(monkeypatch, tmp_path) as hub:
+        hub.add("lab/tiny", files_of(tiny_model), "v1")
+        plan = [*request_, "--dry-run", "--project=my-project", "model=lab/tiny"]
+        assert "Memory (modelled)" in run(*plan, "revision=v1").stdout
+        assert "no branch, tag or commit v2" in run(*plan, "revision=v2").stdout

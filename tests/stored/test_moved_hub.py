@@ -57,6 +57,11 @@ def run(capsys):
     return run
 
 
+@pytest.mark.parametrize("command", ["decode --prompt Hi", "serve --port 0", "bench"])
+def test_each_command_asks_for_the_revision(hub, run, command):
+    assert "no branch, tag or commit v9" in run(f"{command} --model {NAME} --revision v9", code=1)
+
+
 def test_a_job(hub, run):
     whole = ANSWERS.read_text()
 
