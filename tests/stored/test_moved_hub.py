@@ -1,6 +1,7 @@
 """Jobs, corpora and runs resume on their commit after the hub's branch has moved."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -35,7 +36,9 @@ def hub(monkeypatch, tmp_path):
         values = json.loads(record.read_text())
         values.get("settings", values)["model"] = NAME
         record.write_text(json.dumps(values))
+    cache = os.environ["SPECFORMER_CACHE"]
     with stand_in_hub(monkeypatch, tmp_path) as hub:
+        monkeypatch.setenv("SPECFORMER_CACHE", cache)  # Or the kernels would be compiled again.
         hub.files, commits = files_of("model"), []
         hub.newer = files_of(write_tiny_model("newer", seed=5))
         for files in (hub.files | {"chat_template.jinja": b"old"}, hub.files, hub.newer):
