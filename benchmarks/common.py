@@ -9,7 +9,9 @@ from functools import cached_property
 from specformer_jax.bench.prompts import BUILT_IN, find_sets, mix, read_sets
 from specformer_jax.bench.runs import Answer, Run
 from specformer_jax.data.tokenizer import Tokenizer
+from specformer_jax.drafters.methods.draft_model import DraftModelSource
 from specformer_jax.engine import loading
+from specformer_jax.engine.config import DraftLength, EngineConfig
 from specformer_jax.engine.engine import Engine
 from specformer_jax.engine.sequence import Request
 from specformer_jax.engine.stats import Stats
@@ -23,7 +25,8 @@ def make_parser(description: str | None, rounds: int | None = 3) -> argparse.Arg
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--model", default=loading.DEFAULT_MODEL)
-    parser.add_argument("--head", help="by default the shipped head, else lookup")
+    parser.add_argument("--head", help="by default as in decode")
+    parser.add_argument("--draft-model")
     parser.add_argument("--input", nargs="+", default=[BUILT_IN], help="prompt files or folders")
     if rounds:
         parser.add_argument("--rounds", type=int, default=rounds)
@@ -36,12 +39,16 @@ class Setup:
     def __init__(self, options: argparse.Namespace) -> None:
         self.model = TargetModel.open(options.model)
         self.tokenizer = Tokenizer.load(self.model.folder)
-        named = options.head
-        self.head = loading.open_head(named) if named else loading.default_head(self.model)
+        if options.draft_model:
+            self.drafter = DraftModelSource.open(options.draft_model, self.model, self.tokenizer)
+        elif options.head:
+            self.drafter = loading.open_head(options.head)
+        else:
+            self.drafter = loading.default_drafter(self.model, self.tokenizer, "auto")
         self.sets = read_sets(find_sets(options.input), limit=1000)
         self.description = (
             f"{self.model.name} on {self.model.describe_devices()}, {thread_count()} threads, "
-            f"head: {self.head if isinstance(self.head, str) else self.head.settings.kind}."
+            f"drafter: {self.drafter.settings.kind if self.drafter else None}."
         )
         print(self.description, flush=True)
 
@@ -57,9 +64,9 @@ class Setup:
         prompts = itertools.islice(itertools.cycle(mix(self.sets.values())), count)
         return [self.tokenizer.encode_prompt(prompt) for prompt in prompts]
 
-    def engine(self, k: loading.Depth, batch_size: int = 1, endless: bool = False) -> Engine:
+    def engine(self, k: DraftLength, batch_size: int = 1, endless: bool = False) -> Engine:
         model = self.endless_model if endless else self.model
-        return Engine(model, self.tokenizer, self.head, k, batch_size)
+        return Engine(model, self.tokenizer, EngineConfig(self.drafter, k, batch_size=batch_size))
 
 
 def as_requests(prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Request]:
@@ -68,17 +75,16 @@ def as_requests(prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Re
 
 def time_full_batch(engine: Engine, requests: Sequence[Request]) -> Run:
     """Times only the steps in which every row runs, so cached prompts may as well be reused."""
-    scheduler = engine.scheduler
-    jobs = [engine.submit(request) for request in requests]
-    while not all(job.tokens for job in jobs):
-        scheduler.tick()
-    scheduler.stats = Stats()
-    while scheduler.running == len(jobs):
-        scheduler.tick()
-    scheduler.cancel_all()
-    if not scheduler.stats.steps:
+    sequences = [engine.add_request(request) for request in requests]
+    while not all(sequence.tokens for sequence in sequences):
+        engine.step()
+    engine.reset_stats()
+    while engine.running == len(sequences):
+        engine.step()
+    engine.abort_all()
+    if not engine.stats.steps:
         raise SystemExit("An answer ended before the batch was full. Ask for more tokens.")
-    return untimed_answers(scheduler.stats, [job.tokens for job in jobs])
+    return untimed_answers(engine.stats, [sequence.tokens for sequence in sequences])
 
 
 def untimed_answers(stats: Stats, answers: Sequence[list[int]]) -> Run:

@@ -17,8 +17,8 @@ from pydantic import Field
 from specformer_jax.cli import main
 from specformer_jax.drafters.base import (
     DrafterSettings,
+    DraftStep,
     Observation,
-    Pick,
     Score,
     Text,
     TrainedDrafter,
@@ -28,6 +28,7 @@ from specformer_jax.drafters.losses import cross_entropy, label_log_probs
 from specformer_jax.drafters.registry import KINDS
 from specformer_jax.drafters.training_batch import TrainingBatch
 from specformer_jax.models.layers.basic import RMSNorm, SwiGLU
+from specformer_jax.sampling.sampler import Draft
 
 State = Float[Array, "rows width"]
 
@@ -63,14 +64,12 @@ class Recurrent(TrainedDrafter):
     def observe(self, state: PyTree, seen: Observation) -> PyTree:
         return seen.at_last(seen.hidden_states)[:, 0]
 
-    def propose(
-        self, state: PyTree, text: Text, k: int, pick: Pick
-    ) -> tuple[Int[Array, "batch k"], PyTree]:
-        h, tokens = state, [text.tail(1)[:, 0]]
-        for j in range(k):
-            h = self.advance(h, tokens[-1])
-            tokens.append(pick(self.lm_head(h), j))
-        return jnp.stack(tokens[1:], axis=1), state
+    def begin(self, state: PyTree, text: Text, k: int) -> tuple[PyTree, PyTree]:
+        return state, state
+
+    def draft(self, state: PyTree, carry: PyTree, step: DraftStep) -> tuple[Draft, PyTree, PyTree]:
+        h = self.advance(carry, step.previous)
+        return step.sample(self.lm_head(h)), state, h
 
     # Training.
 

@@ -1,63 +1,80 @@
-"""Shows how close `--k auto` comes to the best fixed `k`, plain decoding included.
+"""Shows how `--k auto` compares with each fixed `k`, plain decoding included.
 
-python -m benchmarks.engine.auto_policy [--random-head] [--batch-sizes 1 4 16 64] [--tokens 32]
+    python -m benchmarks.engine.auto_policy [--batch-sizes 1 4 16 64] [--k 1 2 4] [--random-head]
+
+The margins are near the noise, so rounds are many and short. Only steps with a full batch are
+timed, unless `--drain` is given.
 """
 
 import argparse
 import statistics
+from collections.abc import Sequence
 from functools import partial
 
-from benchmarks.common import Setup, as_requests, make_parser
-from specformer_jax.bench.candidate import Candidate
+from benchmarks.common import Setup, as_requests, make_parser, time_full_batch, untimed_answers
 from specformer_jax.bench.markdown import table
-from specformer_jax.bench.metrics import speeds
-from specformer_jax.bench.timing import interleave, ratio
+from specformer_jax.bench.runs import Run, total
+from specformer_jax.bench.timing import interleave
 from specformer_jax.drafters.formats.head import Head
-from specformer_jax.drafters.registry import parse_head_settings
-from specformer_jax.engine.loading import Draft, depths_for
+from specformer_jax.engine.engine import Engine
+from specformer_jax.engine.sequence import Request
 from specformer_jax.sampling.params import Sampling
 
 
-def measure(setup: Setup, head: Draft, size: int, options: argparse.Namespace) -> dict[str, object]:
-    prompts = setup.prompts(size * -(-options.prompts // size))
-    requests = as_requests(prompts, Sampling(options.tokens))
-    workloads = [[request] for request in requests] if size == 1 else [requests]
-    depths = [*(options.k or depths_for(head, "auto")[1:]), "auto"]
-    length = max(request.limit for request in requests)
-    plain = Candidate(setup.model, setup.tokenizer, "none", [0], size, length)
-    drafting = Candidate(setup.model, setup.tokenizer, head, depths, size, length)
-    trials = {0: partial(plain.run, 0), **{k: partial(drafting.run, k) for k in depths}}
-    # `auto` learns the step costs here, as it would in a machine's first run.
-    interleave({k: trials[k] for k in (0, "auto")}, workloads, rounds=1)
+def drain(engine: Engine, requests: Sequence[Request]) -> Run:
+    answers = [completion.token_ids for completion in engine.complete(requests)]
+    return untimed_answers(engine.stats, answers)
 
-    runs = interleave(trials, workloads, options.rounds)
-    speed = {k: speeds(rounds) for k, rounds in runs.items()}
-    median = {k: statistics.median(values) for k, values in speed.items()}
-    best = max([0, *depths[:-1]], key=median.__getitem__)
+
+def measure(setup: Setup, size: int, options: argparse.Namespace) -> dict[str, object]:
+    prompts = [ids for ids in setup.prompts(1000) if len(ids) <= options.context]
+    requests = as_requests(prompts[: size * options.batches], Sampling(options.tokens))
+    engines = {k: setup.engine(k, size, endless=not options.drain) for k in (0, *options.k, "auto")}
+    trials = {
+        k: partial(drain if options.drain else time_full_batch, e) for k, e in engines.items()
+    }
+    runs: dict[object, list[Run]] = {k: [] for k in trials}
+    for start in range(0, len(requests), size):
+        batch = requests[start : start + size]
+        for engine in engines.values():  # Compiles, and leaves the prompts in the cache.
+            engine.reserve(size, options.context + options.tokens)
+            engine.generate([request.prompt for request in batch], Sampling(1))
+        for k, rounds in interleave(trials, [batch], options.rounds).items():
+            runs[k] += (run for (run,) in rounds)
+
+    def auto_over(k: object) -> str:
+        speeds = ([run.stats.decode_tokens_per_second for run in runs[own]] for own in ("auto", k))
+        ratios = [a / b for a, b in zip(*speeds, strict=True)]
+        low, median, high = statistics.quantiles(ratios)
+        return f"{median:.3f} ({low:.2f} to {high:.2f})"
+
+    stats = total(runs["auto"])
     return {
         "Batch": size,
-        **{f"k={k}, tokens/s": f"{value:,.0f}" for k, value in median.items()},
-        "Best k": best,
-        "auto / best": f"{ratio(speed['auto'], speed[best]):.2f}",
+        "Rounds": len(runs["auto"]),
+        "Plain, tokens/s": f"{total(runs[0]).decode_tokens_per_second:,.0f}",
+        "auto: drafts a row": f"{stats.verified_drafts / stats.steps:.2f}",
+        "tokens a step": f"{stats.tokens_per_step:.2f}",
+        **{f"over k={k}": auto_over(k) for k in (0, *options.k)},
     }
 
 
 def main() -> None:
-    parser = make_parser(__doc__, rounds=2)
+    parser = make_parser(__doc__)
     parser.add_argument("--random-head", action="store_true", help="the same head, untrained")
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 4, 16, 64])
-    parser.add_argument("--k", type=int, nargs="+", help="by default the depths that auto has")
-    parser.add_argument("--prompts", type=int, default=8, help="rounded up to whole batches")
+    parser.add_argument("--k", type=int, nargs="*", default=[1, 2, 4])
+    parser.add_argument("--batches", type=int, default=4, help="each is run --rounds times")
+    parser.add_argument("--context", type=int, default=200, help="longer prompts are left out")
     parser.add_argument("--tokens", type=int, default=32, help="the longest answer")
+    parser.add_argument("--drain", action="store_true", help="time every answer to its end")
     options = parser.parse_args()
 
     setup = Setup(options)
-    head = setup.head
     if options.random_head:
-        settings = head.settings if isinstance(head, Head) else parse_head_settings({}, "The head")
-        head = Head.random(settings, setup.model)
-        print(f"Drafting with a random {settings.kind} head instead.")
-    print(table([measure(setup, head, size, options) for size in options.batch_sizes]))
+        setup.drafter = Head.random(setup.drafter.settings, setup.model)
+    print("Medians of the rounds' ratios, with their quartiles.")
+    print(table([measure(setup, size, options) for size in options.batch_sizes]))
 
 
 if __name__ == "__main__":

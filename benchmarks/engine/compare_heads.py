@@ -22,6 +22,7 @@ from specformer_jax.bench.markdown import table
 from specformer_jax.bench.metrics import loops
 from specformer_jax.data.corpus import Sequences
 from specformer_jax.data.prompt import Prompt
+from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.drafters.base import Text
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.drafters.frozen_embeddings import frozen_embeddings
@@ -44,7 +45,7 @@ class Pupil:
     """A head that drafts from batches with more hidden states than its own."""
 
     def __init__(self, head: Head, model: TargetModel) -> None:
-        head.check_fits(model)
+        head = head.carried_over(model, Tokenizer.load(model.folder))
         drafter = trainable(head.settings, model.config, jnp.dtype(jnp.float32))
         self.aux_layers = drafter.aux_layers
         self._params = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), head.params)
@@ -105,7 +106,7 @@ def compare(setup: Setup, options: argparse.Namespace) -> list[dict[str, object]
     return [
         {"Head": name, "Mean": f"{statistics.mean(by_set.values()):.2f}"}
         | {set_name: f"{value:.2f}" for set_name, value in by_set.items()}
-        for name, by_set in metrics.items()
+        for name, by_set in figures.items()
     ]
 
 

@@ -48,10 +48,10 @@ def main() -> None:
             ]
     if not figures:
         raise SystemExit("Every task has an answer that loops. Give more tasks.")
-    short, long = zip(*metrics.values(), strict=True)
+    short, long = zip(*figures.values(), strict=True)
     figures["Mean"] = [statistics.mean(short), statistics.mean(long)]
     headings = ["Set (tasks)", *(f"After {context:,}" for context in options.contexts), "Ratio"]
-    cells = ([name, f"{a:.2f}", f"{b:.2f}", f"{b / a:.2f}"] for name, (a, b) in metrics.items())
+    cells = ([name, f"{a:.2f}", f"{b:.2f}", f"{b / a:.2f}"] for name, (a, b) in figures.items())
     print(table([dict(zip(headings, row, strict=True)) for row in cells]))
     print(f"\nOver the sets, the ratio is {ratio(long, short):.2f}.")
 

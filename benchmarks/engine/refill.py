@@ -36,7 +36,7 @@ def main() -> None:
         batches = (rows[start : start + size] for start in range(0, len(rows), size))
         return sum(seconds(b, [max(lengths[i] for i in b)] * len(b)) for b in batches)
 
-    engine.scheduler.reserve(size, max(map(len, prompts)) + max(lengths))
+    engine.reserve(size, max(map(len, prompts)) + max(lengths))
     trials = {"refill": lambda rows: seconds(rows, lengths), "full width": full_width}
     times = interleave(trials, [range(len(prompts))], options.rounds)
     speeds = {name: [sum(lengths) / time for (time,) in rounds] for name, rounds in times.items()}

@@ -9,6 +9,7 @@ prompt    prompt processing, one prompt at a time
 answers   whole answers at batch 1, plainly and with every kind of drafts
 
 llama.cpp has a row with flash attention on (fa=1) and one with it off: compare with the faster.
+--draft-model drafts for both engines.
 """
 
 import argparse
@@ -109,7 +110,7 @@ def single_rows(
 ) -> Rows:
     def ours(k: int | str) -> Trial:
         engine = setup.engine(k)
-        engine.scheduler.reserve(1, longest(workloads))
+        engine.reserve(1, longest(workloads))
         return partial(time_run, engine)
 
     def llama(kind: str, flash: bool, k: int, draft_model: str | None = None) -> Trial:
@@ -200,7 +201,6 @@ def main() -> None:
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 4, 16, 64])
     parser.add_argument("--batch-tokens", type=int, default=32, help="tokens a row in batch")
     parser.add_argument("--peer-drafts", type=int, nargs="+", default=[3, 7], help="the peers' k")
-    parser.add_argument("--draft-model", help="a smaller model that drafts in llama.cpp")
     parser.add_argument("--pause", type=float, default=0.1, help="seconds between turns")
     parser.add_argument("--output", type=Path, default=Path("runs/peers.json"))
     options = parser.parse_args()

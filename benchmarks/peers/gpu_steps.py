@@ -13,7 +13,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch needs m
 import torch
 import transformers
 
-from specformer_jax.bench.step_costs import STEPS, StepTimer
+from specformer_jax.bench.step_timer import STEPS, StepTimer
 from specformer_jax.bench.timing import Spread, interleave, ratio
 from specformer_jax.drafters.registry import parse_head_settings
 from specformer_jax.models.presets import PRESETS, random_model
@@ -97,7 +97,7 @@ def main():
 
     model = random_model(PRESETS[options.model])
     head = parse_head_settings({"depth": max(options.k), "vocabulary": 32_768}, "--k")
-    timer = StepTimer(model, head, options.batch_sizes, options.k, options.context)
+    timer = StepTimer(model, head, options.k, options.context)
     reference = make_reference(model.config)
     print(f"{options.model} on {model.describe_devices()}, context {options.context}.")
     for batch in options.batch_sizes:

@@ -50,7 +50,7 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
 def load_offline(options: argparse.Namespace, k: Any) -> Engine:
     limits: dict[str, Any] = {"batch_size": BATCH_SIZE, "max_length": MAX_LENGTH}
     engine = Engine.load(options.model, options.head, k=k, **limits)
-    engine.scheduler.reserve(BATCH_SIZE, MAX_LENGTH)
+    engine.reserve(BATCH_SIZE, MAX_LENGTH)
     return engine
 
 

@@ -79,7 +79,7 @@ def main() -> None:
     options = parser.parse_args()
     plain = load_offline(options, k=0)
     cases = make_cases(plain)
-    plain.scheduler.release()
+    plain.release()
 
     def keep_acting(seed: int) -> Counter[tuple[str, bool]]:
         rng, outcomes = random.Random(seed), Counter[tuple[str, bool]]()

@@ -12,6 +12,7 @@ import re
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -29,9 +30,11 @@ from specformer_jax.training.budget import Budget
 from specformer_jax.training.config import TrainConfig, load_train_config
 
 CONFIGS = Path(__file__).parents[2] / "configs"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SLICE_CHIPS, K, BATCHES = 8, 4, (1, 128)
 COMPARED_MODEL, MOST_BYTES = "qwen3-8b", 1.2
+# A shared budget against the fixed k that verifies as many drafts.
+DRAFT_BUDGET, MOST_ARITHMETIC = 2, 1.1
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Case:
     step: str = "decode"
     batch: int = 0
     k: int = 0
+    draft_budget: float | None = None
 
     @property
     def config(self) -> TrainConfig:
@@ -73,8 +77,9 @@ def build(case: Case, folder: Path) -> None:
         traced = steps.student(steps.teacher().out_info)
         facts = {"beside": bytes_a_chip(weights) - shared}
     else:
-        traced = steps.decode(case.batch, case.k)
-        caches = traced.out_info[0].caches
+        decoding = partial(steps.decode, k=case.k, draft_budget=case.draft_budget)
+        traced = (decoding if case.step == "decode" else steps.prefill)(case.batch)
+        caches = traced.out_info[0].target
         slots, *rest = caches[0].keys.shape
         facts = {
             "beside": -shared if case.k else 0,  # The drafter's embedding is the model's own.
@@ -109,12 +114,15 @@ def measure(case: Case) -> dict[str, float]:
         total = re.findall(r"Total bytes: (\d+)", read("memory-usage-report.txt"))[0]
         scratch = re.findall(r"size (\d+), preallocated-temp", read("-buffer-assignment.txt"))
         row = {"peak": int(total) + facts["beside"], "scratch": sum(map(int, scratch))}
-        if case.step != "decode":
+        if case.step in ("teacher", "student"):
             return row
         text = read(".after_optimizations.txt")
         copies = re.findall(rf"= \(?bf16\[{facts['cache_shape']}\].* copy(-start)?\(", text)
-        moved = Program(text).step_bytes()
-        return row | {"cache": facts["cache"], "copies": len(copies), "moved": moved}
+        row |= {"cache": facts["cache"], "copies": len(copies)}
+        if case.step == "decode":
+            program = Program(text)
+            row |= {"moved": program.step_bytes(), "flops": program.step_flops()}
+        return row
 
 
 class Table:
@@ -140,6 +148,19 @@ class Table:
             if row["moved"] > MOST_BYTES * plain:
                 self.faults.append(f"{case.chip}, batch {batch}: drafts cost too many bytes.")
             yield f"{row['moved'] / 1e9:.2f} / {plain / 1e9:.2f} = {row['moved'] / plain:.2f}x"
+
+    def arithmetic(self, case: Case) -> str:
+        wide = replace(case, batch=max(BATCHES))
+        self._row(replace(wide, step="prefill", k=K))
+        fixed = self._row(replace(wide, k=DRAFT_BUDGET))["flops"]
+        shared = self._row(replace(wide, k=K, draft_budget=DRAFT_BUDGET))["flops"]
+        if shared > MOST_ARITHMETIC * fixed:
+            self.faults.append(f"{case.chip}: a shared budget costs too much arithmetic.")
+        return (
+            f"{case.model} on {case.chip}, {wide.batch} rows: a step with --k {K} --draft-budget "
+            f"{DRAFT_BUDGET} has {shared / 1e9:.0f} GFLOP a chip, and one with --k {DRAFT_BUDGET} "
+            f"{fixed / 1e9:.0f}: {shared / fixed:.2f}x."
+        )
 
     def _row(self, case: Case) -> dict[str, float]:
         key = f"version {FORMAT_VERSION}: {case}"
@@ -178,6 +199,8 @@ def main() -> None:
         for chip in options.chips:
             case = Case(model, chip, options.layers, options.generate_code)
             print("|", " | ".join(table.cells(case)), "|", flush=True)
+    for chip in options.chips if COMPARED_MODEL in options.models else ():
+        print(table.arithmetic(Case(COMPARED_MODEL, chip, options.layers, options.generate_code)))
     if table.faults:
         raise SystemExit("\n".join(table.faults))
 

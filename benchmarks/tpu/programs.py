@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -13,9 +14,13 @@ from jaxtyping import PyTree
 
 from specformer_jax.drafters.initial import param_shapes, trainable
 from specformer_jax.drafters.registry import KINDS
-from specformer_jax.engine.model_runner import blank_rows
-from specformer_jax.engine.programs import MEMORY, ROWS, Programs
-from specformer_jax.engine.step import Decoder, Weights
+from specformer_jax.engine.cache_size import CacheSize
+from specformer_jax.engine.model_runner import dummy_batch
+from specformer_jax.engine.programs import ROWS, Programs
+from specformer_jax.engine.speculation.budget import DraftBudget
+from specformer_jax.engine.speculation.policy import FixedPolicy
+from specformer_jax.engine.state import CacheState, Weights
+from specformer_jax.engine.step import Decoder
 from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.loader import choose_compute
 from specformer_jax.models.mesh import DATA, MODEL
@@ -58,24 +63,36 @@ class Steps:
         state = self._student.layout(param_shapes(self.config.head, self.base))
         return state, self._frozen(self._array)
 
-    def decode(self, batch: int, k: int) -> Traced:
-        """A burst of steps, with a drafter unless `k` is zero."""
+    def decode(self, batch: int, k: int, draft_budget: float | None = None) -> Traced:
+        """A multi-step call, with a drafter unless `k` is zero."""
+        size = self._size(batch)
+        shape = FixedPolicy(k, draft_budget).shapes(size)[-1]
+        programs, weights, cache = self._engine(size, drafts=k > 0)
+        rows = self._placed(dummy_batch(size, shape.rows), ROWS)
+        rest = self._placed((DraftBudget.of(shape), np.int32(0)), P())
+        return programs.decode(shape).trace(weights, cache, rows, *rest)
+
+    def prefill(self, batch: int) -> Traced:
+        size = self._size(batch)
+        programs, weights, cache = self._engine(size, drafts=True)
+        rows = self._placed(dummy_batch(size, size.prefill_rows), ROWS)
+        return programs.prefill().trace(weights, cache, rows, rows.slot, rows.slot)
+
+    def _size(self, batch: int) -> CacheSize:
+        shards = self.mesh.shape[DATA]
+        return CacheSize(shards, batch // shards, LENGTH, self._model.compute.backend.prefill_chunk)
+
+    def _engine(self, size: CacheSize, drafts: bool) -> tuple[Programs, Weights, CacheState]:
         head, model = self.config.head, self._model
         drafter = KINDS[head.kind](head, self.base, replace(model.compute, shards=1))
-        programs = Programs(Decoder(model, drafter if k else None), self.mesh)
-        capacity = LENGTH + model.compute.backend.prompt_chunk
-        memory = programs.new_memory(batch // self.mesh.shape[DATA], capacity).eval_shape()
+        programs = Programs(Decoder(model, drafter if drafts else None), self.mesh)
         params = {
             name: self._split(x.shape) if name[-1] == "kernel" else self._array(x.shape, x.dtype)
             for name, x in flatten_dict(param_shapes(head, self.base)).items()
         }
         variables = {"params": unflatten_dict(params), "frozen": self._frozen(self._split)}
-        return programs.burst(k).trace(
-            Weights(self.base_weights(), variables if k else {}),
-            self._placed(memory, MEMORY),
-            self._placed(blank_rows(batch, capacity), ROWS),
-            self._array((), jnp.int32),
-        )
+        weights = Weights(self.base_weights(), variables if drafts else {})
+        return programs, weights, programs.cache_layout(size.slots, size.capacity)
 
     def base_weights(self) -> PyTree:
         weights = {}

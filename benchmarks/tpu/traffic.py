@@ -1,4 +1,4 @@
-"""The bytes that one greedy decode step moves to and from a TPU's main memory.
+"""One greedy decode step on a TPU: its traffic with main memory, and its arithmetic.
 
 XLA's `cost_analysis` cannot say. It counts a loop's body once however often it turns, the dearest
 branch of a conditional, a whole table for each lookup in it, and on-chip memory with the rest.
@@ -48,8 +48,29 @@ class Program:
                 )
 
     def step_bytes(self) -> float:
-        loops = (i for i in self.computations["entry"].values() if i.op == "while")
-        return max(self._total(loop.called("body")) for loop in loops)
+        return max(map(self._total, self._outer_loops()))
+
+    def step_flops(self) -> float:
+        """Of the matrix products, and of the attention kernel at its most."""
+        return max(map(self._flops, self._outer_loops()))
+
+    def _outer_loops(self) -> list[str]:
+        return [i.called("body") for i in self.computations["entry"].values() if i.op == "while"]
+
+    def _flops(self, name: str) -> float:
+        computation, total = self.computations[name], 0.0
+        for i in computation.values():
+            if i.op == "while":
+                total += self._turns(i) * self._flops(i.called("body"))
+            elif i.op == "fusion":
+                total += self._flops(i.called("calls"))
+            elif i.op == "convolution":  # The compiler writes every product as one.
+                labels = re.findall(r"dim_labels=\w+_(\w+)->", i.attributes)[0]
+                depth = _dims(computation[i.operands[1]].shape)[labels.index("i")]
+                total += 2 * depth * math.prod(_dims(i.shape)) * _window_in_use(i)
+            elif kernel := re.search(r'"flops":"(\d+)"', i.attributes):
+                total += int(kernel[1])
+        return total
 
     def _total(self, name: str) -> float:
         computation = self.computations[name]
@@ -97,6 +118,16 @@ class Program:
         """A loop without a fixed count serves a sampling option, and is not entered."""
         condition = self.computations[loop.called("condition")].values()
         return max((int(i.operands[0]) for i in condition if i.op == "constant"), default=0)
+
+
+def _dims(shape: str) -> list[int]:
+    return list(map(int, re.findall(r"\d+", _ARRAY.findall(shape)[0][1])))
+
+
+def _window_in_use(i: Instruction) -> int:
+    """A window without padding sums over its size. One with padding only lines up batch axes."""
+    window = re.search(r"window=\{size=([\dx]+)\}", i.attributes)
+    return math.prod(map(int, window[1].split("x"))) if window else 1
 
 
 def _bare(operands: str) -> str:

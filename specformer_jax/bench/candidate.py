@@ -1,4 +1,4 @@
-"""The engines of a sweep: one for each head, whose memory serves every `k`."""
+"""One engine of a sweep, and the memory that it takes."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -9,64 +9,52 @@ from jax.sharding import Mesh
 
 from specformer_jax.bench.runs import Run, time_run
 from specformer_jax.data.tokenizer import Tokenizer
+from specformer_jax.engine.cache_size import round_up
+from specformer_jax.engine.config import EngineConfig
 from specformer_jax.engine.engine import Engine
-from specformer_jax.engine.loading import Depth, Draft, depths_for
 from specformer_jax.engine.sequence import Request
-from specformer_jax.engine.speculation_policy import DepthChooser
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.memory import free_bytes
 
-# Enough for `auto` to have timed each of its depths.
-WARM_UP_TOKENS = 32
+WARM_UP_TOKENS = 8
 SECONDS_BETWEEN_READINGS = 0.01
 
 
 class Candidate:
-    """`auto` starts with no remembered costs, so that no earlier run can sway it."""
+    """Its cache has one size throughout, so that no timing holds a compilation."""
 
     def __init__(
-        self,
-        model: TargetModel,
-        tokenizer: Tokenizer,
-        head: Draft,
-        depths: Sequence[Depth],
-        batch_size: int,
-        length: int,
+        self, model: TargetModel, tokenizer: Tokenizer, config: EngineConfig, rows: int, length: int
     ) -> None:
-        self._choosers = {k: DepthChooser(depths_for(head, k)) for k in depths}
-        self._compiled = sorted({k for each in self._choosers.values() for k in each.depths})
-        self._size = batch_size, length
-        before = bytes_in_use(model.mesh)
-        self._engine = Engine(model, tokenizer, head, self._compiled[-1], batch_size)
-        self.has_memory = False
+        self._size, before = (rows, length), bytes_in_use(model.mesh)
+        fixed = replace(
+            config, batch_size=rows, max_length=min(round_up(length), model.config.context)
+        )
+        self._engine, self.has_memory = Engine(model, tokenizer, fixed), False
         # The most that it added to the memory in use, by the end of its warm-up.
         self.footprint = max(bytes_in_use(model.mesh) - before, 0)
 
     def check_fits(self) -> None:
-        self._engine.scheduler.sizer.size_for(*self._size)
+        self._engine.check_fits(*self._size)
 
-    def run(self, k: Depth, requests: Sequence[Request]) -> Run:
-        scheduler = self._engine.scheduler
-        scheduler.chooser = DepthChooser(self._compiled)
-        scheduler.reserve(*self._size)
-        scheduler.chooser, self.has_memory = self._choosers[k], True
+    def run(self, requests: Sequence[Request]) -> Run:
+        self._engine.reserve(*self._size)
+        self.has_memory = True
         return time_run(self._engine, requests)
 
     def warm_up(self, requests: Sequence[Request]) -> None:
-        brief = [_capped(request, WARM_UP_TOKENS) for request in requests[: self._size[0]]]
-        self.footprint += peak_growth(
-            self._engine.model.mesh, lambda: [self.run(k, brief) for k in self._choosers]
-        )
+        brief = [_capped(request, WARM_UP_TOKENS) for request in requests[:2]]
+        self.footprint += peak_growth(self._engine.model.mesh, lambda: self.run(brief))
 
     def make_room(self, rivals: Sequence["Candidate"]) -> None:
-        """Where memory is short, the candidates hold it in turns, and compile again at each."""
+        """Where memory is short, the candidates hold it in turns."""
         needed = 2 * max(rival.footprint for rival in rivals)
         if not self.has_memory and free_bytes(self._engine.model.mesh) < needed:
             for rival in rivals:
                 rival.release()
 
     def release(self) -> None:
-        self._engine.scheduler.release()
+        self._engine.release()
         self.has_memory = False
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from specformer_jax.bench.runs import Answer, Run, total
 from specformer_jax.bench.timing import Spread, ratio
 from specformer_jax.engine.compare import Difference
-from specformer_jax.engine.loading import Depth
+from specformer_jax.engine.config import DraftLength
 
 PLAIN = "plain"
 LOOP_GRAM, LEAST_DISTINCT = 8, 0.8
@@ -27,7 +27,7 @@ class Gain:
 
 
 @dataclass(frozen=True)
-class SetFigures:
+class SetMetrics:
     all: Gain
     without_loops: Gain
 
@@ -53,20 +53,23 @@ class Timing:
 @dataclass(frozen=True)
 class Result:
     head: str
-    k: Depth
+    k: DraftLength
+    draft_budget: float | None
     batch_size: int
     tokens_per_step: float
-    # Tokens a step times the depth drafted over `k`. Every head drafts one chain of `k`.
+    # The paper's name for it, where a step verifies one chain.
     kappa: float
+    # Drafts verified a row and step.
     mean_k: float
     acceptance_by_position: list[float]
-    sets: Mapping[str, SetFigures]
-    mean_of_sets: SetFigures
+    sets: Mapping[str, SetMetrics]
+    mean_of_sets: SetMetrics
     timing: Timing | None
 
     @property
     def name(self) -> str:
-        return self.head if self.k == 0 else f"{self.head}, k={self.k}"
+        budget = "" if self.draft_budget is None else f", budget {self.draft_budget:g}"
+        return self.head if self.k == 0 else f"{self.head}, k={self.k}{budget}"
 
 
 def loops(tokens: Sequence[int]) -> bool:
@@ -118,11 +121,11 @@ def timing(
     )
 
 
-def set_figures(places: Sequence[int], rounds: Rounds, plain: Rounds | None) -> SetFigures:
+def set_metrics(places: Sequence[int], rounds: Rounds, plain: Rounds | None) -> SetMetrics:
     """For the answers at `places` in each round. `plain` is None where rows share their time."""
     first = answers_of(rounds[0])
     sound = [place for place in places if not loops(first[place].tokens)]
-    return SetFigures(_gain(places, rounds, plain), _gain(sound, rounds, plain))
+    return SetMetrics(_gain(places, rounds, plain), _gain(sound, rounds, plain))
 
 
 def _gain(places: Sequence[int], rounds: Rounds, plain: Rounds | None) -> Gain:
@@ -143,9 +146,9 @@ def _gain(places: Sequence[int], rounds: Rounds, plain: Rounds | None) -> Gain:
     return Gain(len(places), sum(map(tokens, ours)) / steps, speedup)
 
 
-def mean_of_sets(sets: Sequence[SetFigures]) -> SetFigures:
+def mean_of_sets(sets: Sequence[SetMetrics]) -> SetMetrics:
     """Each set weighs the same, as in the paper."""
-    return SetFigures(_mean([s.all for s in sets]), _mean([s.without_loops for s in sets]))
+    return SetMetrics(_mean([s.all for s in sets]), _mean([s.without_loops for s in sets]))
 
 
 def _mean(gains: Sequence[Gain]) -> Gain:

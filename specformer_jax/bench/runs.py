@@ -3,11 +3,11 @@
 import functools
 import operator
 import time
-from collections.abc import Iterable, Sequence
+from collections import abc
 from dataclasses import dataclass, fields
 
 from specformer_jax.engine.engine import Engine
-from specformer_jax.engine.sequence import Job, Request
+from specformer_jax.engine.sequence import Request, Sequence
 from specformer_jax.engine.stats import Stats
 
 
@@ -28,33 +28,32 @@ class Run:
     seconds: float
 
 
-def time_run(engine: Engine, requests: Sequence[Request]) -> Run:
+def time_run(engine: Engine, requests: abc.Sequence[Request]) -> Run:
     """Keeps a batch of requests in flight, sending the next whenever one ends.
 
     Nothing is left in the cache from earlier runs, and compilation comes before the clock starts.
     """
-    scheduler = engine.scheduler
-    scheduler.reserve(len(requests), max(request.limit for request in requests))
-    scheduler.forget_prefixes()
-    scheduler.stats = Stats()
-    sent: dict[Job, float] = {}
-    started: dict[Job, float] = {}
-    answers: dict[Job, Answer] = {}
+    engine.reserve(len(requests), max(request.limit for request in requests))
+    engine.reset_prefix_cache()
+    engine.reset_stats()
+    sent: dict[Sequence, float] = {}
+    started: dict[Sequence, float] = {}
+    answers: dict[Sequence, Answer] = {}
     began = time.perf_counter()
     while len(answers) < len(requests):
-        for request in requests[len(sent) : len(answers) + scheduler.sizer.most_rows]:
-            sent[engine.submit(request)] = time.perf_counter()
-        jobs, now = scheduler.tick(), time.perf_counter()
-        for job in jobs:
-            started.setdefault(job, now)
-            if done := job.delta().completion:
-                waits = started[job] - sent[job], now - sent[job]
-                answers[job] = Answer(done.token_ids, done.steps, *waits)
-        scheduler.stats.decode_seconds += time.perf_counter() - now
-    return Run(scheduler.stats, [answers[job] for job in sent], time.perf_counter() - began)
+        for request in requests[len(sent) : len(answers) + engine.most_rows]:
+            sent[engine.add_request(request)] = time.perf_counter()
+        gained, now = engine.step(), time.perf_counter()
+        for sequence in gained:
+            started.setdefault(sequence, now)
+            if done := sequence.delta().completion:
+                waits = started[sequence] - sent[sequence], now - sent[sequence]
+                answers[sequence] = Answer(done.token_ids, done.steps, *waits)
+        engine.stats.decode_seconds += time.perf_counter() - now
+    return Run(engine.stats, [answers[sequence] for sequence in sent], time.perf_counter() - began)
 
 
-def total(runs: Iterable[Run]) -> Stats:
+def total(runs: abc.Iterable[Run]) -> Stats:
     parts = [run.stats for run in runs]
     sums = {
         field.name: functools.reduce(operator.add, (getattr(part, field.name) for part in parts))

@@ -8,7 +8,7 @@ from typing import Self
 from specformer_jax.bench.limits import Limits, roofline_speedup
 from specformer_jax.bench.plots import Point, plot_speedup
 from specformer_jax.bench.report import JSON, MARKDOWN, SPEEDUP_PLOT, as_json, as_markdown
-from specformer_jax.bench.step_costs import StepCost
+from specformer_jax.bench.step_timer import StepCost
 from specformer_jax.bench.timing import Spread
 from specformer_jax.models.loader import TargetModel
 

@@ -16,7 +16,7 @@ from specformer_jax.bench.runs import Run, total
 from specformer_jax.bench.timing import interleave
 from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.engine.compare import Difference, first_difference
-from specformer_jax.engine.loading import Depth, Draft
+from specformer_jax.engine.config import EngineConfig
 from specformer_jax.engine.sequence import Request
 from specformer_jax.engine.stats import Stats
 from specformer_jax.errors import SpecformerError
@@ -28,24 +28,27 @@ log = logging.getLogger(__name__)
 # Batches in a turn. With fewer, most of the time would go to a batch that is draining.
 FEWEST_BATCHES = 2
 
+Entry = tuple[str, EngineConfig]
+BASELINE: Entry = PLAIN, EngineConfig(k=0)
+
 
 @dataclass(frozen=True)
 class Sweep:
     model: TargetModel
     tokenizer: Tokenizer
-    # For each name: the head, and the values of `k` to try.
-    heads: Mapping[str, tuple[Draft, Sequence[Depth]]]
+    # Each with its drafter's name.
+    lineup: Sequence[Entry]
     sets: Mapping[str, Sequence[Request]]
     progress: Progress = no_progress
 
     def check_fits(self, batch_size: int) -> None:
-        for name in self.heads:
-            self._candidate(name, batch_size).check_fits()
+        for entry in dict(self.lineup).items():
+            self._candidate(entry, batch_size).check_fits()
 
     def without_loops(self, batch_size: int) -> Self:
         """Without the prompts whose plain answer loops."""
         self.progress("Finding answers that loop", 0, 1)
-        answers = self._candidate(PLAIN, batch_size).run(0, self._requests).answers
+        answers = self._candidate(BASELINE, batch_size).run(self._requests).answers
         sets = {
             name: [self._requests[i] for i in places if not metrics.loops(answers[i].tokens)]
             for name, places in self._places.items()
@@ -57,68 +60,67 @@ class Sweep:
 
     def count(self, batch_size: int) -> Iterator[Result]:
         """Tokens a step alone: one pass for each head and `k`, and no plain decoding."""
-        done, turns = itertools.count(1), sum(len(depths) for _, depths in self.heads.values())
-        self.progress(f"Batch {batch_size}", 0, turns)
-        for name, (_, depths) in self.heads.items():
-            candidate = self._candidate(name, batch_size)
-            for k in depths:
-                rounds = [[candidate.run(k, self._requests)]]
-                self.progress(f"Batch {batch_size}", next(done), turns)
-                yield self._result(name, k, batch_size, rounds, None, None)
-            candidate.release()
+        for done, entry in enumerate(self.lineup):
+            self.progress(f"Batch {batch_size}", done, len(self.lineup))
+            rounds = [[self._candidate(entry, batch_size).run(self._requests)]]
+            yield self._result(entry, batch_size, rounds, None, None)
+        self.progress(f"Batch {batch_size}", len(self.lineup), len(self.lineup))
 
     def time(self, batch_size: int, rounds: int, limits: Limits) -> Iterator[Result]:
         """Plain decoding comes first."""
-        resting = self._resting_bytes
-        candidates = {name: self._candidate(name, batch_size) for name in self._lineup}
+        resting, entries = self._resting_bytes, [BASELINE, *self.lineup]
+        candidates = [self._candidate(entry, batch_size) for entry in entries]
         runs = self._take_turns(candidates, batch_size, rounds)
-        for candidate in candidates.values():
+        for candidate in candidates:
             candidate.release()
-        plain = runs[PLAIN, 0]
-        for (name, k), own in runs.items():
+        plain = runs[candidates[0]]
+        for entry, (candidate, own) in zip(entries, runs.items(), strict=True):
             stats = _totals(own)
             bound = roofline_speedup(
                 limits, self.model, batch_size, _mean_k(stats), stats.tokens_per_step
             )
-            peak = resting + candidates[name].footprint
+            peak = resting + candidate.footprint
             timing = metrics.timing(own, plain, peak, bound, self._differences(own, plain))
-            yield self._result(name, k, batch_size, own, plain if batch_size == 1 else None, timing)
+            yield self._result(entry, batch_size, own, plain if batch_size == 1 else None, timing)
 
     def _take_turns(
-        self, candidates: Mapping[str, Candidate], batch_size: int, rounds: int
-    ) -> Mapping[tuple[str, Depth], Rounds]:
-        workloads, rivals = split(self._requests, batch_size), list(candidates.values())
-        pairs = [(name, k) for name, (_, depths) in self._lineup.items() for k in depths]
-        for done, candidate in enumerate(rivals):
-            self.progress(f"Compiling for batch {batch_size}", done, len(rivals))
-            candidate.make_room(rivals)
+        self, candidates: Sequence[Candidate], batch_size: int, rounds: int
+    ) -> Mapping[Candidate, Rounds]:
+        workloads, compiling = (
+            split(self._requests, batch_size),
+            f"Compiling for batch {batch_size}",
+        )
+        for done, candidate in enumerate(candidates):
+            self.progress(compiling, done, len(candidates))
+            candidate.make_room(candidates)
             candidate.warm_up(workloads[0])
-        self.progress(f"Compiling for batch {batch_size}", len(rivals), len(rivals))
-        turns, all_turns = itertools.count(), len(pairs) * len(workloads) * rounds
+        self.progress(compiling, len(candidates), len(candidates))
+        turns, all_turns = itertools.count(), len(candidates) * len(workloads) * rounds
 
-        def turn(name: str, k: Depth, requests: Sequence[Request]) -> Run:
+        def turn(candidate: Candidate, requests: Sequence[Request]) -> Run:
             self.progress(f"Batch {batch_size}", next(turns), all_turns)
-            candidates[name].make_room(rivals)
-            return candidates[name].run(k, requests)
+            candidate.make_room(candidates)
+            return candidate.run(requests)
 
-        runs = interleave({pair: partial(turn, *pair) for pair in pairs}, workloads, rounds)
+        runs = interleave({each: partial(turn, each) for each in candidates}, workloads, rounds)
         self.progress(f"Batch {batch_size}", all_turns, all_turns)
         return runs
 
     def _result(
         self,
-        name: str,
-        k: Depth,
+        entry: Entry,
         batch_size: int,
         rounds: Rounds,
         plain: Rounds | None,
         timing: Timing | None,
     ) -> Result:
+        name, config = entry
         stats = _totals(rounds)
-        sets = {n: metrics.set_figures(places, rounds, plain) for n, places in self._places.items()}
+        sets = {n: metrics.set_metrics(places, rounds, plain) for n, places in self._places.items()}
         return Result(
             head=name,
-            k=k,
+            k=config.k,
+            draft_budget=config.draft_budget,
             batch_size=batch_size,
             tokens_per_step=stats.tokens_per_step,
             kappa=stats.tokens_per_step,
@@ -145,13 +147,9 @@ class Sweep:
                     found[key] = difference
         return found
 
-    def _candidate(self, name: str, batch_size: int) -> Candidate:
+    def _candidate(self, entry: Entry, batch_size: int) -> Candidate:
         length = max(request.limit for request in self._requests)
-        return Candidate(self.model, self.tokenizer, *self._lineup[name], batch_size, length)
-
-    @property
-    def _lineup(self) -> Mapping[str, tuple[Draft, Sequence[Depth]]]:
-        return {PLAIN: ("none", [0]), **self.heads}
+        return Candidate(self.model, self.tokenizer, entry[1], batch_size, length)
 
     @cached_property
     def _order(self) -> list[tuple[str, Request]]:
@@ -182,7 +180,7 @@ def split(requests: Sequence[Request], batch_size: int) -> list[Sequence[Request
 
 
 def _mean_k(stats: Stats) -> float:
-    return sum(offered * count for (offered, _), count in stats.outcomes.items()) / stats.steps
+    return stats.verified_drafts / stats.steps
 
 
 def _totals(rounds: Rounds) -> Stats:

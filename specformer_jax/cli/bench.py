@@ -107,19 +107,23 @@ def _plan(
     from specformer_jax.bench import prompts
     from specformer_jax.bench.metrics import PLAIN
     from specformer_jax.bench.sweep import Sweep
+    from specformer_jax.drafters.formats.head import Head
+    from specformer_jax.drafters.methods.draft_model import DraftModelSource
     from specformer_jax.engine import loading
+    from specformer_jax.engine.config import DraftLength, EngineConfig
 
-    depths, sources = grid.depths(), subject.input or [prompts.BUILT_IN]
+    lengths, budgets = grid.draft_lengths(), subject.draft_budgets()
+    sources = subject.input or [prompts.BUILT_IN]
     files = (
         prompts.find_suite(subject.suite, sources) if subject.suite else prompts.find_sets(sources)
     )
     sets = prompts.read_sets(files, subject.limit, subject.field)
     names = [name for name in subject.head or () if name != "none"]
-    if subject.head and not names:
+    if subject.head and not (names or subject.draft_model):
         raise SpecformerError("--head none is plain decoding, the baseline. Add a head to try.")
     heads = {f"./{name}" if name == PLAIN else name: loading.open_head(name) for name in names}
-    for head, k in itertools.product(heads.values(), depths):
-        loading.depths_for(head, k)
+    for head, k in itertools.product(heads.values(), lengths):
+        EngineConfig(head, k)  # Refuses a k beyond its depth.
 
     engine = ModelFlags(
         model=subject.model,
@@ -130,38 +134,56 @@ def _plan(
         template_option=subject.template_option,
         revision=subject.revision,
     ).load()
-    if not heads:
-        head = loading.default_head(engine.model)
-        heads = {head if isinstance(head, str) else "shipped": head}
+    model, tokenizer = engine.model, engine.tokenizer
+    drafters = {
+        name: head.carried_over(model, tokenizer) if isinstance(head, Head) else head
+        for name, head in heads.items()
+        if head
+    }
+    for name in subject.draft_model or ():
+        drafters[name] = DraftModelSource.open(name, model, tokenizer)
+    if not drafters:
+        longest = max((k for k in lengths if k != "auto"), default="auto")
+        default = loading.default_drafter(model, tokenizer, longest)
+        kind = default.model.name if isinstance(default, DraftModelSource) else "lookup"
+        drafters = {"shipped" if isinstance(default, Head) else kind: default}
 
-    def default_depths(head: loading.Draft) -> list[loading.Depth]:
-        k = min(DEFAULT_K, max(loading.depths_for(head, "auto")))
-        return [k] if subject.acceptance_only else [k, "auto"]
+    def default_lengths(depth: int) -> list[DraftLength]:
+        k = min(DEFAULT_K, depth)
+        return [k] if subject.acceptance_only or subject.draft_budget else [k, "auto"]
 
-    lineup = {name: (head, depths or default_depths(head)) for name, head in heads.items()}
+    lineup = [
+        (name, EngineConfig(drafter, k, budget))
+        for name, drafter in drafters.items()
+        for k in lengths or default_lengths(drafter.settings.depth)
+        for budget in budgets
+    ]
     requests = {n: list(engine.requests(part, sampling, subject.raw)) for n, part in sets.items()}
-    return Sweep(engine.model, engine.tokenizer, lineup, requests, progress)
+    return Sweep(model, tokenizer, lineup, requests, progress)
 
 
 def _time_random_weights(
     name: str, flags: RandomWeightFlags, grid: GridFlags
 ) -> Iterator["StepReport"]:
     from specformer_jax.bench.limits import measure_limits
-    from specformer_jax.bench.step_costs import StepTimer
     from specformer_jax.bench.step_report import StepReport, StepResult
+    from specformer_jax.bench.step_timer import StepTimer
     from specformer_jax.drafters.registry import parse_head_settings
     from specformer_jax.models.memory import check_weights_fit
     from specformer_jax.models.presets import PRESETS, random_model
     from specformer_jax.ops.machine import remember_compilations
 
-    depths, sizes = grid.depths() or [DEFAULT_K], grid.batch_sizes() or ACCELERATOR_BATCH_SIZES
+    lengths, sizes = (
+        grid.draft_lengths() or [DEFAULT_K],
+        grid.batch_sizes() or ACCELERATOR_BATCH_SIZES,
+    )
     if name not in PRESETS:
         raise SpecformerError(f"--random-weights is {name!r}. Use one of {', '.join(PRESETS)}.")
-    if "auto" in depths:
+    if "auto" in lengths:
         raise SpecformerError("--k auto needs real weights. Give whole numbers.")
     if not 0 <= flags.acceptance <= 1:
         raise SpecformerError(f"--acceptance is {flags.acceptance}. It must be from 0 to 1.")
-    head = parse_head_settings({**RANDOM_HEAD, "depth": max(depths)}, "--k")
+    head = parse_head_settings({**RANDOM_HEAD, "depth": max(lengths)}, "--k")
     warn_of_idle_accelerator()
     remember_compilations()
     model = random_model(PRESETS[name], grid.dtype, grid.mesh)
@@ -173,11 +195,12 @@ def _time_random_weights(
     setup |= {"rounds": grid.rounds, "limits": limits}
     results: list[StepResult] = []
     say("Making the weights and compiling, which takes minutes.")
-    for cost in StepTimer(model, head, sizes, depths, flags.context).measure(grid.rounds):
-        results.append(StepResult.of(cost, flags.acceptance, limits, model))
-        if cost.k == max(depths):
-            say(f"Timed batch {cost.batch}.")
-            yield StepReport(title, setup, results)
+    timer = StepTimer(model, head, lengths, flags.context)
+    for size in sizes:
+        costs = timer.measure(size, grid.rounds)
+        results += (StepResult.of(cost, flags.acceptance, limits, model) for cost in costs)
+        say(f"Timed batch {size}.")
+        yield StepReport(title, setup, results)
 
 
 def _machine(model: "TargetModel") -> dict[str, object]:

@@ -1,5 +1,6 @@
 """The flags of `specformer bench`."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -12,18 +13,18 @@ from specformer_jax.errors import SpecformerError
 
 @dataclass(frozen=True)
 class GridFlags:
-    k: Annotated[list[str] | None, flag("N,auto", "Depths to try. Default: 4,auto.")] = None
+    k: Annotated[list[str] | None, flag("N,auto", "Draft lengths to try. Default: 4,auto.")] = None
     batch_size: Annotated[list[str] | None, flag("N,N", "Batch sizes. Default: 1,4,16.")] = None
     rounds: Annotated[int, flag("N", "How often each timing is repeated.", min=1)] = 3
     dtype: Annotated[str | None, flag("float32|bfloat16", "As in decode.")] = None
     mesh: Annotated[str | None, flag("data=N,model=M", "The device layout.")] = None
 
-    def depths(self) -> list[Any]:
+    def draft_lengths(self) -> list[Any]:
         """Without 0, since plain decoding is the baseline anyway."""
-        depths = [k for k in _parse_list("--k", self.k, 0, "auto") if k]
-        if self.k and not depths:
-            raise SpecformerError("--k 0 is plain decoding, the baseline. Add a depth to try.")
-        return depths
+        lengths = [k for k in _parse_list("--k", self.k, 0, "auto") if k]
+        if self.k and not lengths:
+            raise SpecformerError("--k 0 is plain decoding, the baseline. Add a length to try.")
+        return lengths
 
     def batch_sizes(self) -> list[int]:
         return sorted(_parse_list("--batch-size", self.batch_size, 1))
@@ -47,6 +48,12 @@ class SubjectFlags:
         list[str] | None, flag("DIR|lookup", "A head to measure. Repeats. Default: as in decode.")
     ] = None
     revision: Annotated[str | None, flag("REV", "As in decode.")] = None
+    draft_model: Annotated[
+        list[str] | None, flag("ID_OR_DIR", "A draft model to measure. Repeats.")
+    ] = None
+    draft_budget: Annotated[
+        list[str] | None, flag("X,none", "Budgets to try with each --k, as in decode.")
+    ] = None
     template_option: Annotated[list[str] | None, flag("KEY=VALUE", "As in decode.")] = None
     input: Annotated[
         list[str] | None,
@@ -64,6 +71,17 @@ class SubjectFlags:
     acceptance_only: Annotated[
         bool, typer.Option("--acceptance-only", help="Only tokens a step: one pass, no baseline.")
     ] = False
+
+    def draft_budgets(self) -> list[float | None]:
+        parts = [
+            part.strip() for value in self.draft_budget or ["none"] for part in value.split(",")
+        ]
+        for part in parts:
+            if part != "none" and not (re.fullmatch(r"\d{0,3}\.?\d{1,6}", part) and float(part)):
+                raise SpecformerError(
+                    f"--draft-budget has {part!r}. Give numbers above 0, or none."
+                )
+        return list(dict.fromkeys(None if part == "none" else float(part) for part in parts))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """`decode --compare`: the same requests again without a drafter."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from specformer_jax.cli.terminal import count, say
 from specformer_jax.engine.compare import Difference, first_difference
@@ -27,14 +27,12 @@ class Comparison:
     def run(self, engine: Engine) -> dict[str, object]:
         """Decodes plainly, prints the comparison, and returns it for the stats."""
         say("Decoding again without drafts.")
-        engine.scheduler.release()
-        sizer = engine.scheduler.sizer
-        plain = Engine(
-            engine.model, engine.tokenizer, "none", 0, sizer.batch_size, sizer.max_length
-        )
-        plain.scheduler.reserve(len(self.requests), max(request.limit for request in self.requests))
+        engine.release()
+        config = replace(engine.config, drafter=None, k=0, draft_budget=None, fallback=None)
+        plain = Engine(engine.model, engine.tokenizer, config)
+        plain.reserve(len(self.requests), max(request.limit for request in self.requests))
         expected = [completion.token_ids for completion in plain.complete(self.requests)]
-        plain.scheduler.release()
+        plain.release()
         for request, tokens in zip(self.requests, expected, strict=True):
             if found := first_difference(engine.model, request, tokens, self.tokens[request.index]):
                 self.differences.append((request.id, found))

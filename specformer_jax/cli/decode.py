@@ -58,11 +58,13 @@ def decode(
             write, done = _open_stream(outputs.output, stack), 0
         if total is not None and total > done:
             with explain_wait("Compiling, which takes longest the first time."):
-                engine.scheduler.reserve(total - done, longest)
+                engine.reserve(total - done, longest)
         compile_seconds = engine.stats.compile_seconds  # `run` starts its stats anew.
         progress = _open_progress(outputs, stack)
         progress("Decoding", done, total)
-        for delta in engine.run(comparison.note_requests(requests) if compare else requests):
+        is_watched = outputs.output is None and sys.stdout.isatty()
+        noted = comparison.note_requests(requests) if compare else requests
+        for delta in engine.run(noted, is_streamed=is_watched):
             write(delta)
             if delta.completion:
                 done += 1

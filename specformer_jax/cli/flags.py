@@ -53,11 +53,18 @@ class ModelFlags:
     head: Annotated[
         str | None,
         flag(
-            "DIR|lookup|none",
-            "A folder, gs:// folder or hub name. Default: the shipped head if it fits, or lookup.",
+            "DIR|shipped|lookup|none",
+            "A folder, gs:// folder or hub name. Default: the best drafter known for the model.",
         ),
     ] = None
+    draft_model: Annotated[
+        str | None, flag("ID_OR_DIR", "A smaller model with the same tokenizer, to draft.")
+    ] = None
     k: Annotated[str, flag("N|auto", "Draft tokens a step. 0 is plain decoding.")] = "auto"
+    draft_budget: Annotated[
+        float | None,
+        flag("X", "Drafts to verify a row on average, by confidence. --k is the longest chain."),
+    ] = None
     batch_size: Annotated[int | None, flag("N", "The most rows that run at once.", min=1)] = None
     max_length: Annotated[
         int | None, flag("N", "The most tokens of a prompt and its answer together.", min=2)
@@ -89,6 +96,8 @@ class ModelFlags:
             self.model,
             self.head,
             k="auto" if self.k == "auto" else int(self.k),
+            draft_budget=self.draft_budget,
+            draft_model=self.draft_model,
             batch_size=self.batch_size,
             max_length=self.max_length,
             dtype=self.dtype,

@@ -26,13 +26,13 @@ def serve(
         raise SpecformerError("Serving needs an extra. Run: pip install 'specformer-jax[serve]'")
     if api_key is not None and not (api_key and all("!" <= letter <= "~" for letter in api_key)):
         raise SpecformerError("The API key must be ASCII text with no spaces, and not empty.")
+    from specformer_jax.serve.engine_thread import EngineThread
     from specformer_jax.serve.server import Server, bind
-    from specformer_jax.serve.worker import Worker
 
     with bind(host, port) as listener:
         if api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             say("Warning: anyone who can reach this machine can use the model. Set --api-key.")
         engine = model_flags.load()
         with explain_wait("Compiling, which takes longest the first time."):
-            worker = Worker(engine, max_queue)
-        Server(worker, listener, api_key).run()
+            thread = EngineThread(engine, max_queue)
+        Server(thread, listener, api_key).run()

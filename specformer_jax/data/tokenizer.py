@@ -55,6 +55,11 @@ class Tokenizer:
         ]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
+    def tokens(self, with_added: bool = True) -> dict[int, str]:
+        """The spelling of each id. Empty if the model has no tokenizer."""
+        vocabulary = self._backend.get_vocab(with_added) if self._backend else {}
+        return {index: token for token, index in vocabulary.items()}
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """A text that already begins with the start token does not get a second."""
         if self._backend is None:

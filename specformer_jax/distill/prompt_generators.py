@@ -1,13 +1,13 @@
 """Runs many conversations at once, each written as if it had the model to itself."""
 
 from collections.abc import Generator, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from specformer_jax.distill.loops import LoopFinder
 from specformer_jax.engine.engine import Engine
-from specformer_jax.engine.sequence import Job, Request
-from specformer_jax.engine.step import LONGEST_BURST
+from specformer_jax.engine.sequence import Request, Sequence
+from specformer_jax.engine.step import MOST_STEPS
 
 Result = TypeVar("Result")
 # It yields a request, and is sent the tokens that the model wrote, cut where they start to loop.
@@ -29,8 +29,8 @@ def run_generators(
     A generator's next request runs at once, while the cache still holds its prefix. Rows end only
     on the device, so the shape of every pass, and with it the rounding, is free of timing.
     """
-    scheduler, pending = engine.scheduler, enumerate(generators)
-    waiting: dict[Job, _Waiting[Result]] = {}
+    pending = enumerate(generators)
+    waiting: dict[Sequence, _Waiting[Result]] = {}
 
     def advance(
         number: int, generator: PromptGenerator[Result], tokens: list[int] | None
@@ -40,31 +40,27 @@ def run_generators(
         except StopIteration as stop:
             yield number, stop.value
         else:
-            scheduler.reserve(scheduler.sizer.most_rows, scheduler.sizer.longest)
-            waiting[engine.submit(request)] = _Waiting(number, generator)
+            engine.reserve(engine.most_rows, engine.longest)
+            waiting[engine.add_request(request)] = _Waiting(number, generator)
 
-    scheduler.forget_prefixes()
+    engine.reset_prefix_cache()
     try:
         while True:
-            while len(waiting) < scheduler.sizer.most_rows and (new := next(pending, None)):
+            while len(waiting) < engine.most_rows and (new := next(pending, None)):
                 yield from advance(*new, None)
             if not waiting:
                 return
-            scheduler.tick()
-            for job, row in list(waiting.items()):
-                row.loops.update(job.tokens)
-                if job.finish_reason:
-                    del waiting[job]
-                    yield from advance(row.number, row.generator, job.tokens[: row.loops.start])
+            engine.step()
+            for sequence, row in list(waiting.items()):
+                row.loops.update(sequence.tokens)
+                if sequence.finish_reason:
+                    del waiting[sequence]
+                    yield from advance(
+                        row.number, row.generator, sequence.tokens[: row.loops.start]
+                    )
                 elif row.loops.start is not None:
-                    # The nearest end that no burst can have passed, however long it ran.
-                    burst = LONGEST_BURST * (scheduler.sizer.deepest + 1)
-                    _lower_cap(job, row.loops.read + burst + 1)
+                    # The nearest end that no multi-step call can have passed, however long it ran.
+                    most_tokens = MOST_STEPS * (engine.config.longest_chain + 1)
+                    sequence.lower_cap(row.loops.read + most_tokens + 1)
     finally:
-        scheduler.cancel_all()
-
-
-def _lower_cap(job: Job, cap: int) -> None:
-    sampling = job.request.sampling
-    if cap < sampling.max_new_tokens:
-        job.request = replace(job.request, sampling=replace(sampling, max_new_tokens=cap))
+        engine.abort_all()

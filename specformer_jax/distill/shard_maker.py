@@ -11,8 +11,9 @@ from specformer_jax.distill.prompt_generators import PromptGenerator, run_genera
 from specformer_jax.distill.prompt_seeds import PromptSeed, write_prompts
 from specformer_jax.distill.prompt_stream import Batch
 from specformer_jax.distill.turns import Answerer, Transcript
+from specformer_jax.drafters.methods.lookup import LOOKUP
+from specformer_jax.engine.config import EngineConfig
 from specformer_jax.engine.engine import Engine
-from specformer_jax.engine.loading import Draft
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.sampling.params import Sampling
@@ -28,8 +29,8 @@ class ShardMaker:
         self, model: TargetModel, tokenizer: Tokenizer, data: DataSettings, seed: int
     ) -> None:
         longest = min(data.max_length, model.config.context)
-        head: Draft = "lookup" if data.k else "none"
-        engine = Engine(model, tokenizer, head, data.k, data.batch_size, longest)
+        config = EngineConfig(LOOKUP, data.k, batch_size=data.batch_size, max_length=longest)
+        engine = Engine(model, tokenizer, config)
         # Shifted, so that two seeds share no prompt's noise.
         sampling = Sampling(data.max_new_tokens, data.temperature, seed=seed << 32)
         self._answerer = Answerer(engine, sampling, data.raw, data.answers == "stored")
@@ -60,7 +61,7 @@ class ShardMaker:
         return Shard(Sequences.of(rows), batch.digest)
 
     def close(self) -> None:
-        self._answerer.engine.scheduler.release()
+        self._answerer.engine.release()
 
     def _write(self, given: Prompt, number: int) -> PromptGenerator[list[Transcript]]:
         prompts, transcripts = [given], []

@@ -38,7 +38,7 @@ class Answerer:
 
     @property
     def longest(self) -> int:
-        return self.engine.scheduler.sizer.longest
+        return self.engine.longest
 
     @property
     def is_chat(self) -> bool:

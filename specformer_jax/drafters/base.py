@@ -2,48 +2,67 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Protocol
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 from pydantic import Field
 
 from specformer_jax.drafters.training_batch import TrainingBatch
 from specformer_jax.files.settings import Settings
 from specformer_jax.models.compute import Compute
 from specformer_jax.models.config import LayerSpec, ModelConfig
+from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.vocabulary import Logits
-
-# Picks draft `j` for each row from [batch, columns] logits, with the target model's own noise.
-Pick = Callable[[Logits, int | Array], Int[Array, " batch"]]
+from specformer_jax.ops import AttentionMetadata
+from specformer_jax.sampling.sampler import Draft
 
 
 class Observation(NamedTuple):
-    """Hidden states from position `start` on, each with the token that follows it.
+    """The target's hidden states for a flat batch, each with the token that follows it.
 
-    Only the pairs up to index `last` are true. Later ones will be observed again.
+    Only a row's pairs up to its index `last` are true. Later ones will be observed again.
     """
 
-    hidden_states: Float[Array, "batch time layers width"]
-    next_tokens: Int[Array, "batch time"]
-    start: Int[Array, " batch"]
-    last: Int[Array, " batch"]
+    hidden_states: Float[Array, "tokens layers width"]
+    tokens: Int[Array, " tokens"]
+    next_tokens: Int[Array, " tokens"]
+    metadata: AttentionMetadata
+    last: Int[Array, " rows"]
+    is_prefill: bool
 
-    def at_last(self, x: Float[Array, "batch time ..."]) -> Float[Array, "batch ..."]:
-        return x[jnp.arange(len(x)), self.last]
+    @property
+    def positions(self) -> Int[Array, " tokens"]:
+        return self.metadata.to_flat(self.metadata.index)
+
+    def at_last(self, x: Float[Array, "tokens ..."]) -> Float[Array, "rows ..."]:
+        return x.at[self.metadata.offsets + self.last].get(mode="clip")
 
 
 class Text(NamedTuple):
-    """Each row's tokens so far. The hidden states of all but the last have been observed."""
+    """Each row's tokens so far. All but the last have been observed."""
 
-    tokens: Int[Array, "batch capacity"]
-    length: Int[Array, " batch"]
+    tokens: Int[Array, "rows capacity"]
+    length: Int[Array, " rows"]
+    # The other rows only fill the batch.
+    live: Bool[Array, " rows"]
 
-    def tail(self, count: int) -> Int[Array, "batch count"]:
+    def tail(self, count: int) -> Int[Array, "rows count"]:
         """The last tokens, with the first one repeated where there are too few."""
         index = jnp.maximum(self.length[:, None] + jnp.arange(-count, 0), 0)
         return jnp.take_along_axis(self.tokens, index, axis=1)
+
+
+class DraftStep(NamedTuple):
+    """The call for draft number `index` after `text`, counted from 0."""
+
+    text: Text
+    index: Int[Array, ""]
+    # The draft before it, or the text's last token.
+    previous: Int[Array, " rows"]
+    # From [rows, columns] logits, with the target's own noise.
+    sample: Callable[[Logits], Draft]
 
 
 class DrafterSettings(Settings):
@@ -54,15 +73,19 @@ class DrafterSettings(Settings):
 
 
 class Drafter(nn.Module):
+    """It drafts a chain one token at a time, and the engine decides when to stop."""
+
     settings: DrafterSettings
     target: ModelConfig
     compute: Compute
 
     Settings: ClassVar[type[DrafterSettings]] = DrafterSettings
+    # Whether it is close enough to the target, and dear enough, to be worth every sampling filter.
+    uses_filters: ClassVar[bool] = False
 
     @property
     def aux_layers(self) -> tuple[int, ...]:
-        """The target model's states that it reads, numbered as in `Transformer.__call__`."""
+        """The target's hidden states that it reads, numbered as in `Transformer.__call__`."""
         return ()
 
     @nn.nowrap
@@ -73,11 +96,23 @@ class Drafter(nn.Module):
     def observe(self, state: PyTree, seen: Observation) -> PyTree:
         return state
 
-    def propose(
-        self, state: PyTree, text: Text, k: int, pick: Pick
-    ) -> tuple[Int[Array, "batch k"], PyTree]:
-        """The `k` tokens after `text`. Caches may be written past the observed positions."""
+    def begin(self, state: PyTree, text: Text, k: int) -> tuple[PyTree, PyTree]:
+        """The work that up to `k` drafts share. Gives the state, and what `draft` carries."""
+        return state, ()
+
+    def draft(self, state: PyTree, carry: PyTree, step: DraftStep) -> tuple[Draft, PyTree, PyTree]:
+        """The next draft, state and carry. Caches may be written past the observed positions."""
         raise NotImplementedError
+
+
+class DrafterSource(Protocol):
+    """A drafter as the user names it, before it is on any device."""
+
+    @property
+    def settings(self) -> DrafterSettings: ...
+
+    def bind(self, model: TargetModel) -> tuple[Drafter, PyTree[Array]]:
+        """The module and its variables, laid out for decoding."""
 
 
 class TrainedSettings(DrafterSettings):
@@ -92,7 +127,7 @@ class Score(NamedTuple):
 
 
 class TrainedDrafter(Drafter):
-    """A drafter with weights. It borrows frozen parts of the target model: see `frozen.py`."""
+    """A draft head. It borrows frozen parts of the target model: see `frozen_embeddings.py`."""
 
     Settings: ClassVar[type[DrafterSettings]] = TrainedSettings
 

@@ -1,34 +1,45 @@
-"""How many rows, and how long: the few shapes that programs are compiled for."""
+"""How many slots, and how long: the few sizes that programs are compiled for."""
 
 from dataclasses import dataclass
 
 import jax
-from jaxtyping import PyTree
 
 from specformer_jax.engine.step import Decoder
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.loader import TargetModel
-from specformer_jax.models.memory import free_bytes
+from specformer_jax.models.memory import count_bytes, free_bytes
 from specformer_jax.models.mesh import DATA
 
 LENGTH_STEP = 512
-WIDTH_STEP = 4
-DEFAULT_BATCH = {"cpu": 16}
-DEFAULT_ACCELERATOR_BATCH = 64
+BATCH_STEP = 4
+# Prompts that share a prefill pass.
+PREFILL_ROWS = 4
 # Of the free memory. The rest is for activations and logits.
 CACHE_SHARE = 0.85
-# On a CPU a wider batch gains little, so a default one stays modest.
-DEFAULT_CPU_CACHE_BYTES = 450 * 2**20
 
 
 @dataclass(frozen=True)
-class Size:
-    # Parts of the data axis, and the slots of each.
-    shards: int
+class Defaults:
+    """Where the user sets no limit. On a CPU a wider batch gains little, so it stays modest."""
+
     slots: int
+    server_length: int
+    job_bytes: float = float("inf")
+    server_bytes: float = float("inf")
+
+
+ON_A_CPU = Defaults(slots=16, server_length=2048, job_bytes=450 * 2**20, server_bytes=2 * 2**30)
+ON_AN_ACCELERATOR = Defaults(slots=64, server_length=4096)
+
+
+@dataclass(frozen=True)
+class CacheSize:
+    # Parts of the data axis, and the slots of each.
+    shards: int = 0
+    slots: int = 0
     # The longest row, and the positions past it for the widest write.
-    length: int
-    spare: int
+    length: int = 0
+    spare: int = 0
 
     @property
     def rows(self) -> int:
@@ -39,60 +50,80 @@ class Size:
         return self.length + self.spare
 
     @property
-    def widths(self) -> list[int]:
-        """The batch widths that a draining queue steps down through, narrowest first."""
-        powers = (WIDTH_STEP**i for i in range(self.slots.bit_length()))
-        return [*(width for width in powers if width < self.slots), self.slots]
+    def prefill_rows(self) -> int:
+        return min(self.slots, PREFILL_ROWS)
+
+    @property
+    def batch_sizes(self) -> list[int]:
+        """Those that a draining queue steps down through, smallest first."""
+        powers = (BATCH_STEP**i for i in range(self.slots.bit_length()))
+        return [*(rows for rows in powers if rows < self.slots), self.slots]
+
+
+def round_up(length: int) -> int:
+    step = max(LENGTH_STEP, 1 << max(length.bit_length() - 3, 0))  # Four sizes to a doubling.
+    return -(-length // step) * step
 
 
 @dataclass(frozen=True)
-class Sizer:
+class CacheSizer:
     """`batch_size` and `max_length` are the user's limits. None: fit the job and the memory."""
 
     model: TargetModel
     decoder: Decoder
-    deepest: int
     batch_size: int | None
     max_length: int | None
 
     @property
     def most_rows(self) -> int:
-        default = DEFAULT_BATCH.get(self._device.platform, DEFAULT_ACCELERATOR_BATCH)
-        return self.batch_size or default * self.model.mesh.shape[DATA]
+        return self.batch_size or self._defaults.slots * self._shards
 
     @property
     def longest(self) -> int:
         return self.max_length or self.model.config.context
 
-    def size_for(self, rows: int, length: int) -> Size:
+    def length_for(self, length: int) -> int:
+        return self.max_length or min(round_up(length), self.longest)
+
+    def size_for(self, rows: int, length: int) -> CacheSize:
         """Rounded up, so that similar jobs share their programs."""
-        shards = self.model.mesh.shape[DATA]
-        rows = min(1 << (rows - 1).bit_length(), self.most_rows)
-        step = max(LENGTH_STEP, 1 << max(length.bit_length() - 3, 0))  # Four sizes to a doubling.
-        length = self.max_length or min(-(-length // step) * step, self.longest)
-        spare = max(self.model.compute.backend.prompt_chunk, self.deepest + 1)
-        slot_bytes = count_bytes(jax.eval_shape(lambda: self.decoder.new_memory(1, length + spare)))
-        slots, free = -(-rows // shards), free_bytes(self.model.mesh)
+        rows, length = min(1 << (rows - 1).bit_length(), self.most_rows), self.length_for(length)
+        slots, slot_bytes = -(-rows // self._shards), self.slot_bytes(length)
+        free = free_bytes(self.model.mesh)
         fitting = int(free * CACHE_SHARE // slot_bytes)
         if self.batch_size is None:
-            modest = (
-                DEFAULT_CPU_CACHE_BYTES // slot_bytes if self._device.platform == "cpu" else slots
-            )
+            # A second slot lets short rows pass a long one.
+            modest = max(self._defaults.job_bytes / slot_bytes, 2)
             while slots > max(min(fitting, modest), 1):
                 slots //= 2
         if slots > fitting:
-            cure = f"--batch-size to {fitting * shards}, or lower " if fitting else ""
+            cure = f"--batch-size to {fitting * self._shards}, or lower " if fitting else ""
             raise SpecformerError(
-                f"A cache for {slots * shards} rows of {length} tokens needs "
+                f"A cache for {slots * self._shards} rows of {length} tokens needs "
                 f"{slots * slot_bytes / 1e9:.1f} GB a device, and {free / 1e9:.1f} GB is free. "
                 f"Lower {cure}--max-length or --max-new-tokens, or spread it with --mesh."
             )
-        return Size(shards, slots, length, spare)
+        return CacheSize(self._shards, slots, length, self._spare)
+
+    def serving_limits(self) -> tuple[int, int]:
+        """The batch size and the max length for a server, which cannot see its job ahead."""
+        length = self.max_length or min(self._defaults.server_length, self.longest)
+        room = min(self._defaults.server_bytes, free_bytes(self.model.mesh) * CACHE_SHARE)
+        slots = int(min(max(room // self.slot_bytes(length), 1), self._defaults.slots))
+        return self.batch_size or slots * self._shards, length
+
+    def slot_bytes(self, length: int) -> int:
+        return count_bytes(jax.eval_shape(lambda: self.decoder.new_cache(1, length + self._spare)))
 
     @property
-    def _device(self) -> jax.Device:
-        return self.model.mesh.devices.flat[0]
+    def _spare(self) -> int:
+        """No chain of drafts is as long as a prefill chunk."""
+        return self.model.compute.backend.prefill_chunk
 
+    @property
+    def _shards(self) -> int:
+        return self.model.mesh.shape[DATA]
 
-def count_bytes(tree: PyTree) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+    @property
+    def _defaults(self) -> Defaults:
+        return ON_A_CPU if self.model.mesh.devices.flat[0].platform == "cpu" else ON_AN_ACCELERATOR

@@ -19,9 +19,9 @@ from specformer_jax.models.mesh import MODEL
 from specformer_jax.models.transformer import Transformer
 from specformer_jax.models.weights import weight_specs
 from specformer_jax.ops import AttentionMetadata
+from specformer_jax.sampling.metadata import SamplingMetadata
 from specformer_jax.sampling.noise import gumbel
 from specformer_jax.sampling.params import Sampling
-from specformer_jax.sampling.sampler import RowSampling
 
 # How far rounding may move the gap between two logits, as a share of the largest logit.
 RELATIVE_ROUNDING = {"float32": 2.0**-15, "bfloat16": 2.0**-5}
@@ -88,7 +88,7 @@ def _penalised(logits: Scores, text: Sequence[int], sampling: Sampling) -> Score
 
 def _margin(logits: Scores, pair: Sequence[int], position: int, sampling: Sampling) -> float:
     """The least change of the logits that turns one of the two picks into the other."""
-    seed = jnp.asarray(RowSampling.of([sampling]).seed[0, 0])
+    seed = jnp.asarray(SamplingMetadata.of([sampling]).seed[0])
     noise = np.asarray(gumbel(seed, jnp.array(position), jnp.array(pair)))
     scores = logits[list(pair)] + sampling.temperature * noise
     if not sampling.temperature:

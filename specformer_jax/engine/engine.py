@@ -1,32 +1,26 @@
 """Prompts in, answers out."""
 
-import hashlib
 import itertools
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from specformer_jax.data.prompt import Prompt
 from specformer_jax.data.records import parse_record
 from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.drafters.formats.head import Head
+from specformer_jax.drafters.methods.draft_model import DraftModelSource
+from specformer_jax.drafters.methods.lookup import LOOKUP
 from specformer_jax.engine import loading
-from specformer_jax.engine.cache_size import Sizer
-from specformer_jax.engine.programs import Programs
-from specformer_jax.engine.scheduler import Scheduler
-from specformer_jax.engine.sequence import Completion, Delta, Job, Request
-from specformer_jax.engine.speculation_policy import DepthChooser
-from specformer_jax.engine.stats import Stats
-from specformer_jax.engine.step import Decoder, Weights
+from specformer_jax.engine.config import DraftLength, EngineConfig, check_draft_length
+from specformer_jax.engine.core import EngineCore
+from specformer_jax.engine.sequence import Completion, Delta, Request
 from specformer_jax.errors import SpecformerError
-from specformer_jax.files.cache import cache_dir
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.mesh import MeshShape
 from specformer_jax.models.pin import Revision
-from specformer_jax.ops.machine import machine_key, remember_compilations, thread_count
 from specformer_jax.sampling.params import Sampling
 
 # A text, a list of chat messages, a list of token ids, or a record as in an input file.
@@ -35,34 +29,11 @@ PromptLike = str | Sequence[Any] | Mapping[str, Any] | Prompt
 _GREEDY = Sampling()
 
 
-class Engine:
+class Engine(EngineCore):
     """A target model and a drafter. It writes what the target model alone would write, faster.
 
     `load`, `generate`, `stream` and `stats` are public. One call at a time may use an engine.
     """
-
-    def __init__(
-        self,
-        model: TargetModel,
-        tokenizer: Tokenizer,
-        head: loading.Draft,
-        k: loading.Depth = "auto",
-        batch_size: int | None = None,
-        max_length: int | None = None,
-    ) -> None:
-        _check_limits(model, batch_size, max_length)
-        depths = loading.depths_for(head, k)
-        remember_compilations()
-        self.model, self.tokenizer = model, tokenizer
-        self.head: loading.Draft = head if max(depths) else "none"
-        drafter, variables = loading.bind(self.head, model)
-        decoder = Decoder(model.module, drafter)
-        self.scheduler = Scheduler(
-            Programs(decoder, model.mesh),
-            Weights(model.params, variables),
-            Sizer(model, decoder, max(depths), batch_size, max_length),
-            DepthChooser(depths, self._cost_record() if len(depths) > 1 else None),
-        )
 
     @classmethod
     def load(
@@ -70,21 +41,26 @@ class Engine:
         model: str | os.PathLike[str] | None = None,
         head: str | os.PathLike[str] | None = None,
         *,
-        k: loading.Depth = "auto",
+        k: DraftLength = "auto",
         batch_size: int | None = None,
         max_length: int | None = None,
         dtype: str | None = None,
         mesh: MeshShape | None = None,
         template_options: Mapping[str, object] | None = None,
         revision: Revision = None,
+        draft_budget: float | None = None,
+        draft_model: str | os.PathLike[str] | None = None,
     ) -> "Engine":
         """Loads a model from the hub or a folder.
 
         Args:
             model: By default the head's target model, else SmolLM2-135M-Instruct.
-            head: A folder, a `gs://` folder, a hub name, "lookup" or "none". By default the
-                shipped head where it fits the model, else "lookup".
+            head: A folder, a `gs://` folder, a hub name, "shipped", "lookup" or "none". By
+                default the best drafter known for the model.
             k: Draft tokens a step. 0 is plain decoding, and "auto" chooses as it goes.
+            draft_budget: Drafts to verify for each running row, on average. The batch's likeliest
+                get them, and `k` is then the longest chain.
+            draft_model: A smaller model with the same tokenizer, to draft in place of a head.
             batch_size: The most rows that run at once.
             max_length: The most tokens of a prompt and its answer together.
             dtype: "float32" (the default on a CPU) or "bfloat16".
@@ -92,20 +68,24 @@ class Engine:
             template_options: Chat template variables, on top of those stored with the head.
             revision: The model's branch, tag or commit on the hub. By default its main branch.
         """
-        draft = None if head is None else loading.open_head(head)
+        check_draft_length(k, draft_budget)
+        if head is not None and draft_model is not None:
+            raise SpecformerError("Both a head and a draft model are named. Give one of them.")
+        drafter = None if head is None else loading.open_head(head)
         if model is None:
-            model = draft.base_model if isinstance(draft, Head) else loading.DEFAULT_MODEL
-        base = TargetModel.open(os.fspath(model), dtype, mesh, revision=revision)
-        if draft is None:
-            draft = "none" if k == 0 else loading.default_head(base)
-        stored = draft.template_options if isinstance(draft, Head) else {}
-        tokenizer = Tokenizer.load(base.folder, {**stored, **(template_options or {})})
-        return cls(base, tokenizer, draft, k, batch_size, max_length)
-
-    @property
-    def stats(self) -> Stats:
-        """The counts and times of the latest call."""
-        return self.scheduler.stats
+            model = drafter.base_model if isinstance(drafter, Head) else loading.DEFAULT_MODEL
+        target = TargetModel.open(os.fspath(model), dtype, mesh, revision=revision)
+        stored = drafter.template_options if isinstance(drafter, Head) else {}
+        tokenizer = Tokenizer.load(target.folder, {**stored, **(template_options or {})})
+        fallback = None
+        if draft_model is not None:
+            drafter = DraftModelSource.open(os.fspath(draft_model), target, tokenizer)
+        elif head is None and k != 0 and draft_budget != 0:
+            drafter, fallback = loading.default_drafter(target, tokenizer, k), LOOKUP
+        elif isinstance(drafter, Head) and k != 0:
+            drafter = drafter.carried_over(target, tokenizer)
+        config = EngineConfig(drafter, k, draft_budget, batch_size, max_length, fallback)
+        return cls(target, tokenizer, config)
 
     def generate(
         self, prompts: Iterable[PromptLike], sampling: Sampling = _GREEDY, *, raw: bool = False
@@ -117,7 +97,7 @@ class Engine:
         self, prompts: Iterable[PromptLike], sampling: Sampling = _GREEDY, *, raw: bool = False
     ) -> Iterator[Delta]:
         """Text as it is written, for all running rows. It reads `prompts` only as needed."""
-        return self.run(self.requests(prompts, sampling, raw))
+        return self.run(self.requests(prompts, sampling, raw), is_streamed=True)
 
     def requests(
         self, prompts: Iterable[PromptLike], sampling: Sampling, raw: bool = False
@@ -129,7 +109,7 @@ class Engine:
 
     def request(self, given: PromptLike, sampling: Sampling, raw: bool, index: int) -> Request:
         prompt = given if isinstance(given, Prompt) else parse_record(given, f"Prompt {index}")
-        ids, longest = self.tokenizer.encode_prompt(prompt, raw), self.scheduler.sizer.longest
+        ids, longest = self.tokenizer.encode_prompt(prompt, raw), self.longest
         if len(ids) >= longest:
             cure = ", or raise --max-length" if longest < self.model.config.context else ""
             raise SpecformerError(
@@ -150,36 +130,29 @@ class Engine:
         )
         return Request(index, index if prompt.id is None else prompt.id, ids, own)
 
-    def submit(self, request: Request) -> Job:
-        job = Job(request, self.tokenizer, self.model.config.end_tokens)
-        self.scheduler.submit(job)
-        return job
-
-    def run(self, requests: Iterable[Request]) -> Iterator[Delta]:
-        scheduler, pending = self.scheduler, iter(requests)
-        if scheduler.busy:
+    def run(self, requests: Iterable[Request], is_streamed: bool = False) -> Iterator[Delta]:
+        if self.busy:
             raise SpecformerError(
                 "The engine is in another call. Finish or close that stream first."
             )
+        self.reset_stats()
         # Counted here, since a stream left at its last delta may be closed during a later call.
-        scheduler.stats, unfinished = Stats(), 0
+        pending, unfinished = iter(requests), 0
         try:
             while True:
-                room = 2 * scheduler.sizer.most_rows - len(scheduler.queue)
-                for request in itertools.islice(pending, room):
+                for request in itertools.islice(pending, 2 * self.most_rows - self.waiting):
                     unfinished += 1
-                    self.submit(request)
-                if not (unfinished and scheduler.busy):
+                    self.add_request(request, is_streamed)
+                if not (unfinished and self.busy):
                     return
-                jobs, began = scheduler.tick(), time.perf_counter()
-                unfinished -= sum(job.finish_reason is not None for job in jobs)
-                deltas = (job.delta() for job in sorted(jobs, key=lambda job: job.request.index))
+                gained, began = self.step(), time.perf_counter()
+                unfinished -= sum(sequence.finish_reason is not None for sequence in gained)
+                deltas = sorted((sequence.delta() for sequence in gained), key=lambda d: d.index)
                 yield from (delta for delta in deltas if delta.text or delta.completion)
-                scheduler.stats.decode_seconds += time.perf_counter() - began
+                self.stats.decode_seconds += time.perf_counter() - began
         finally:
             if unfinished:
-                scheduler.cancel_all()
-            scheduler.chooser.save()
+                self.abort_all()
 
     def complete(self, requests: Iterable[Request]) -> Iterator[Completion]:
         """Each answer as soon as it and all before it are done. Indices must differ."""
@@ -192,20 +165,3 @@ class Engine:
             while awaited and awaited.index in finished:
                 yield finished.pop(awaited.index)
                 awaited = next(order, None)
-
-    def _cost_record(self) -> Path:
-        head = self.head.settings if isinstance(self.head, Head) else self.head
-        machine = machine_key(), thread_count(), self.model.describe_devices()
-        setup = repr((machine, self.model.config, head))
-        return cache_dir("step-costs") / f"{hashlib.sha256(setup.encode()).hexdigest()[:24]}.json"
-
-
-def _check_limits(model: TargetModel, batch_size: int | None, max_length: int | None) -> None:
-    if batch_size is not None and (type(batch_size) is not int or batch_size < 1):
-        raise SpecformerError(f"The batch size is {batch_size!r}. Give a whole number from 1.")
-    context = model.config.context
-    if max_length is not None and (type(max_length) is not int or not 2 <= max_length <= context):
-        raise SpecformerError(
-            f"The max length is {max_length!r}. Give a whole number from 2 to {context}, "
-            "which is this model's context."
-        )

@@ -1,65 +1,53 @@
-"""From a user's names and flags to a model and a drafter that belong together."""
+"""From a user's names and flags to a drafter for the model."""
 
+import contextlib
 import logging
 import os
-from pathlib import Path
-from typing import Literal
+import shlex
 
-from jaxtyping import Array, PyTree
-
-from specformer_jax.drafters.base import Drafter
-from specformer_jax.drafters.formats.head import Head
-from specformer_jax.drafters.methods.lookup import LOOKUP, Lookup
-from specformer_jax.engine.speculation_policy import auto_depths
+from specformer_jax.data.tokenizer import Tokenizer
+from specformer_jax.drafters.base import DrafterSource
+from specformer_jax.drafters.formats.head import SHIPPED_FOLDER, Head
+from specformer_jax.drafters.known_models import find_known
+from specformer_jax.drafters.methods.draft_model import DraftModelSource
+from specformer_jax.drafters.methods.lookup import LOOKUP
+from specformer_jax.engine.config import DraftLength
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.loader import TargetModel
 
 log = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SHIPPED_HEADS = Path(__file__).parents[1] / "drafters" / "shipped"
-
-Draft = Head | Literal["lookup", "none"]
-Depth = int | Literal["auto"]
 
 
-def open_head(name: str | os.PathLike[str]) -> Draft:
+def open_head(name: str | os.PathLike[str]) -> DrafterSource | None:
     if name == "lookup":
-        return "lookup"
-    return "none" if name == "none" else Head.load(name)
+        return LOOKUP
+    return None if name == "none" else Head.load(name)
 
 
-def default_head(model: TargetModel) -> Draft:
-    for config in sorted(SHIPPED_HEADS.glob("*/config.json")):
-        head = Head.load(config.parent)
-        if head.base_fingerprint == model.fingerprint:
-            log.info("Drafting with the shipped head for %s.", head.base_model)
-            return head
-    log.info("No shipped head fits %s, so drafts are copied from the text (lookup).", model.name)
-    return "lookup"
-
-
-def depths_for(head: Draft, k: Depth) -> tuple[int, ...]:
-    """The values of `k` to compile for."""
-    if k != "auto" and (type(k) is not int or k < 0):
-        raise SpecformerError(f"k is {k!r}. Give a whole number from 0, or 'auto'.")
-    if head == "none":
-        if k not in (0, "auto"):
-            raise SpecformerError(f"k is {k}, but the head is 'none'. Name a head, or set k to 0.")
-        return (0,)
-    deepest = (head.settings if isinstance(head, Head) else LOOKUP).depth
-    if k == "auto":
-        return auto_depths(deepest)
-    if k > deepest:
-        raise SpecformerError(
-            f"k is {k}, beyond this head's depth of {deepest}. Set k to at most {deepest}, or "
-            "train a head with a larger head.depth."
-        )
-    return (k,)
-
-
-def bind(head: Draft, model: TargetModel) -> tuple[Drafter | None, PyTree[Array]]:
-    if isinstance(head, Head):
-        head.check_fits(model)
-        return head.bind(model)
-    return (Lookup(LOOKUP, model.config, model.compute) if head == "lookup" else None), {}
+def default_drafter(model: TargetModel, tokenizer: Tokenizer, k: DraftLength) -> DrafterSource:
+    """Says its choice in one line. Whatever else cannot serve gives way to lookup."""
+    head, known = Head.load(SHIPPED_FOLDER), find_known(model)
+    if head.base_fingerprint == model.fingerprint:
+        log.info("Drafting with the shipped head for %s.", head.base_model)
+        return head
+    if k == "auto" or k <= head.settings.depth:
+        with contextlib.suppress(SpecformerError):
+            return head.carried_over(model, tokenizer)
+    if known and known.fingerprint == model.fingerprint:
+        try:
+            source = DraftModelSource.open(known.draft_model, model, tokenizer)
+        except SpecformerError as error:
+            log.info("Drafting with lookup, since the default draft model cannot serve. %s", error)
+            return LOOKUP
+        log.info("Drafting with %s. --head lookup does without it.", known.draft_model)
+        return source
+    settings = f"model={shlex.quote(model.name)} output_dir=runs/mine data.answer_tokens=100000"
+    cure = (
+        f"try --draft-model {known.draft_model}"
+        if known
+        else f"give a smaller relative as --draft-model, or run: specformer train {settings}"
+    )
+    log.info("Drafting with lookup, which copies from the text. For more speed, %s", cure)
+    return LOOKUP

@@ -11,13 +11,14 @@ from jax.stages import Wrapped
 from jaxtyping import Array, Int, PyTree
 
 from specformer_jax.drafters.frozen_embeddings import drafter_specs
-from specformer_jax.engine.state import Memory, Rows
-from specformer_jax.engine.step import Decoder, Weights
+from specformer_jax.engine.speculation.budget import StepShape
+from specformer_jax.engine.state import BatchState, CacheState, Weights
+from specformer_jax.engine.step import Decoder
 from specformer_jax.models.mesh import DATA, MODEL
 from specformer_jax.models.weights import weight_specs
 
-# Each device has a memory of its own, for its slots and its heads. No other ever reads it.
-MEMORY = P((DATA, MODEL))
+# Each device has a cache of its own, for its slots and its heads. No other ever reads it.
+CACHE = P((DATA, MODEL))
 ROWS = P(DATA)
 
 
@@ -28,34 +29,33 @@ class Programs:
     decoder: Decoder
     mesh: Mesh
 
-    def new_memory(self, slots: int, capacity: int) -> Wrapped:
-        return jax.jit(self._map(partial(self.decoder.new_memory, slots, capacity), (), MEMORY))
+    def new_cache(self, slots: int, capacity: int) -> Wrapped:
+        return jax.jit(self._map(partial(self.decoder.new_cache, slots, capacity), (), CACHE))
 
-    def memory_layout(self, slots: int, capacity: int) -> Memory:
+    def cache_layout(self, slots: int, capacity: int) -> CacheState:
         """Shapes and shardings to compile for, which take no memory yet."""
-        sharding, shapes = (
-            NamedSharding(self.mesh, MEMORY),
-            jax.eval_shape(self.new_memory(slots, capacity)),
-        )
-        return jax.tree.map(lambda x: x.update(sharding=sharding), shapes)
+        shapes = jax.eval_shape(self.new_cache(slots, capacity))
+        return jax.tree.map(lambda x: x.update(sharding=NamedSharding(self.mesh, CACHE)), shapes)
 
     def prefill(self) -> Wrapped:
-        return self._over_rows(self.decoder.prefill, ROWS)
+        return self._over_batch(self.decoder.prefill, ROWS, ROWS)
 
-    def burst(self, k: int) -> Wrapped:
-        return self._over_rows(partial(self.decoder.burst, k=k), P())
+    def decode(self, shape: StepShape) -> Wrapped:
+        return self._over_batch(partial(self.decoder.multi_step, shape=shape), P(), P(None, DATA))
 
     def copy_slot(self) -> Wrapped:
-        def copy_slot(memory: Memory, pair: Int[Array, "1 2"]) -> Memory:
-            return memory.copy_slot(pair[0, 0], pair[0, 1])
+        def copy_slot(cache: CacheState, pair: Int[Array, "1 2"]) -> CacheState:
+            return cache.copy_slot(pair[0, 0], pair[0, 1])
 
-        return jax.jit(self._map(copy_slot, (MEMORY, ROWS), MEMORY), donate_argnums=0)
+        return jax.jit(self._map(copy_slot, (CACHE, ROWS), CACHE), donate_argnums=0)
 
-    def _over_rows(self, function: Callable[..., PyTree], last_spec: P) -> Wrapped:
-        def program(weights: Weights, memory: Memory, rows: Rows, last: Array) -> PyTree:
+    def _over_batch(self, function: Callable[..., PyTree], rest_spec: P, result: P) -> Wrapped:
+        def program(
+            weights: Weights, cache: CacheState, batch: BatchState, *rest: PyTree
+        ) -> PyTree:
             specs = Weights(weight_specs(self.decoder.model.config), drafter_specs(weights.drafter))
-            mapped = self._map(function, (specs, MEMORY, ROWS, last_spec), (MEMORY, ROWS))
-            return mapped(weights, memory, rows, last)
+            inputs = specs, CACHE, ROWS, *[rest_spec] * len(rest)
+            return self._map(function, inputs, (CACHE, result))(weights, cache, batch, *rest)
 
         return jax.jit(program, donate_argnums=1)
 

@@ -1,7 +1,7 @@
 """One prompt on its way to an answer."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections import abc
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from specformer_jax.data.tokenizer import Tokenizer
@@ -40,7 +40,7 @@ class Request:
 
     index: int
     id: str | int
-    prompt: Sequence[int]
+    prompt: abc.Sequence[int]
     sampling: Sampling
 
     @property
@@ -48,16 +48,24 @@ class Request:
         return len(self.prompt) + self.sampling.max_new_tokens
 
 
-class Job:
-    def __init__(self, request: Request, tokenizer: Tokenizer, end_tokens: Collection[int]) -> None:
-        self.request = request
+class Sequence:
+    """`is_streamed`: someone waits for each token, so prompts must not hold it up."""
+
+    def __init__(
+        self,
+        request: Request,
+        tokenizer: Tokenizer,
+        end_tokens: abc.Collection[int],
+        is_streamed: bool,
+    ) -> None:
+        self.request, self.is_streamed = request, is_streamed
         self.tokens: list[int] = []
         self.finish_reason: FinishReason | None = None
         self._end_tokens = end_tokens
         self._stream = Detokenizer(tokenizer, request.sampling.stop)
         self._steps = self._accepted = self._drafted = 0
 
-    def take(self, block: Sequence[int], drafts: int = 0) -> int:
+    def take(self, block: abc.Sequence[int], drafts: int = 0) -> int:
         """Appends the tokens of one pass, up to the row's ending. Returns how many that is."""
         before = len(self.tokens)
         for token in block:
@@ -76,6 +84,12 @@ class Job:
             self._accepted += taken - 1
             self._drafted += taken - 1 if self.finish_reason else drafts
         return taken
+
+    def lower_cap(self, max_new_tokens: int) -> None:
+        sampling = self.request.sampling
+        if max_new_tokens < sampling.max_new_tokens:
+            capped = replace(sampling, max_new_tokens=max_new_tokens)
+            self.request = replace(self.request, sampling=capped)
 
     def delta(self) -> Delta:
         request, text = self.request, self._stream.release(final=self.finish_reason is not None)

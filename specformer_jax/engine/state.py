@@ -1,62 +1,89 @@
-"""The decode state: pytrees of fixed shapes."""
+"""What the device's programs take and give: pytrees of fixed shapes."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from specformer_jax.drafters.base import Text
 from specformer_jax.ops import KVCache
-from specformer_jax.sampling.sampler import RowSampling
+from specformer_jax.sampling.metadata import SamplingMetadata
+
+NO_TOKEN = -1
 
 
-class Rows(NamedTuple):
-    """The batch of one call. It is small, so the host keeps it and sends it each time."""
+class Weights(NamedTuple):
+    model: PyTree[Array]
+    drafter: PyTree[Array]
 
-    # Where each row's memory is. No two rows share a slot.
-    slot: Int[Array, " batch"]
-    tokens: Int[Array, "batch capacity"]
-    length: Int[Array, " batch"]
+
+class BatchState(NamedTuple):
+    """The rows of one call. It is small, so the host keeps it and sends it each time."""
+
+    # No two rows share a slot, and slots rise.
+    slot: Int[Array, " rows"]
+    tokens: Int[Array, "rows capacity"]
+    length: Int[Array, " rows"]
     # The length at which the row must end.
-    limit: Int[Array, " batch"]
-    live: Bool[Array, " batch"]
-    sampling: RowSampling
+    limit: Int[Array, " rows"]
+    live: Bool[Array, " rows"]
+    sampling: SamplingMetadata
+
+    @property
+    def text(self) -> Text:
+        return Text(self.tokens, self.length, self.live)
+
+    def followed_by(self, tokens: Int[Array, "rows count"]) -> Int[Array, "rows capacity"]:
+        rows, count = tokens.shape
+        where = jnp.arange(rows)[:, None], self.length[:, None] + jnp.arange(count)
+        return self.tokens.at[where].set(tokens, unique_indices=True)
 
 
-class Memory(NamedTuple):
+class StepOutput(NamedTuple):
+    """Of one step, or with a leading axis of several. Unused places hold `NO_TOKEN`."""
+
+    tokens: Int[Array, "*steps rows k+1"]
+    # How many of its drafts the target read.
+    verified: Int[Array, "*steps rows"]
+    drafts: Int[Array, "*steps rows k"]
+    confidence: Float[Array, "*steps rows k"]
+
+
+class CacheState(NamedTuple):
     """What the models remember of each slot. It stays on the device and is updated in place.
 
     Nothing is ever rolled back: entries past a row's length are stale, and get overwritten.
     """
 
-    caches: tuple[KVCache, ...]
+    target: tuple[KVCache, ...]
     drafter: PyTree
 
     @property
     def slots(self) -> int:
-        return len(self.caches[0].keys)
+        return len(self.target[0].keys)
 
-    def view(self, rows: Rows) -> "Memory":
-        """The rows' part. Caches are addressed, not copied. A full batch is in slot order."""
-        if len(rows.slot) == self.slots:
+    def view(self, batch: BatchState) -> "CacheState":
+        """The batch's part. KV caches are addressed, not copied."""
+        if len(batch.slot) == self.slots:
             return self
         return jax.tree.map(
-            lambda x: x.replace(slots=rows.slot) if _is_cache(x) else x[rows.slot],
+            lambda x: x.replace(slots=batch.slot) if _is_cache(x) else x[batch.slot],
             self,
             is_leaf=_is_cache,
         )
 
-    def merge(self, view: "Memory", rows: Rows) -> "Memory":
+    def merge(self, view: "CacheState", batch: BatchState) -> "CacheState":
         """Takes back an updated view, for the rows that were live when it was taken."""
 
         def merge(whole: PyTree, part: PyTree) -> PyTree:
             if _is_cache(part):
                 return part.replace(slots=None)
-            return whole.at[jnp.where(rows.live, rows.slot, self.slots)].set(part, mode="drop")
+            return whole.at[jnp.where(batch.live, batch.slot, self.slots)].set(part, mode="drop")
 
         return jax.tree.map(merge, self, view, is_leaf=_is_cache)
 
-    def copy_slot(self, source: Int[Array, ""], target: Int[Array, ""]) -> "Memory":
+    def copy_slot(self, source: Int[Array, ""], target: Int[Array, ""]) -> "CacheState":
         return jax.tree.map(lambda x: x.at[target].set(x[source]), self)
 
 

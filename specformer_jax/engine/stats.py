@@ -11,14 +11,22 @@ class Stats:
     rows: int = 0
     tokens: int = 0
     steps: int = 0
+    # Drafts that the target model read.
+    verified_drafts: int = 0
     prompt_tokens: int = 0
     # Prompt tokens that were found in the cache.
     reused_prompt_tokens: int = 0
     decode_seconds: float = 0.0
     prompt_seconds: float = 0.0
     compile_seconds: float = 0.0
-    # The number of row steps for each (drafts offered, drafts accepted).
+    # The number of row steps for each (drafts verified, drafts accepted).
     outcomes: Counter[tuple[int, int]] = field(default_factory=Counter)
+
+    def count_step(self, verified: int, accepted: int) -> None:
+        self.tokens += accepted + 1
+        self.steps += 1
+        self.verified_drafts += verified
+        self.outcomes[verified, accepted] += 1
 
     @property
     def tokens_per_step(self) -> float:

@@ -1,29 +1,30 @@
-"""The decode step, and the pass over a prompt. Pure functions of one device's share."""
+"""The decode step and the prefill pass: two ways to fill one flat batch.
+
+These are pure functions of one device's share.
+"""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int
 
-from specformer_jax.drafters.base import Drafter, Observation, Text
-from specformer_jax.engine.state import Memory, Rows
+from specformer_jax.drafters.base import Drafter, Observation
+from specformer_jax.engine.speculation.budget import DraftBudget, StepShape
+from specformer_jax.engine.speculation.drafting import Chains, propose
+from specformer_jax.engine.speculation.verification import verify
+from specformer_jax.engine.state import NO_TOKEN, BatchState, CacheState, StepOutput, Weights
 from specformer_jax.models.mesh import DATA
 from specformer_jax.models.transformer import ModelOutput, Transformer
-from specformer_jax.models.vocabulary import Logits
-from specformer_jax.ops import AttentionMetadata, Backend
-from specformer_jax.sampling.sampler import pick, pick_draft
+from specformer_jax.ops import AttentionMetadata
+from specformer_jax.sampling.penalties import penalise
+from specformer_jax.sampling.sampler import sample
 
-LONGEST_BURST = 32
-NO_TOKEN = -1
+# Of one call.
+MOST_STEPS = 32
 
-Block = Int[Array, "batch time"]
-
-
-class Weights(NamedTuple):
-    model: PyTree[Array]
-    drafter: PyTree[Array]
+_Loop = tuple[Int[Array, ""], BatchState, CacheState, StepOutput]
 
 
 @dataclass(frozen=True)
@@ -32,129 +33,154 @@ class Decoder:
     drafter: Drafter | None
 
     def step(
-        self, weights: Weights, rows: Rows, memory: Memory, k: int
-    ) -> tuple[Rows, Memory, Block]:
-        """Drafts `k` tokens, verifies them in one pass, and keeps 1 to `k + 1`.
+        self,
+        weights: Weights,
+        cache: CacheState,
+        batch: BatchState,
+        budget: DraftBudget,
+        shape: StepShape,
+    ) -> tuple[BatchState, CacheState, StepOutput]:
+        """Drafts, verifies in one pass, and keeps the target's own picks. `k = 0` is plain."""
+        chains, cache = self._propose(weights, cache, batch, budget, shape)
+        if shape.drafts is None:
+            verified = batch.live * shape.k
+        else:
+            verified = batch.live * budget.share(chains.survival, batch.live.sum())
 
-        Every kept token is the target model's own pick. At `k = 0` this is plain decoding.
-        """
-        drafts, memory = self._propose(weights, rows, memory, k)
-        last_token = Text(rows.tokens, rows.length).tail(1)
-        metadata = AttentionMetadata.causal(rows.length - 1, k + 1)
-        result = self._forward(
-            weights, jnp.concatenate([last_token, drafts], axis=1), memory, metadata
-        )
+        drafts, metadata = chains.drafts.clip(min=0), self._lay_out(batch, verified, shape)
+        tokens = metadata.to_flat(jnp.hstack([batch.text.tail(1), drafts]))
+        output = self._forward(weights, cache, tokens, metadata)
+        sampled = self._sample(weights, output.final, batch, batch.followed_by(drafts), metadata)
 
-        position = metadata.index + 1
-        text = _put(rows.tokens, position[:, :k], drafts)
-        picked = pick(
-            self._logits(weights, result.final), rows.sampling, position, text, self._backend
-        )
-
-        ends = self._is_end(picked) | (position + 1 >= rows.limit[:, None])
-        goes_on = (drafts == picked[:, :k]) & ~ends[:, :k]
-        kept = jnp.cumprod(jnp.concatenate([rows.live[:, None], goes_on], axis=1), axis=1) > 0
+        picked = metadata.to_rows(sampled)
+        ends = self.model.config.is_end(picked) | (metadata.index + 2 >= batch.limit[:, None])
+        kept = verify(drafts, verified, picked, ends) & batch.live[:, None]
         count = kept.sum(axis=1, dtype=jnp.int32)
 
-        seen = Observation(result.hidden_states, picked, metadata.start, jnp.maximum(count - 1, 0))
-        rows = rows._replace(
-            tokens=_put(rows.tokens, position, picked),
-            length=rows.length + count,
-            live=rows.live & ~(kept & ends).any(axis=1),
+        last = jnp.maximum(count - 1, 0)
+        seen = Observation(output.hidden_states, tokens, sampled, metadata, last, is_prefill=False)
+        batch = batch._replace(
+            tokens=batch.followed_by(picked),
+            length=batch.length + count,
+            live=batch.live & ~(kept & ends).any(axis=1),
         )
-        return rows, self._observe(weights, memory, result, seen), jnp.where(kept, picked, NO_TOKEN)
+        result = StepOutput(jnp.where(kept, picked, NO_TOKEN), verified, *chains[:2])
+        return batch, self._observe(weights, cache, output, seen), result
 
-    def burst(
-        self, weights: Weights, memory: Memory, rows: Rows, steps: Int[Array, ""], k: int
-    ) -> tuple[Memory, Int[Array, "batch longest_burst time"]]:
+    def multi_step(
+        self,
+        weights: Weights,
+        cache: CacheState,
+        batch: BatchState,
+        budget: DraftBudget,
+        steps: Int[Array, ""],
+        shape: StepShape,
+    ) -> tuple[CacheState, StepOutput]:
         """Up to `steps` steps without the host. It returns when a row ends, to be refilled."""
 
-        def goes_on(carry: tuple[Array, Rows, Memory, Array]) -> Bool[Array, ""]:
-            done, now, _, _ = carry
-            return (done < steps) & (lax.psum((now.live != rows.live).sum(), DATA) == 0)
+        def goes_on(loop: _Loop) -> Bool[Array, ""]:
+            done, now, _, _ = loop
+            return (done < steps) & (lax.psum((now.live != batch.live).sum(), DATA) == 0)
 
-        def advance(carry: tuple[Array, Rows, Memory, Array]) -> tuple[Array, Rows, Memory, Array]:
-            done, now, view, blocks = carry
-            now, view, block = self.step(weights, now, view, k)
-            return done + 1, now, view, blocks.at[:, done].set(block)
+        def advance(loop: _Loop) -> _Loop:
+            done, now, view, outputs = loop
+            due = budget._replace(phase=budget.phase + done)
+            now, view, output = self.step(weights, view, now, due, shape)
+            outputs = jax.tree.map(lambda whole, new: whole.at[done].set(new), outputs, output)
+            return done + 1, now, view, outputs
 
-        blocks = jnp.full((len(rows.slot), LONGEST_BURST, k + 1), NO_TOKEN, jnp.int32)
-        start = jnp.int32(0), rows, memory.view(rows), blocks
-        _, _, view, blocks = lax.while_loop(goes_on, advance, start)
-        return memory.merge(view, rows), blocks
+        no_tokens = jnp.full((shape.rows, shape.k + 1), NO_TOKEN, jnp.int32)
+        blank = StepOutput(no_tokens, no_tokens[:, 0], *Chains.empty(shape.rows, shape.k)[:2])
+        outputs = jax.tree.map(lambda x: jnp.broadcast_to(x, (MOST_STEPS, *x.shape)), blank)
+        start = jnp.int32(0), batch, cache.view(batch), outputs
+        _, _, view, outputs = lax.while_loop(goes_on, advance, start)
+        return cache.merge(view, batch), outputs
 
     def prefill(
-        self, weights: Weights, memory: Memory, rows: Rows, start: Int[Array, " batch"]
-    ) -> tuple[Memory, Int[Array, " batch"]]:
-        """Reads one chunk of each prompt. After a prompt's last chunk, gives its first token."""
-        chunk, view = self._backend.prompt_chunk, memory.view(rows)
-        metadata = AttentionMetadata.causal(start, chunk)
-        result = self._forward(
-            weights, jnp.take_along_axis(rows.tokens, metadata.index, 1), view, metadata
-        )
+        self,
+        weights: Weights,
+        cache: CacheState,
+        batch: BatchState,
+        start: Int[Array, " rows"],
+        count: Int[Array, " rows"],
+    ) -> tuple[CacheState, Int[Array, " rows"]]:
+        """Reads `count` more tokens of each prompt. One that is then whole gets its first token."""
+        chunk, view = self.model.compute.backend.prefill_chunk, cache.view(batch)
+        metadata = AttentionMetadata.ragged(start, count, chunk, chunk)
+        tokens = metadata.to_flat(jnp.take_along_axis(batch.tokens, metadata.index, axis=1))
+        output = self._forward(weights, view, tokens, metadata)
 
-        last, position = jnp.clip(rows.length - 1 - start, 0, chunk - 1), rows.length[:, None]
-        final = jnp.take_along_axis(result.final, last[:, None, None], axis=1)
+        last = jnp.maximum(count - 1, 0)
+        final = output.final.at[metadata.offsets + last].get(mode="clip")
+        at_the_end = AttentionMetadata.causal(batch.length - 1, 1)
         first_token = lax.cond(
-            (rows.live & (start + chunk >= rows.length)).any(),
-            lambda: pick(
-                self._logits(weights, final), rows.sampling, position, rows.tokens, self._backend
-            ),
-            lambda: jnp.zeros_like(position),
+            (batch.live & (start + count == batch.length)).any(),
+            lambda: self._sample(weights, final, batch, batch.tokens, at_the_end),
+            lambda: jnp.zeros_like(start),
         )
-        following = jnp.take_along_axis(
-            _put(rows.tokens, position, first_token), metadata.index + 1, 1
-        )
-        view = self._observe(
-            weights, view, result, Observation(result.hidden_states, following, start, last)
-        )
-        return memory.merge(view, rows), first_token[:, 0]
+        text = batch.followed_by(first_token[:, None])
+        following = metadata.to_flat(jnp.take_along_axis(text, metadata.index + 1, axis=1))
+        seen = Observation(output.hidden_states, tokens, following, metadata, last, is_prefill=True)
+        return cache.merge(self._observe(weights, view, output, seen), batch), first_token
 
-    def new_memory(self, slots: int, capacity: int) -> Memory:
+    def new_cache(self, slots: int, capacity: int) -> CacheState:
         state = self.drafter.new_state(slots, capacity) if self.drafter else ()
-        return Memory(self.model.new_caches(slots, capacity), state)
-
-    @property
-    def _backend(self) -> Backend:
-        return self.model.compute.backend
+        return CacheState(self.model.new_caches(slots, capacity), state)
 
     def _propose(
-        self, weights: Weights, rows: Rows, memory: Memory, k: int
-    ) -> tuple[Block, Memory]:
-        if self.drafter is None or k == 0:
-            return rows.tokens[:, :0], memory
-
-        def pick_at(logits: Logits, j: int | Array) -> Array:
-            return pick_draft(logits, rows.sampling, rows.length + j, self._backend)
-
-        text = Text(rows.tokens, rows.length)
-        drafts, state = self.drafter.apply(
-            weights.drafter, memory.drafter, text, k, pick_at, method="propose"
+        self,
+        weights: Weights,
+        cache: CacheState,
+        batch: BatchState,
+        budget: DraftBudget,
+        shape: StepShape,
+    ) -> tuple[Chains, CacheState]:
+        if self.drafter is None or shape.k == 0:
+            return Chains.empty(shape.rows, 0), cache
+        limits = None if shape.drafts is None else budget
+        chains, state = propose(
+            self.drafter, weights.drafter, cache.drafter, batch, shape.k, limits
         )
-        # Even a broken drafter only costs time: the cache never sees an impossible token.
-        return jnp.clip(drafts, 0, self.model.config.vocab_size - 1), memory._replace(drafter=state)
+        return chains, cache._replace(drafter=state)
+
+    def _lay_out(
+        self, batch: BatchState, verified: Int[Array, " rows"], shape: StepShape
+    ) -> AttentionMetadata:
+        """Each row's last token and its drafts. Packing them is worth it only if it saves work."""
+        start, time = batch.length - 1, shape.k + 1
+        if shape.tokens == shape.rows * time and not self.model.compute.backend.skips_padding:
+            return AttentionMetadata.causal(start, time)
+        return AttentionMetadata.ragged(start, batch.live + verified, time, shape.tokens)
 
     def _forward(
-        self, weights: Weights, tokens: Block, memory: Memory, metadata: AttentionMetadata
+        self,
+        weights: Weights,
+        cache: CacheState,
+        tokens: Int[Array, " tokens"],
+        metadata: AttentionMetadata,
     ) -> ModelOutput:
         aux_layers = self.drafter.aux_layers if self.drafter else ()
-        output = self.model(weights.model, tokens.ravel(), memory.caches, metadata, aux_layers)
-        return ModelOutput(*map(metadata.to_rows, output[:2]), output.caches)
+        return self.model(weights.model, tokens, cache.target, metadata, aux_layers)
 
-    def _logits(self, weights: Weights, final: Float[Array, "batch time width"]) -> Logits:
-        return self.model.logits(weights.model, final)
+    def _sample(
+        self,
+        weights: Weights,
+        final: Float[Array, "tokens width"],
+        batch: BatchState,
+        text: Int[Array, "rows capacity"],
+        metadata: AttentionMetadata,
+    ) -> Int[Array, " tokens"]:
+        logits = self.model.logits(weights.model, final, metadata.used)
+        logits = penalise(logits, batch.sampling.repetition_penalty, text, metadata)
+        sampling = jax.tree.map(metadata.for_each_token, batch.sampling)
+        position = metadata.to_flat(metadata.index + 1)
+        return sample(logits, sampling, position, self.model.compute.backend, metadata.used)
 
+    @jax.named_scope("observe")
     def _observe(
-        self, weights: Weights, memory: Memory, result: ModelOutput, seen: Observation
-    ) -> Memory:
+        self, weights: Weights, cache: CacheState, output: ModelOutput, seen: Observation
+    ) -> CacheState:
         if self.drafter is None:
-            return Memory(result.caches, ())
-        state = self.drafter.apply(weights.drafter, memory.drafter, seen, method="observe")
-        return Memory(result.caches, state)
-
-    def _is_end(self, tokens: Block) -> Bool[Array, "batch time"]:
-        return (tokens[..., None] == jnp.array(self.model.config.end_tokens, jnp.int32)).any(-1)
-
-
-def _put(tokens: Int[Array, "batch capacity"], position: Block, values: Block) -> Array:
-    return tokens.at[jnp.arange(len(tokens))[:, None], position].set(values, unique_indices=True)
+            return CacheState(output.caches, ())
+        state = self.drafter.bind(weights.drafter).observe(cache.drafter, seen)
+        return CacheState(output.caches, state)

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
 from specformer_jax.models.rope import Rope
 
 
@@ -35,3 +38,6 @@ class ModelConfig:
     @property
     def norm_epsilon(self) -> float:
         return self.layers[-1].norm_epsilon
+
+    def is_end(self, tokens: Int[Array, "*shape"]) -> Bool[Array, "*shape"]:
+        return (tokens[..., None] == jnp.array(self.end_tokens, jnp.int32)).any(axis=-1)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import psutil
 from jax.sharding import Mesh
+from jaxtyping import PyTree
 
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.compute import Compute
@@ -23,6 +24,10 @@ def free_bytes(mesh: Mesh) -> int:
     if stats := devices[0].memory_stats():
         return stats["bytes_limit"] - stats["bytes_in_use"]
     return psutil.virtual_memory().available // len(devices)
+
+
+def count_bytes(tree: PyTree) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def matrix_itemsize(compute: Compute) -> int:

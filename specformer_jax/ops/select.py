@@ -14,7 +14,7 @@ from specformer_jax.ops.xla import Backend
 
 log = logging.getLogger(__name__)
 
-CPU_PROMPT_CHUNK = 36
+CPU_PREFILL_CHUNK = 36
 
 
 def select_backend(mesh: Mesh, dtype: DTypeLike, head_dim: int) -> Backend:
@@ -27,10 +27,10 @@ def select_backend(mesh: Mesh, dtype: DTypeLike, head_dim: int) -> Backend:
         if wish == "auto" and mesh.size == 1:
             try:
                 load_kernels()
-                return CpuBackend(CPU_PROMPT_CHUNK, may_round=narrow)
+                return CpuBackend(CPU_PREFILL_CHUNK, may_round=narrow)
             except KernelsUnavailableError as reason:
                 log.warning("Using XLA, which is slower than the CPU kernels: %s", reason)
-        return Backend(CPU_PROMPT_CHUNK)
+        return Backend(CPU_PREFILL_CHUNK)
     if wish == "auto" and narrow and device.platform == "tpu":
         from specformer_jax.ops.pallas import PallasBackend  # Pallas is slow to import.
 

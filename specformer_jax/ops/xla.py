@@ -50,7 +50,7 @@ class Columns:
 class Backend:
     name: ClassVar[str] = "XLA"
     # Prompt tokens a pass: about where arithmetic starts to cost more than reading the weights.
-    prompt_chunk: int = 256
+    prefill_chunk: int = 256
     # Attention reads the cache in blocks of this many positions.
     block: ClassVar[int] = 128
     # Whether a flat batch costs what its tokens cost, and not what its size does.
@@ -62,6 +62,15 @@ class Backend:
     def fused_layer(self, weights: LayerWeights, epsilon: float) -> FusedLayer | None:
         """A whole decoder layer in one call, if this back end has one for such a layer."""
         return None
+
+    @property
+    def fused_sampler(self) -> Callable[..., tuple[Array, Array]] | None:
+        """A kernel that stands in for sampling/sampler.py, if this back end has one."""
+        return None
+
+    def for_drafts(self) -> "Backend":
+        """With whatever rounding saves time, since a drafter's can never change a token."""
+        return self
 
     def activation_dtype(self, precision: DTypeLike) -> np.dtype:
         return jnp.dtype(precision)

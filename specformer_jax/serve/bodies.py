@@ -151,7 +151,7 @@ class Body(_Part):
         if len(prompts) * self.n > MAX_CHOICES:
             raise ApiError(400, f"'n' times the number of prompts is over {MAX_CHOICES}.", "n")
         sampling = Sampling(
-            self.max_completion_tokens or self.max_tokens or engine.scheduler.sizer.longest,
+            self.max_completion_tokens or self.max_tokens or engine.longest,
             self.temperature,
             max(self.top_k, 0),
             self.top_p,
@@ -168,7 +168,7 @@ class Body(_Part):
             raise ApiError(400, str(error), self.PROMPT_FIELD) from None
 
     def _encode(self, prompt: Prompt, engine: Engine) -> Prompt:
-        longest, turns = engine.scheduler.sizer.longest, prompt.conversation
+        longest, turns = engine.longest, prompt.conversation
         fewest = len(turns) + sum(len(turn.content) for turn in turns) // MAX_CHARACTERS_PER_TOKEN
         if fewest < longest:
             ids = engine.tokenizer.encode_prompt(prompt, raw=prompt.messages is None)

@@ -7,15 +7,15 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from specformer_jax.engine.scheduler import Scheduler
+from specformer_jax.engine.core import EngineCore
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250)
 _COMPILATION = "/jax/core/compile/backend_compile_duration"
 
 
 class Metrics(Collector):
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
+    def __init__(self, engine: EngineCore) -> None:
+        self._engine = engine
         self._compilations = 0
         self.registry = CollectorRegistry()
         self.requests = Counter(
@@ -29,19 +29,20 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         """Reads single numbers only, which is safe while the engine's thread runs."""
-        scheduler, stats = self._scheduler, self._scheduler.stats
+        engine, stats = self._engine, self._engine.stats
         for name, meaning, total in (
             ("prompt_tokens", "Prompt tokens, cached ones included.", stats.prompt_tokens),
             ("decode_tokens", "Answer tokens after each row's first.", stats.tokens),
-            ("decode_steps", "Base-model passes, counted for each row.", stats.steps),
+            ("decode_steps", "Target-model passes, counted for each row.", stats.steps),
+            ("verified_drafts", "Drafts that the target model read.", stats.verified_drafts),
             ("compilations", "Programs compiled, at start-up too.", self._compilations),
         ):
             yield CounterMetricFamily(f"specformer_{name}", meaning, total)
         for name, meaning, level in (
             ("tokens_per_step", "Since the start.", stats.tokens_per_step),
-            ("k", "Draft tokens in the latest step.", scheduler.k),
-            ("queue_depth", "Rows that wait for a place in the batch.", len(scheduler.queue)),
-            ("running_rows", "Rows in the batch.", scheduler.running),
+            ("k", "The most drafts that a row verified in the latest step.", engine.latest_k),
+            ("queue_depth", "Rows that wait for a place in the batch.", engine.waiting),
+            ("running_rows", "Rows in the batch.", engine.running),
         ):
             yield GaugeMetricFamily(f"specformer_{name}", meaning, level)
 

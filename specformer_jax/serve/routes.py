@@ -11,17 +11,17 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from specformer_jax.serve.bodies import MAX_CHARACTERS_PER_TOKEN, Body, ChatBody, CompletionBody
+from specformer_jax.serve.engine_thread import EngineThread, Ticket
 from specformer_jax.serve.errors import ApiError
 from specformer_jax.serve.replies import Reply
-from specformer_jax.serve.worker import Ticket, Worker
 
 LEAST_BODY_LIMIT = 2**20
 SECONDS_FOR_A_BODY = 30
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
-def make_app(worker: Worker, api_key: str | None) -> FastAPI:
-    routes, app = _Routes(worker, api_key), FastAPI(openapi_url=None)
+def make_app(thread: EngineThread, api_key: str | None) -> FastAPI:
+    routes, app = _Routes(thread, api_key), FastAPI(openapi_url=None)
     app.add_route("/v1/chat/completions", routes.chat, ["POST"])
     app.add_route("/v1/completions", routes.completions, ["POST"])
     app.add_route("/v1/models", routes.models)
@@ -34,17 +34,17 @@ def make_app(worker: Worker, api_key: str | None) -> FastAPI:
 
 
 class _Routes:
-    def __init__(self, worker: Worker, api_key: str | None) -> None:
-        self._worker, self._api_key = worker, api_key
-        self._name = worker.engine.model.name
+    def __init__(self, thread: EngineThread, api_key: str | None) -> None:
+        self._thread, self._api_key = thread, api_key
+        self._name = thread.engine.model.name
         self._card = {
             "id": self._name,
             "object": "model",
             "created": int(time.time()),
             "owned_by": "specformer",
-            "max_model_len": worker.max_length,
+            "max_model_len": thread.max_length,
         }
-        self._body_limit = max(LEAST_BODY_LIMIT, worker.max_length * MAX_CHARACTERS_PER_TOKEN)
+        self._body_limit = max(LEAST_BODY_LIMIT, thread.max_length * MAX_CHARACTERS_PER_TOKEN)
         self._watchers: set[asyncio.Task[None]] = set()  # The loop holds tasks only weakly.
 
     async def chat(self, request: Request) -> Response:
@@ -64,17 +64,17 @@ class _Routes:
         return JSONResponse(self._card)
 
     async def health(self, request: Request) -> Response:
-        if self._worker.healthy:
+        if self._thread.healthy:
             return JSONResponse({"status": "ok"})
         return JSONResponse({"status": "recovering"}, 503)
 
     async def metrics(self, request: Request) -> Response:
         self._authorize(request)
-        text = generate_latest(self._worker.metrics.registry)
+        text = generate_latest(self._thread.metrics.registry)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     async def refuse(self, request: Request, error: ApiError) -> Response:
-        self._worker.metrics.requests.labels(error.status).inc()
+        self._thread.metrics.requests.labels(error.status).inc()
         return JSONResponse(error.body, error.status, _HEADERS.get(error.status))
 
     async def refuse_route(self, request: Request, error: HTTPException) -> Response:
@@ -87,9 +87,9 @@ class _Routes:
         data = await self._read_body(request)
         # Off the event loop, so that a long prompt does not hold up other clients' streams.
         body = await asyncio.to_thread(kind.parse, data)
-        self._worker.check_room(1)
-        rows = await asyncio.to_thread(body.requests, self._worker.engine)
-        ticket, reply = self._worker.submit(rows, arrival), Reply(body, self._name)
+        self._thread.check_room(1)
+        rows = await asyncio.to_thread(body.requests, self._thread.engine)
+        ticket, reply = self._thread.submit(rows, arrival), Reply(body, self._name)
         watcher = asyncio.create_task(self._cancel_on_leaving(request, ticket))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
@@ -98,14 +98,14 @@ class _Routes:
             return StreamingResponse(reply.events(ticket), 200, unbuffered, "text/event-stream")
         try:
             return JSONResponse(await reply.whole(ticket))
-        except ApiError as error:  # The worker has counted it.
+        except ApiError as error:  # The engine's thread has counted it.
             return JSONResponse(error.body, error.status)
 
     async def _cancel_on_leaving(self, request: Request, ticket: Ticket) -> None:
         """The server reports a disconnection at the end of a reply too, so this always ends."""
         while (await request.receive())["type"] != "http.disconnect":
             pass
-        self._worker.cancel(ticket)
+        self._thread.cancel(ticket)
 
     def _authorize(self, request: Request) -> None:
         if self._api_key is None:

@@ -8,8 +8,8 @@ from types import FrameType
 import uvicorn
 
 from specformer_jax.errors import SpecformerError
+from specformer_jax.serve.engine_thread import EngineThread
 from specformer_jax.serve.routes import make_app
-from specformer_jax.serve.worker import Worker
 
 log = logging.getLogger(__name__)
 
@@ -28,13 +28,13 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, worker: Worker, listener: socket.socket, api_key: str | None) -> None:
+    def __init__(self, thread: EngineThread, listener: socket.socket, api_key: str | None) -> None:
         # No access log: a URL can hold a user's text.
         config = uvicorn.Config(
-            make_app(worker, api_key), lifespan="off", log_config=None, access_log=False, ws="none"
+            make_app(thread, api_key), lifespan="off", log_config=None, access_log=False, ws="none"
         )
         super().__init__(config)
-        self._worker, self._listener = worker, listener
+        self._thread, self._listener = thread, listener
         host, port = listener.getsockname()[:2]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
         try:
@@ -43,12 +43,12 @@ class Server(uvicorn.Server):
             raise _cannot_listen(host, port, error) from None
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
-        with self._worker.running():
+        with self._thread.running():
             await super().serve([self._listener])
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        rows, length = self._worker.rows, self._worker.max_length
+        rows, length = self._thread.rows, self._thread.max_length
         log.info("Serving %s/v1: %d rows at once, of up to %d tokens.", self.url, rows, length)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

@@ -23,6 +23,4 @@ def replay(
                 while accepted < most and guesses[length - 2][accepted] == text[length + accepted]:
                     accepted += 1
                 length += accepted + 1
-                stats.tokens += accepted + 1
-                stats.steps += 1
-                stats.outcomes[k, accepted] += 1
+                stats.count_step(k, accepted)

@@ -64,7 +64,7 @@ class Budget:
         return cls(config, model.config, *layout, *sizes)
 
     def distillation(self) -> dict[str, float]:
-        cache = self._rows * (self._longest + Backend.prompt_chunk) * self._cache_bytes_a_token
+        cache = self._rows * (self._longest + Backend.prefill_chunk) * self._cache_bytes_a_token
         return {**self._weights, "lower data.batch_size or data.max_length": cache / CACHE_SHARE}
 
     def training(self) -> dict[str, float]:

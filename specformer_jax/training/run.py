@@ -11,6 +11,7 @@ import jax
 
 from specformer_jax.data.corpus import Corpus
 from specformer_jax.data.shards import Manifest
+from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.distill.corpus_folder import (
     check_sources,
     corpus_folder,
@@ -176,8 +177,7 @@ def _on_this_host(model: TargetModel) -> TargetModel:
 def _open_parent(config: TrainConfig, model: TargetModel) -> Head | None:
     if config.train.init_from is None:
         return None
-    parent = Head.load(config.train.init_from)
-    parent.check_fits(model)
+    parent = Head.load(config.train.init_from).carried_over(model, Tokenizer.load(model.folder))
     ours, theirs = config.head.model_dump(), parent.settings.model_dump()
     if changed := [
         f"head.{key}={value}" for key, value in theirs.items() if ours.get(key) != value

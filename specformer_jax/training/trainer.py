@@ -12,7 +12,9 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Int, PyTree
 
 from specformer_jax.data.corpus import Corpus, Sequences
+from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.drafters.formats.head import Head
+from specformer_jax.drafters.formats.target_traits import TargetTraits
 from specformer_jax.drafters.frozen_embeddings import frozen_embeddings, replicate
 from specformer_jax.drafters.initial import initial_params, param_shapes, trainable
 from specformer_jax.drafters.training_batch import TrainingBatch
@@ -106,6 +108,7 @@ class Trainer:
             model.name,
             model.fingerprint,
             config.template_options,
+            TargetTraits.of(model.config, Tokenizer.load(model.folder)),
         )
 
     @cached_property

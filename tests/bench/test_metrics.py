@@ -1,7 +1,7 @@
 import pytest
 
 from specformer_jax.bench import metrics
-from specformer_jax.bench.metrics import Gain, SetFigures
+from specformer_jax.bench.metrics import Gain, SetMetrics
 from specformer_jax.bench.runs import Answer, Run
 from specformer_jax.bench.timing import Spread
 from specformer_jax.engine.stats import Stats
@@ -39,7 +39,7 @@ def test_theta_is_kappa_over_the_speedup():
 
 
 def test_looping_answers_are_counted_apart():
-    both = metrics.set_figures([0, 1], DRAFTING, PLAIN)
+    both = metrics.set_metrics([0, 1], DRAFTING, PLAIN)
     assert both.all == Gain(2, 80 / 25, Spread(2, 2, 2))
     assert (both.without_loops.answers, both.without_loops.tokens_per_step) == (1, 2)
     assert both.without_loops.speedup.median == pytest.approx(4 / 3)
@@ -47,5 +47,5 @@ def test_looping_answers_are_counted_apart():
 
 def test_sets_weigh_the_same_and_an_empty_one_is_left_out():
     large, small, empty = Gain(90, 2.0, None), Gain(10, 4.0, None), Gain(0, None, None)
-    mean = metrics.mean_of_sets([SetFigures(large, large), SetFigures(small, empty)])
-    assert mean == SetFigures(Gain(100, 3.0, None), large)
+    mean = metrics.mean_of_sets([SetMetrics(large, large), SetMetrics(small, empty)])
+    assert mean == SetMetrics(Gain(100, 3.0, None), large)

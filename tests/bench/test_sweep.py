@@ -32,15 +32,15 @@ def test_a_timed_run_does_the_work_of_generate_afresh(engine, requests):
 def test_engines_hold_memory_in_turns_where_it_is_short(engine, requests, monkeypatch):
     candidates, holders, run = set(), [], candidate.Candidate.run
 
-    def watched(self, k, requests):
+    def watched(self, requests):
         candidates.add(self)
-        result = run(self, k, requests)
+        result = run(self, requests)
         holders.append(sum(each.has_memory for each in candidates))
         return result
 
     monkeypatch.setattr(candidate.Candidate, "run", watched)
     monkeypatch.setattr(candidate, "free_bytes", lambda mesh: -1)
-    sweep = Sweep(engine.model, engine.tokenizer, {"x": ("lookup", [2])}, {"a": requests[:1]})
+    sweep = Sweep(engine.model, engine.tokenizer, [("x", engine.config)], {"a": requests[:1]})
     assert [result.k for result in sweep.time(1, 1, Limits(1, 1))] == [0, 2]
     assert (len(candidates), set(holders)) == (2, {1})
 
@@ -48,7 +48,7 @@ def test_engines_hold_memory_in_turns_where_it_is_short(engine, requests, monkey
 def test_prompts_whose_answer_loops_can_be_dropped(engine, requests, monkeypatch):
     looping = next(engine.complete(requests[1:2])).token_ids
     monkeypatch.setattr("specformer_jax.bench.metrics.loops", lambda tokens: tokens == looping)
-    sweep = Sweep(engine.model, engine.tokenizer, {}, {"a": requests[:2], "b": requests[2:]})
+    sweep = Sweep(engine.model, engine.tokenizer, [], {"a": requests[:2], "b": requests[2:]})
     assert sweep.without_loops(1).sets == {"a": requests[:1], "b": requests[2:]}
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from specformer_jax import Engine, Sampling
-from specformer_jax.engine.sequence import Job
+from specformer_jax.engine.sequence import Sequence
 
 ROOT = Path(__file__).parents[2]
 
@@ -121,7 +121,7 @@ def test_k_zero_loads_no_drafter_and_template_options_reach_the_template(
     settings = json.loads((folder / "tokenizer_config.json").read_text())
     settings["chat_template"] = "{{ 'abc' if brief is true else 'abcdef' }}"
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    monkeypatch.setattr("specformer_jax.engine.loading.default_head", pytest.fail)
+    monkeypatch.setattr("specformer_jax.engine.loading.default_drafter", pytest.fail)
     result = specformer(
         *("decode", "--model", folder, "--k", 0, "--template-option", "brief=true"),
         *("--prompt", "Hi", "--max-new-tokens", 5, "--output", "out.jsonl"),
@@ -143,12 +143,12 @@ def test_compare_prints_both_speeds_and_that_the_tokens_are_equal(decode):
 
 
 def test_compare_fails_on_a_verifier_that_lets_a_wrong_token_through(decode, monkeypatch):
-    take = Job.take
+    take = Sequence.take
 
     def take_wrongly(job, block, drafts=0):
         return take(job, [1] if drafts else block, drafts)
 
-    monkeypatch.setattr(Job, "take", take_wrongly)
+    monkeypatch.setattr(Sequence, "take", take_wrongly)
     result = decode(*COMPARE, "--stats", "stats.json")
     assert result.code == 1
     assert "row 0 from token 1" in result.stderr and "BEYOND rounding" in result.stderr

@@ -3,9 +3,10 @@ import pytest
 from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.distill.loops import LoopFinder
 from specformer_jax.distill.prompt_generators import run_generators
-from specformer_jax.engine import scheduler
+from specformer_jax.engine import core
+from specformer_jax.engine.config import EngineConfig
 from specformer_jax.engine.engine import Engine
-from specformer_jax.engine.model_runner import Runner
+from specformer_jax.engine.model_runner import ModelRunner
 from specformer_jax.sampling.params import Sampling
 from tests.support.corpora import open_model
 
@@ -15,7 +16,11 @@ LOOPING = Sampling(max_new_tokens=200, repetition_penalty=1e-3)
 
 @pytest.fixture(scope="module")
 def engine(tiny_model):
-    return Engine(open_model(str(tiny_model)), Tokenizer.load(tiny_model), "none", 0, 4, 256)
+    return Engine(
+        open_model(str(tiny_model)),
+        Tokenizer.load(tiny_model),
+        EngineConfig(batch_size=4, max_length=256),
+    )
 
 
 def write(engine, prompt, sampling):
@@ -34,21 +39,20 @@ def test_a_loop_is_cut_and_its_row_stopped(engine):
 
 
 def test_the_rows_of_every_step_are_free_of_timing(engine, monkeypatch):
-    burst = Runner.burst
+    decode = ModelRunner.decode
 
-    def steps_taken(burst_seconds):
+    def steps_taken(seconds):
         steps = []
 
-        def record(runner, rows, k, most):
-            blocks, seconds = burst(runner, rows, k, most)
-            taken = int((blocks[..., 0] >= 0).any(axis=0).sum())
-            steps.extend([(rows.slot.tolist(), rows.live.tolist())] * taken)
-            return blocks, seconds
+        def record(runner, shape, batch, *rest):
+            output, seconds = decode(runner, shape, batch, *rest)
+            steps.extend([(batch.slot.tolist(), batch.live.tolist())] * len(output.tokens))
+            return output, seconds
 
-        monkeypatch.setattr(Runner, "burst", record)
-        monkeypatch.setattr(scheduler, "BURST_SECONDS", burst_seconds)
+        monkeypatch.setattr(ModelRunner, "decode", record)
+        monkeypatch.setattr(core, "MULTI_STEP_SECONDS", seconds)
         samplings = [LOOPING, Sampling(max_new_tokens=30), Sampling(max_new_tokens=70)] * 3
-        writers = [write(engine, [65 + i], sampling) for i, sampling in enumerate(samplings)]
-        return list(run_generators(engine, writers)), steps
+        generators = [write(engine, [65 + i], sampling) for i, sampling in enumerate(samplings)]
+        return list(run_generators(engine, generators)), steps
 
     assert steps_taken(0) == steps_taken(1e9)

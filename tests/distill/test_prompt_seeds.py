@@ -5,6 +5,7 @@ import pytest
 from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.distill.prompt_seeds import PromptSeed, SelfSource, write_prompts
 from specformer_jax.distill.turns import Answerer
+from specformer_jax.engine.config import EngineConfig
 from specformer_jax.engine.engine import Engine
 from specformer_jax.sampling.params import Sampling
 from tests.support.checkpoints import TURN_END
@@ -37,7 +38,9 @@ def test_openings_are_varied_whole_and_seeded():
 )
 def test_the_models_words_are_made_into_prompts(tiny_model, fields, replies, prompts):
     tokenizer = Tokenizer.load(tiny_model)
-    engine = Engine(open_model(str(tiny_model)), tokenizer, "none", 0, 1, 256)
+    engine = Engine(
+        open_model(str(tiny_model)), tokenizer, EngineConfig(batch_size=1, max_length=256)
+    )
     opening = PromptSeed("here", text="Why", most_tokens=40, **fields)
     writer = write_prompts(opening, Answerer(engine, Sampling(), raw=False), 0)
     assert tokenizer.decode(next(writer).prompt) == "user\nWhy"

@@ -7,6 +7,7 @@ import pytest
 from specformer_jax.data.records import parse_record
 from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.distill.turns import Answerer
+from specformer_jax.engine.config import EngineConfig
 from specformer_jax.engine.engine import Engine
 from specformer_jax.errors import SpecformerError
 from specformer_jax.sampling.params import Sampling
@@ -34,7 +35,7 @@ def converse(tiny_model, tmp_path):
         shutil.copy(tiny_model / "tokenizer.json", tmp_path)
         (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
         model, tokenizer = open_model(str(tiny_model)), Tokenizer.load(tmp_path)
-        engine = Engine(model, tokenizer, "none", 0, 1, max_length)
+        engine = Engine(model, tokenizer, EngineConfig(batch_size=1, max_length=max_length))
         writer = Answerer(engine, Sampling(), raw, stored).converse(parse_record(record, "here"), 0)
         with pytest.raises(StopIteration) as stop:
             next(writer)

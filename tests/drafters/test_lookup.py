@@ -3,7 +3,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from specformer_jax.drafters.base import Text
+from specformer_jax.drafters.base import DraftStep, Text
 from specformer_jax.drafters.methods.lookup import LOOKUP, Lookup
 from tests.support.engines import copied_token
 
@@ -12,13 +12,20 @@ CAPACITY = 40
 
 @jax.jit
 def propose(tokens, length):
-    text = Text(tokens[None], length[None])
-    return Lookup(LOOKUP, None, None).apply({}, (), text, 4, None, method="propose")[0][0]
+    text, lookup = (
+        Text(tokens[None], length[None], None),
+        Lookup(LOOKUP.settings, None, None).bind({}),
+    )
+    chain, (state, carry) = [], lookup.begin((), text, 4)
+    for j in range(4):
+        draft, state, carry = lookup.draft(state, carry, DraftStep(text, j, None, None))
+        chain.append(draft)
+    return jax.tree.map(lambda *x: jax.numpy.concatenate(x), *chain)
 
 
 def drafts(text, stale=0):
     tokens = np.array([*text, *[stale] * (CAPACITY - len(text))], np.int32)
-    return propose(tokens, np.int32(len(text))).tolist()
+    return propose(tokens, np.int32(len(text))).token.tolist()
 
 
 @settings(max_examples=200)
@@ -30,3 +37,9 @@ def test_the_draft_follows_the_longest_then_the_latest_match(text, stale):
 def test_later_drafts_go_on_from_earlier_ones():
     assert drafts([1, 2, 3, 4, 5, 6, 9, 2, 7, 1, 2]) == [3, 4, 5, 6]
     assert drafts([9, 1, 2, 3, 1]) == [2, 3, 1, 2]
+
+
+def test_a_longer_match_is_surer():
+    text = np.array([1, 2, 3, 4, 5, 6, 9, 1] + [0] * (CAPACITY - 8), np.int32)
+    unmatched, matched = (propose(text, np.int32(length)).confidence for length in (7, 8))
+    assert unmatched[0] < 0.05 < matched[0] < matched[1] < matched[2] < matched[3] < 1

@@ -7,12 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from specformer_jax.drafters.base import Observation, Text
+from specformer_jax.drafters.base import DraftStep, Observation, Text
 from specformer_jax.drafters.frozen_embeddings import frozen_embeddings
 from specformer_jax.drafters.initial import trainable
 from specformer_jax.drafters.registry import KINDS
 from specformer_jax.drafters.training_batch import TrainingBatch
 from specformer_jax.models.loader import TargetModel
+from specformer_jax.ops import AttentionMetadata
+from specformer_jax.sampling.sampler import Draft
 from tests.support.engines import lively_head, unrounded_heads
 
 DEPTH, BEFORE, LENGTH, TOP = 3, 7, 40, 8
@@ -38,20 +40,28 @@ def test_decoding_drafts_what_training_scores(kind, tiny_model):
     def decode(variables, tokens, hidden_states):
         """A row for each anchor and draft, given the true earlier drafts."""
         at, draft = np.repeat(anchors, DEPTH), np.tile(np.arange(DEPTH), len(anchors))
-        tokens, hidden_states = (
-            jnp.tile(tokens, (len(at), 1)),
-            jnp.tile(hidden_states, (len(at), 1, 1, 1)),
+        rows, module = len(at), drafter.bind(variables)
+        flat = (
+            jnp.tile(hidden_states, (rows, 1, 1)),
+            *(jnp.tile(jnp.roll(tokens, -i), rows) for i in (0, 1)),
         )
-        seen = Observation(hidden_states, jnp.roll(tokens, -1, axis=1), at * 0, at)
-        state = drafter.new_state(len(at), LENGTH + DEPTH)
-        state = drafter.apply(variables, state, seen, method="observe")
+        seen = Observation(*flat, AttentionMetadata.causal(at * 0, LENGTH), at, is_prefill=True)
+        text = Text(
+            jnp.pad(jnp.tile(tokens, (rows, 1)), [(0, 0), (0, DEPTH)]), jnp.asarray(at + 2), at >= 0
+        )
+        state = module.observe(drafter.new_state(rows, LENGTH + DEPTH), seen)
 
-        def pick(logits, j):
-            return jnp.where(j < draft, tokens[0, at + 2 + j], logits.best(logits.values))
+        def next_draft(carry, j):
+            def sample(logits):
+                best = logits.best(logits.values)
+                return Draft(jnp.where(j < draft, tokens[at + 2 + j], best), None)
 
-        text = Text(jnp.pad(tokens, [(0, 0), (0, DEPTH)]), jnp.asarray(at + 2))
-        drafts, _ = drafter.apply(variables, state, text, DEPTH, pick, method="propose")
-        return drafts[np.arange(len(at)), draft].reshape(-1, DEPTH)
+            step = DraftStep(text, j, tokens[at + 1 + j], sample)
+            drafted, *carry = drafter.bind(variables).draft(*carry, step)
+            return carry, drafted.token
+
+        _, drafts = jax.lax.scan(next_draft, [*module.begin(state, text, DEPTH)], jnp.arange(DEPTH))
+        return drafts[draft, np.arange(rows)].reshape(-1, DEPTH)
 
     @jax.jit
     def train(variables, batch):

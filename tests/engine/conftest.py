@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from specformer_jax.models.loader import TargetModel
-from tests.support.engines import make_engine, unrounded_heads
+from tests.support.engines import ScriptedPolicy, make_engine, unrounded_heads
 from tests.support.reference import load_reference
 
 
@@ -39,7 +39,13 @@ def wide_engine(model):
 @pytest.fixture(scope="session")
 def narrow_engine(model):
     """For a drafter's name, an engine of one row that follows a script of k from 0 to 3."""
-    return functools.cache(lambda drafter: make_engine(model, drafter, (0, 1, 2, 3), batch_size=1))
+    return functools.cache(lambda name: make_engine(model, name, 3, 1, policy=ScriptedPolicy(3)))
+
+
+@pytest.fixture(scope="session")
+def shared_engine(model):
+    """For a drafter's name, an engine of 4 rows that shares out 1.5 drafts a row."""
+    return functools.cache(lambda name: make_engine(model, name, 4, 4, draft_budget=1.5))
 
 
 @pytest.fixture(scope="session")

@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 
 from specformer_jax import Engine, Sampling, SpecformerError
-from specformer_jax.drafters.registry import KINDS
-from tests.support.checkpoints import TURN_END
+from specformer_jax.drafters.methods.lookup import LOOKUP
+from specformer_jax.engine import cache_size
+from tests.support.checkpoints import TURN_END, write_tiny_model
 from tests.support.engines import (
     DRAFTERS,
     lively_head,
-    make_engine,
     ragged_prompts,
     tokens_of,
     watch_compiler,
@@ -134,28 +134,33 @@ def test_new_prompts_lengths_acceptance_and_settings_compile_nothing(drafter, wi
     assert not events
 
 
-def test_memory_grows_for_a_longer_job_and_only_then_compiles(model, plain):
-    engine, sampling = make_engine(model, "lookup", 1, 1, max_length=None), Sampling(20)
-    short, long = PROMPTS[0], ragged_prompts([600])[0]
-    expected = tokens_of(plain.generate([short], sampling))
+def test_the_cache_grows_for_a_long_prompt_and_shrinks_after_it(tmp_path, plain, monkeypatch):
+    monkeypatch.setattr(
+        cache_size, "ON_A_CPU", replace(cache_size.ON_A_CPU, slots=4, job_bytes=2e6)
+    )
+    folder, sampling = write_tiny_model(tmp_path, max_position_embeddings=4096), Sampling(20)
+    engine, (long,) = Engine.load(folder, k=0, dtype="float32"), ragged_prompts([2000])
+    expected = tokens_of(plain.generate(PROMPTS * 2, sampling))
+
+    def widest_batch_and_answers(prompts):
+        seen = [(engine.running, delta) for delta in engine.stream(prompts, sampling)]
+        done = sorted((delta.index, delta.completion) for _, delta in seen if delta.completion)
+        return max(running for running, _ in seen), tokens_of(answer for _, answer in done)
+
+    assert widest_batch_and_answers(PROMPTS * 2) == (4, expected)
+    widest, answers = widest_batch_and_answers([long, *PROMPTS[:3]])
+    assert (widest, answers[1:]) == (2, expected[:3])
     with watch_compiler() as events:
-        assert tokens_of(engine.generate([short, short, short], sampling)) == expected * 3
-        assert not events
-        answers = tokens_of(engine.generate([short, short, long, short], sampling))
-        assert events
-    assert answers[:2] + answers[3:] == expected * 3
-    with watch_compiler() as events:
-        engine.scheduler.forget_prefixes()
-        assert tokens_of(engine.generate([long], sampling)) == answers[2:3]
-    assert not events
+        widest, later = widest_batch_and_answers([long, *PROMPTS * 6])
+    assert (widest, later) == (4, [answers[0], *expected * 3])
+    assert "/jax/core/compile/backend_compile_duration" not in events
 
 
-def test_auto_tries_every_depth_and_changes_no_token(tiny_model, plain, tmp_path):
+def test_auto_changes_no_token(tiny_model, plain, tmp_path):
     lively_head("specformer", plain.model, depth=1).save(tmp_path)
     engine = Engine.load(head=tmp_path, batch_size=1, max_length=160, dtype="float32")
     assert engine.model.folder == tiny_model
     assert tokens_of(engine.generate(PROMPTS * 3)) == tokens_of(plain.generate(PROMPTS)) * 3
-    assert set(engine.stats.as_dict()["steps_by_k"]) == {0, 1}
 
 
 @pytest.mark.parametrize(
@@ -176,6 +181,12 @@ def test_a_bad_prompt_is_refused_before_any_work(prompt, message, plain):
         ({"k": "2"}, "k is '2'"),
         ({"k": 17}, "depth of 16"),
         ({"k": 1, "head": "none"}, "head is 'none'"),
+        ({"draft_budget": -1}, "draft budget is -1"),
+        ({"draft_budget": float("nan")}, "draft budget is nan"),
+        ({"draft_budget": "1"}, "draft budget is '1'"),
+        ({"draft_budget": 1, "k": 0}, "but k is 0"),
+        ({"draft_budget": 1, "head": "none"}, "head is 'none'"),
+        ({"draft_model": "any", "head": "lookup"}, "Give one of them"),
         ({"batch_size": 0}, "batch size"),
         ({"max_length": 1025}, "from 2 to 1024"),
     ],
@@ -188,9 +199,21 @@ def test_bad_options_are_refused(options, message, tiny_model):
 def test_a_cache_beyond_the_memory_is_refused_with_a_batch_size_that_fits(tiny_model):
     engine = Engine.load(tiny_model, k=0, batch_size=2**24, max_length=1024)
     with pytest.raises(SpecformerError, match=r"--batch-size to \d+"):
-        engine.scheduler.reserve(2**24, 1024)
+        engine.reserve(2**24, 1024)
 
 
-def test_k_zero_loads_no_drafter_and_an_unknown_model_gets_lookup(model, tiny_model):
-    assert Engine.load(tiny_model).head == "lookup"
-    assert Engine(model, None, lively_head(next(iter(KINDS)), model), k=0).head == "none"
+def test_an_unknown_model_gets_lookup_and_a_line_on_how_to_do_better(tiny_model, caplog):
+    with caplog.at_level("INFO"):
+        assert Engine.load(tiny_model).config.drafter is LOOKUP
+    assert "--draft-model" in caplog.text
+    assert f"specformer train model={tiny_model} " in caplog.text
+
+
+def test_a_servers_limits_fit_the_memory_and_given_ones_stay(tiny_model, monkeypatch):
+    def limits(**given):
+        return Engine.load(tiny_model, k=0, **given)._sizer.serving_limits()
+
+    assert limits(batch_size=3, max_length=99) == (3, 99)
+    assert limits()[1] == 1024 > limits()[0] >= 16
+    monkeypatch.setattr(cache_size, "free_bytes", lambda mesh: 1)
+    assert limits() == (1, 1024)

@@ -11,8 +11,15 @@ from specformer_jax.drafters.registry import DEFAULT_KIND
 from specformer_jax.engine import step
 from specformer_jax.engine.compare import first_difference
 from specformer_jax.models.loader import TargetModel
-from specformer_jax.sampling.sampler import pick
-from tests.support.engines import DRAFTERS, copied_token, make_engine, ragged_prompts, tokens_of
+from specformer_jax.sampling.penalties import penalise
+from tests.support.engines import (
+    DRAFT_MODEL,
+    DRAFTERS,
+    copied_token,
+    make_engine,
+    ragged_prompts,
+    tokens_of,
+)
 from tests.support.reference import greedy_tokens, processed_logits, states_and_logits
 
 PROMPTS = ragged_prompts()
@@ -23,8 +30,8 @@ SAMPLED = [
         48, temperature=0.9, top_k=20, top_p=0.9, min_p=0.02, repetition_penalty=1.3, seed=2**40
     ),
 ]
-# Each depth is a program to compile, so other kinds try them all only in a slow test.
-AT_EVERY_DEPTH = ["lookup", "specformer", DEFAULT_KIND]
+# Each engine takes seconds to compile, so other kinds share a budget only in a slow test.
+AT_EVERY_DEPTH = ["lookup", DRAFT_MODEL, "eagle3", DEFAULT_KIND]
 SCRIPTS = [(0,), (1,), (2,), (3,), (0, 3, 1, 0, 2)]
 
 
@@ -41,7 +48,7 @@ def test_greedy_tokens_are_those_of_transformers_at_batch_1_to_8(
 ):
     engine = plain if drafter == "none" else wide_engine(drafter)
     for batch in range(1, 9):
-        engine.scheduler.forget_prefixes()
+        engine.reset_prefix_cache()
         assert tokens_of(engine.generate(PROMPTS[-batch:], GREEDY)) == truth[-batch:]
 
 
@@ -49,19 +56,26 @@ def test_greedy_tokens_are_those_of_transformers_at_batch_1_to_8(
 def test_greedy_tokens_are_those_of_transformers_at_any_k(drafter, narrow_engine, truth):
     engine = narrow_engine(drafter)
     for script in SCRIPTS:
-        engine.scheduler.chooser.follow(*script)
+        engine._policy.follow(*script)
         assert tokens_of(engine.generate(PROMPTS, GREEDY)) == truth
         assert {k for k, _ in engine.stats.outcomes} == set(script)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("drafter", DRAFTERS)
-def test_every_k_at_every_batch_size(drafter, model, truth):
-    engine = make_engine(model, drafter, k=(0, 1, 2, 3, 4), batch_size=8)
-    for k in range(5):
-        engine.scheduler.chooser.follow(k)
-        for batch in range(1, 9):
-            assert tokens_of(engine.generate(PROMPTS[:batch], GREEDY)) == truth[:batch]
+@pytest.mark.parametrize(
+    "drafter",
+    [
+        pytest.param(name, marks=[] if name in ("lookup", DRAFT_MODEL) else pytest.mark.slow)
+        for name in DRAFTERS
+    ],
+)
+def test_a_shared_budget_changes_no_token_and_is_kept(drafter, shared_engine, plain, truth):
+    engine = shared_engine(drafter)
+    for sampling in (GREEDY, *SAMPLED):
+        expected = truth if sampling is GREEDY else tokens_of(plain.generate(PROMPTS, sampling))
+        assert tokens_of(engine.generate(PROMPTS, sampling)) == expected
+        stats = engine.stats
+        assert 1.3 * stats.steps < stats.verified_drafts <= 1.5 * stats.steps + 4
+        assert len(stats.as_dict()["steps_by_k"]) > 3, "Rows should get unequal shares."
 
 
 @pytest.mark.parametrize("drafter", DRAFTERS)
@@ -80,7 +94,7 @@ def test_a_seed_gives_the_same_tokens_at_any_k(drafter, plain, narrow_engine):
     for sampling in [*SAMPLED, Sampling(48, temperature=1.0, repetition_penalty=0.6)]:
         expected = tokens_of(plain.generate(PROMPTS, sampling))
         for script in SCRIPTS:
-            engine.scheduler.chooser.follow(*script)
+            engine._policy.follow(*script)
             assert tokens_of(engine.generate(PROMPTS, sampling)) == expected
             accepted += engine.stats.tokens - engine.stats.steps
     assert accepted > 50, "Without accepted drafts this would show little."
@@ -130,13 +144,12 @@ def test_samples_have_the_base_models_distribution(drafter, sampling, wide_engin
 
 
 def test_a_verifier_that_favours_drafts_fails_that_test(model, reference, monkeypatch):
-    def lenient_pick(logits, sampling, position, text, backend):
-        drafted = jnp.take_along_axis(text, position, axis=1)[..., None] == logits.tokens
-        return pick(
-            logits.replace(values=logits.values + 2 * drafted), sampling, position, text, backend
-        )
+    def lenient(logits, penalty, text, metadata):
+        drafts = metadata.to_flat(jnp.take_along_axis(text, metadata.index + 1, axis=1))
+        values = logits.values + 2 * (drafts[:, None] == logits.tokens)
+        return penalise(logits.replace(values=values), penalty, text, metadata)
 
-    monkeypatch.setattr(step, "pick", lenient_pick)
+    monkeypatch.setattr(step, "penalise", lenient)
     engine = make_engine(model, "lookup", k=2, batch_size=1)
     assert p_value_of_sampling(engine, reference, Sampling(48, temperature=1.5)) < 1e-5
 

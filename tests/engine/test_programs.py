@@ -7,7 +7,7 @@ from specformer_jax import Sampling
 from specformer_jax.drafters.registry import DEFAULT_KIND
 from specformer_jax.engine.compare import next_logits
 from specformer_jax.models.loader import TargetModel
-from tests.support.engines import make_engine, ragged_prompts, tokens_of
+from tests.support.engines import DRAFT_MODEL, make_engine, ragged_prompts, tokens_of
 
 PREFIX = ragged_prompts([50], seed=1)[0]
 PROMPTS = [*ragged_prompts(), *([*PREFIX, 40 + i] for i in range(5))]
@@ -19,16 +19,26 @@ SAMPLINGS = [
 
 
 @pytest.mark.parametrize(
-    ("mesh", "drafter"), [("data=2,model=3", DEFAULT_KIND), ("data=4,model=2", "lookup")]
+    ("mesh", "drafter", "budget"),
+    [
+        ("data=2,model=3", DEFAULT_KIND, None),
+        ("data=4,model=2", "lookup", None),
+        ("data=2,model=2", DRAFT_MODEL, 1.5),
+    ],
 )
-def test_a_mesh_gives_the_tokens_of_one_device(mesh, drafter, tiny_model, model, wide_engine):
+def test_a_mesh_gives_the_tokens_of_one_device(
+    mesh, drafter, budget, tiny_model, model, wide_engine
+):
     sharded = TargetModel.open(str(tiny_model), "float32", mesh, jax.devices("cpu"))
-    engine = make_engine(sharded, drafter, k=4, batch_size=4)
+    engine = make_engine(sharded, drafter, k=4, batch_size=4, draft_budget=budget)
     for sampling in SAMPLINGS:
         expected = wide_engine(drafter).generate(PROMPTS, sampling)
         completions = engine.generate(PROMPTS, sampling)
         assert tokens_of(completions) == tokens_of(expected)
-        if not sampling.top_k:  # Only the CPU kernels filter their drafts too.
+        if budget:
+            assert engine.stats.steps < engine.stats.tokens
+            assert engine.stats.verified_drafts <= budget * engine.stats.steps + 4
+        elif not sampling.top_k:  # Only the CPU kernels filter a head's drafts too.
             assert [done.steps for done in completions] == [done.steps for done in expected]
         assert engine.stats.reused_prompt_tokens >= len(PREFIX) - 1
     assert next_logits(sharded, PREFIX) == pytest.approx(next_logits(model, PREFIX), abs=1e-4)

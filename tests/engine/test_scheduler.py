@@ -1,4 +1,4 @@
-"""Refill, step-down and shared prefixes."""
+"""Refill, step-down, chunked prefill and shared prefixes."""
 
 from dataclasses import replace
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from specformer_jax import Sampling
-from specformer_jax.engine.model_runner import Runner
+from specformer_jax.engine.model_runner import ModelRunner
 from tests.support.engines import DRAFTERS, ragged_prompts, tokens_of
 
 # Hot enough for a random head to be right at times, so that `steps` depends on its state.
@@ -15,17 +15,17 @@ HOT = Sampling(max_new_tokens=50, temperature=4.0)
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The rows of each call to the device, by the program's name."""
-    seen = {"prefill": [], "burst": []}
+    """The batch of each call to the device, by the program's name."""
+    seen = {"prefill": [], "decode": []}
 
     def spy_on(name):
-        real = getattr(Runner, name)
+        real = getattr(ModelRunner, name)
 
-        def spy(runner, rows, *rest):
-            seen[name].append(rows)
-            return real(runner, rows, *rest)
+        def spy(runner, *inputs):
+            seen[name].append(inputs[name == "decode"])
+            return real(runner, *inputs)
 
-        monkeypatch.setattr(Runner, name, spy)
+        monkeypatch.setattr(ModelRunner, name, spy)
 
     for name in seen:
         spy_on(name)
@@ -35,9 +35,9 @@ def calls(monkeypatch):
 def each_alone(engine, requests):
     completions = []
     for request in requests:
-        engine.scheduler.forget_prefixes()
+        engine.reset_prefix_cache()
         completions += engine.complete([request])
-    engine.scheduler.forget_prefixes()
+    engine.reset_prefix_cache()
     return completions
 
 
@@ -46,17 +46,17 @@ def test_slots_are_refilled_at_once_and_the_batch_steps_down(lookup, calls):
     prompts = ragged_prompts([5] * len(caps))
     records = [{"input_ids": p, "max_new_tokens": c} for p, c in zip(prompts, caps, strict=True)]
     requests = list(lookup.requests(records, Sampling()))
-    jobs, scheduler = [lookup.submit(request) for request in requests], lookup.scheduler
-    while scheduler.queue:
-        scheduler.tick()
-    assert {int(rows.live.sum()) for rows in calls["burst"]} == {8}
-    while scheduler.busy:
-        scheduler.tick()
+    sequences = [lookup.add_request(request) for request in requests]
+    while lookup.waiting:
+        lookup.step()
+    assert {int(rows.live.sum()) for rows in calls["decode"]} == {8}
+    while lookup.busy:
+        lookup.step()
 
-    shapes = [(len(rows.live), rows.live.sum()) for rows in calls["burst"]]
+    shapes = [(len(rows.live), rows.live.sum()) for rows in calls["decode"]]
     assert {width for width, _ in shapes} == {8, 4, 1}
     assert all(width == min(w for w in (1, 4, 8) if w >= live) for width, live in shapes)
-    assert [job.tokens for job in jobs] == tokens_of(each_alone(lookup, requests))
+    assert [sequence.tokens for sequence in sequences] == tokens_of(each_alone(lookup, requests))
 
 
 @pytest.mark.parametrize("drafter", DRAFTERS)
@@ -69,7 +69,7 @@ def test_a_shared_prefix_is_computed_once_and_changes_nothing(drafter, wide_engi
 
     assert list(engine.complete(requests)) == expected
     assert engine.stats.reused_prompt_tokens == 11 * (len(prefix) - 1)
-    assert len(calls["prefill"]) == -(-91 // engine.model.compute.backend.prompt_chunk) + 11
+    assert len(calls["prefill"]) <= -(-91 // engine.model.compute.backend.prefill_chunk) + 4
 
 
 @pytest.mark.parametrize("drafter", DRAFTERS)
@@ -85,28 +85,51 @@ def test_a_follow_up_reuses_the_answer_even_one_cut_by_a_stop_string(drafter, wi
 
 @pytest.mark.parametrize("drafter", DRAFTERS)
 def test_rows_that_run_while_prompts_enter_draft_as_if_alone(drafter, wide_engine, monkeypatch):
-    monkeypatch.setattr("specformer_jax.engine.scheduler.CHUNKS_A_TICK", 1)
+    monkeypatch.setattr("specformer_jax.engine.scheduler.CHUNKS_BETWEEN_STEPS", 1)
     engine = wide_engine(drafter)
     requests = list(engine.requests(ragged_prompts([3, 110, 40, 1, 100, 75] * 3), HOT))
     assert each_alone(engine, requests) == list(engine.complete(requests))
 
 
-def test_a_cancelled_job_frees_its_slot_and_leaves_the_others_alone(lookup):
+def test_an_aborted_sequence_frees_its_slot_and_leaves_the_others_alone(lookup):
     requests = list(lookup.requests(ragged_prompts([9] * 11), HOT))
-    expected, scheduler = tokens_of(lookup.complete(requests)), lookup.scheduler
-    running, *others, waiting = [lookup.submit(request) for request in requests]
-    scheduler.tick()
-    scheduler.cancel(running)
-    scheduler.cancel(waiting)
-    while scheduler.busy:
-        scheduler.tick()
-    assert [job.tokens for job in others] == expected[1:-1]
+    expected = tokens_of(lookup.complete(requests))
+    running, *others, waiting = [lookup.add_request(request) for request in requests]
+    lookup.step()
+    lookup.abort(running)
+    lookup.abort(waiting)
+    while lookup.busy:
+        lookup.step()
+    assert [sequence.tokens for sequence in others] == expected[1:-1]
     assert running.finish_reason is None
     assert not waiting.tokens
 
 
+def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_request(plain):
+    plain.reset_prefix_cache()
+    stream, *others = plain.requests(ragged_prompts([5, 159, 158, 157, 156, 7], 3), Sampling(100))
+    running = plain.add_request(stream, is_streamed=True)
+    plain.step()
+    *longs, short = map(plain.add_request, others)
+    gained = [plain.step() for _ in range(12)]
+    assert [running in each for each in gained] == [True, False] * 6
+    assert short in gained[1]
+    assert not all(long.tokens for long in longs)
+    plain.abort_all()
+
+
+def test_the_oldest_prompt_is_read_however_many_short_ones_follow(plain):
+    plain.reset_prefix_cache()
+    requests = plain.requests(ragged_prompts([150] + [30] * 60, 4), Sampling(1))
+    oldest, *_ = map(plain.add_request, requests)
+    while not oldest.tokens:
+        plain.step()
+    assert plain.waiting
+    plain.abort_all()
+
+
 def test_an_engine_works_again_after_an_interruption(plain, monkeypatch):
-    prompts, real = ragged_prompts(), Runner.burst
+    prompts, real = ragged_prompts(), ModelRunner.decode
     expected = plain.generate(prompts)
 
     def interrupted(*arguments):
@@ -114,6 +137,6 @@ def test_an_engine_works_again_after_an_interruption(plain, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Runner, "burst", interrupted)
+        patch.setattr(ModelRunner, "decode", interrupted)
         plain.generate(prompts)
     assert plain.generate(prompts) == expected

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -11,62 +12,73 @@ from hypothesis import strategies as st
 from specformer_jax import Sampling
 from specformer_jax.drafters.base import Drafter, DrafterSettings
 from specformer_jax.engine.programs import Programs
-from specformer_jax.engine.state import Rows
-from specformer_jax.engine.step import LONGEST_BURST, NO_TOKEN, Decoder, Weights
+from specformer_jax.engine.speculation.budget import DraftBudget, StepShape
+from specformer_jax.engine.state import NO_TOKEN, BatchState, Weights
+from specformer_jax.engine.step import MOST_STEPS, Decoder
 from specformer_jax.models.transformer import Transformer
-from specformer_jax.sampling.sampler import RowSampling
+from specformer_jax.sampling.metadata import SamplingMetadata
+from specformer_jax.sampling.sampler import Draft
 from tests.support.checkpoints import TURN_END
 
-BATCH, K, LONGEST_PROMPT, LONGEST_ANSWER = 3, 4, 12, 30
+BATCH, K, BUDGET, LONGEST_PROMPT, LONGEST_ANSWER = 3, 4, 2, 12, 30
 # Common in the tiny model's answers, so that ends fall anywhere in a block.
 END_TOKENS = (TURN_END, *b"HJg")
 
 
 class Scripted(Drafter):
-    def propose(self, state, text, k, pick):
-        script = self.get_variable("script", "tokens")
-        return jnp.take_along_axis(script, text.length[:, None] + jnp.arange(k), axis=1), state
+    def draft(self, state, carry, step):
+        position = (step.text.length + step.index)[:, None]
+        script = Draft(*(self.get_variable("script", name) for name in Draft._fields))
+        return Draft(*(jnp.take_along_axis(x, position, 1)[:, 0] for x in script)), state, carry
 
 
 class Machine:
-    """The compiled programs, driven without a scheduler. Its memory is never cleared."""
+    """The compiled programs, driven without a scheduler. Its cache is never cleared."""
 
-    def __init__(self, model):
+    def __init__(self, model, shape):
         config = replace(model.config, end_tokens=END_TOKENS)
         drafter = Scripted(DrafterSettings(kind="scripted"), config, model.compute)
         programs = Programs(Decoder(Transformer(config, model.compute), drafter), model.mesh)
-        self.capacity = LONGEST_PROMPT + LONGEST_ANSWER + model.compute.backend.prompt_chunk
-        self._params, self._memory = model.params, programs.new_memory(BATCH, self.capacity)()
-        self._prefill, self._burst = programs.prefill(), programs.burst(K)
+        self.capacity = LONGEST_PROMPT + LONGEST_ANSWER + model.compute.backend.prefill_chunk
+        self._params, self._cache = model.params, programs.new_cache(BATCH, self.capacity)()
+        self._prefill, self._decode = programs.prefill(), programs.decode(shape)
+        self.shape, self._budget = shape, DraftBudget.of(shape, per_row=BUDGET)
 
-    def decode(self, requests, scripts):
-        """For each request, the blocks of tokens that its passes gave."""
-        weights = Weights(self._params, {"script": {"tokens": self._padded(scripts)}})
-        rows, start = self._rows(requests, [[]] * BATCH), np.zeros(BATCH, np.int32)
-        self._memory, first = self._prefill(weights, self._memory, rows, start)
-        blocks = [[[token]] for token in first.tolist()]
-        while (rows := self._rows(requests, blocks)).live.any():
-            self._memory, burst = self._burst(weights, self._memory, rows, np.int32(LONGEST_BURST))
-            for own, steps in zip(blocks, np.asarray(burst), strict=True):
-                own += [step[step != NO_TOKEN].tolist() for step in steps if step[0] != NO_TOKEN]
-        return blocks
+    def decode(self, requests, scripts, seed):
+        """For each request: the tokens that each pass gave, and how many drafts it read."""
+        confidence = np.random.default_rng(seed).random((BATCH, self.capacity), np.float32)
+        script = {"token": self._padded(scripts), "confidence": confidence}
+        weights, batch = Weights(self._params, {"script": script}), self._batch(requests, [[]] * 3)
+        self._cache, first = self._prefill(
+            weights, self._cache, batch, batch.length * 0, batch.length
+        )
+        blocks, verified = [[[token]] for token in first.tolist()], [[] for _ in requests]
+        while (batch := self._batch(requests, blocks)).live.any():
+            self._cache, output = self._decode(
+                weights, self._cache, batch, self._budget, MOST_STEPS
+            )
+            output = jax.device_get(output)
+            for step, row in zip(*np.nonzero(output.tokens[..., 0] != NO_TOKEN), strict=True):
+                blocks[row].append([t for t in output.tokens[step, row].tolist() if t != NO_TOKEN])
+                verified[row].append(output.verified[step, row])
+        return blocks, verified
 
-    def _rows(self, requests, blocks):
+    def _batch(self, requests, blocks):
         answers = [[token for block in own for token in block] for own in blocks]
         texts = [[*r.prompt, *answer] for r, answer in zip(requests, answers, strict=True)]
         length = np.array([len(text) for text in texts], np.int32)
         limit = np.array([request.limit for request in requests], np.int32)
         live = (length < limit) & [not set(answer) & set(END_TOKENS) for answer in answers]
-        sampling = RowSampling.of([request.sampling for request in requests])
-        return Rows(np.arange(BATCH), self._padded(texts), length, limit, live, sampling)
+        sampling = SamplingMetadata.of([request.sampling for request in requests])
+        return BatchState(np.arange(BATCH), self._padded(texts), length, limit, live, sampling)
 
     def _padded(self, texts):
         return np.array([[*text, *[0] * (self.capacity - len(text))] for text in texts], np.int32)
 
 
-@pytest.fixture(scope="module")
-def machine(model):
-    return Machine(model)
+@pytest.fixture(scope="module", params=[None, BATCH * BUDGET], ids=["fixed", "shared"])
+def machine(request, model):
+    return Machine(model, StepShape(BATCH, K, request.param))
 
 
 def sized_lists(elements, size):
@@ -92,20 +104,21 @@ ROW = st.tuples(
 )
 
 
-def expected_blocks(answer, errors):
+def expected_blocks(answer, errors, verified):
     """Each pass keeps the right drafts and one token more, up to the first end token."""
     end = next((i + 1 for i, token in enumerate(answer) if token in END_TOKENS), len(answer))
     blocks, start = [answer[:1]], 1
     while start < end:
-        right = next((j for j, error in enumerate(errors[start : start + K]) if error), K)
+        k = verified[len(blocks) - 1]
+        right = next((j for j, error in enumerate(errors[start : start + k]) if error), k)
         blocks.append(answer[start : min(start + right + 1, end)])
         start += right + 1
     return blocks
 
 
-@settings(max_examples=150)
-@given(rows=sized_lists(ROW, BATCH))
-def test_any_drafts_give_plain_decoding_in_the_fewest_passes(machine, plain, rows):
+@settings(max_examples=100)
+@given(rows=sized_lists(ROW, BATCH), seed=st.integers(0, 99))
+def test_any_drafts_give_plain_decoding_in_the_fewest_passes(machine, plain, rows, seed):
     requests = [plain.request(ids, how, False, i) for i, (ids, how, _) in enumerate(rows)]
     # Uncapped, so that right drafts also run past a row's cap and past its end token.
     longer = [
@@ -117,5 +130,8 @@ def test_any_drafts_give_plain_decoding_in_the_fewest_passes(machine, plain, row
         scripts.append([*ids, *drafts])
         # The step moves an impossible draft into the vocabulary, where it may be right.
         wrong = np.clip(drafts, 0, plain.model.config.vocab_size - 1) != done.token_ids
-        expected.append(expected_blocks(done.token_ids[: sampling.max_new_tokens], wrong))
-    assert machine.decode(requests, scripts) == expected
+        expected.append((done.token_ids[: sampling.max_new_tokens], wrong))
+    blocks, verified = machine.decode(requests, scripts, seed)
+    assert blocks == [expected_blocks(*row, k) for row, k in zip(expected, verified, strict=True)]
+    counts = [count for row in verified for count in row]
+    assert sum(counts) <= BUDGET * len(counts) if machine.shape.drafts else set(counts) <= {K}

@@ -12,11 +12,16 @@ import numpy as np
 from specformer_jax import Engine
 from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.drafters.formats.head import Head
+from specformer_jax.drafters.methods.draft_model import DraftModelSource
+from specformer_jax.drafters.methods.lookup import LOOKUP
 from specformer_jax.drafters.registry import KINDS, parse_head_settings
-from specformer_jax.engine.speculation_policy import DepthChooser
+from specformer_jax.engine.config import EngineConfig
+from specformer_jax.engine.speculation.budget import DraftBudget, StepShape
+from specformer_jax.engine.speculation.policy import FixedPolicy, Plan
 from specformer_jax.ops.cpu import CpuBackend
 
-DRAFTERS = ["lookup", *KINDS]
+DRAFT_MODEL = "draft model"
+DRAFTERS = ["lookup", DRAFT_MODEL, *KINDS]
 
 
 def ragged_prompts(lengths=(1, 2, 35, 36, 37, 9, 73, 20), seed=0):
@@ -51,29 +56,44 @@ def lively_head(kind, model, **settings):
 
 
 def unrounded_heads():
-    """Heads bound in this context skip the CPU's 8-bit products, so drafts can be compared."""
-    return mock.patch.object(CpuBackend, "pack_int8", CpuBackend.pack)
+    """Drafters bound in this context skip the CPU's rounding, so drafts can be compared."""
+    return mock.patch.multiple(CpuBackend, pack_int8=CpuBackend.pack, for_drafts=lambda self: self)
 
 
-def make_engine(model, drafter, k, batch_size, max_length=160):
+def make_drafter(name, model):
+    if name == DRAFT_MODEL:  # The target's first layer alone is right at times.
+        first_layer = replace(model.config, layers=model.config.layers[:1])
+        return DraftModelSource(replace(model, config=first_layer))
+    return lively_head(name, model) if name in KINDS else {"lookup": LOOKUP, "none": None}[name]
+
+
+def make_engine(model, drafter, k, batch_size, max_length=160, draft_budget=None, policy=None):
     """With its programs compiled. `drafter` is "none" or one of `DRAFTERS`."""
-    head = lively_head(drafter, model) if drafter in KINDS else drafter
-    depths = k if isinstance(k, tuple) else (k,)
-    engine = Engine(model, Tokenizer.load(model.folder), head, max(depths), batch_size, max_length)
-    if len(depths) > 1:
-        engine.scheduler.chooser = ScriptedDepths(depths)
-    engine.scheduler.reserve(batch_size, max_length or 1)
+    config = EngineConfig(make_drafter(drafter, model), k, draft_budget, batch_size, max_length)
+    engine = Engine(model, Tokenizer.load(model.folder), config)
+    engine._policy = policy or engine._policy
+    engine.reserve(batch_size, max_length or 1)
     return engine
 
 
-class ScriptedDepths(DepthChooser):
-    """Lets one engine run at any of its depths."""
+class ScriptedPolicy(FixedPolicy):
+    """Lets an engine of one row switch among plain steps and chains of any length up to `k`."""
 
-    def follow(self, *depths):
-        self._script = itertools.cycle(depths)
+    def __init__(self, k):
+        super().__init__(k, None)
+        self._plain, self._drafting = StepShape(1), StepShape(1, k, k)
 
-    def choose(self, width, steps):
-        return next(self._script), min(steps, 3)
+    def follow(self, *lengths):
+        self._script = itertools.cycle(lengths)
+
+    def shapes(self, size):
+        return [self._plain, self._drafting]
+
+    def plan(self, running):
+        k = next(self._script)
+        shape = self._drafting if k else self._plain
+        reward = -np.arange((shape.drafts or 0) + 1)
+        return Plan(shape, DraftBudget.of(shape, per_row=k, chain=k, price=reward), k != 3)
 
 
 @contextlib.contextmanager

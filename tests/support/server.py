@@ -8,8 +8,8 @@ import urllib.request
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from specformer_jax.serve.engine_thread import EngineThread
 from specformer_jax.serve.server import Server, bind
-from specformer_jax.serve.worker import Worker
 
 API_KEY = "test-key"
 
@@ -18,7 +18,7 @@ API_KEY = "test-key"
 def serving(engine, max_queue):
     """Yields an official client."""
     with bind("127.0.0.1", 0) as listener:
-        server = Server(Worker(engine, max_queue), listener, API_KEY)
+        server = Server(EngineThread(engine, max_queue), listener, API_KEY)
         thread = threading.Thread(target=server.run)
         thread.start()
         try:

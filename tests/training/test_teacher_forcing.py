@@ -16,6 +16,7 @@ from specformer_jax.data.corpus import Corpus, Sequences
 from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.drafters.registry import KINDS
 from specformer_jax.drafters.training_batch import TrainingBatch
+from specformer_jax.engine.config import EngineConfig
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.training.config import TrainConfig, TrainSettings
 from specformer_jax.training.trainer import Trainer
@@ -67,7 +68,9 @@ def decode(model):
         # Only a copy can draft the rare letter.
         head = replace(head, vocabulary=np.array([A, B]))
         with unrounded_heads():
-            engine = Engine(model, Tokenizer.load(model.folder), head, DEPTH, 1, max_length=80)
+            engine = Engine(
+                model, Tokenizer.load(model.folder), EngineConfig(head, DEPTH, None, 1, 80)
+            )
         answers = tokens_of(engine.generate(prompts, Sampling(max_new_tokens=24)))
         rows = [
             (prompt + answer, [False] * len(prompt) + [True] * len(answer))

@@ -1,6 +1,7 @@
 """A trained drafter as it is stored: `config.json` beside `model.safetensors`."""
 
 import json
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -14,7 +15,9 @@ import safetensors.numpy
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Int, PyTree
 
+from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.drafters.base import TrainedDrafter, TrainedSettings
+from specformer_jax.drafters.formats.target_traits import TargetTraits
 from specformer_jax.drafters.frozen_embeddings import frozen_embeddings, place_matrix, replicate
 from specformer_jax.drafters.initial import param_shapes
 from specformer_jax.drafters.registry import KINDS, parse_head_settings
@@ -24,7 +27,11 @@ from specformer_jax.files.settings import Settings, validate
 from specformer_jax.files.storage import as_path, read_json, write_atomically
 from specformer_jax.models.loader import TargetModel
 
+log = logging.getLogger(__name__)
+
 FORMAT_VERSION = 1
+SHIPPED = "shipped"
+SHIPPED_FOLDER = Path(__file__).parents[1] / SHIPPED / "smollm2-135m-instruct"
 
 
 class _Versioned(Settings):
@@ -46,6 +53,8 @@ class Head:
     base_model: str
     base_fingerprint: str
     template_options: Mapping[str, Any] = field(default_factory=dict)
+    # The first release stored none.
+    target: TargetTraits | None = None
     origin: str = "The head"
 
     @classmethod
@@ -61,11 +70,12 @@ class Head:
 
     @classmethod
     def load(cls, name: str | os.PathLike[str]) -> "Head":
-        """From a folder, a `gs://` folder or the hub."""
-        folder = fetch_folder(os.fspath(name), what="head")
+        """From a folder, a `gs://` folder or the hub. `shipped` is ours, unless it is a folder."""
+        is_shipped = name == SHIPPED and not Path(SHIPPED).is_dir()
+        folder = SHIPPED_FOLDER if is_shipped else fetch_folder(os.fspath(name), what="head")
         config = _read_config(folder / "config.json")
         settings = parse_head_settings(config.head, str(folder / "config.json"))
-        path = folder / "model.safetensors"
+        path, traits = folder / "model.safetensors", folder / "target.json"
         try:
             tensors = safetensors.numpy.load_file(path)
             vocabulary = tensors.pop("vocabulary")
@@ -81,7 +91,8 @@ class Head:
             config.base_model,
             config.base_fingerprint,
             config.template_options,
-            f"The head {os.fspath(name)}",
+            validate(TargetTraits, read_json(traits), str(traits)) if traits.exists() else None,
+            "The shipped head" if folder == SHIPPED_FOLDER else f"The head {os.fspath(name)}",
         )
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -100,23 +111,43 @@ class Head:
         )
         target = as_path(folder)
         write_atomically(target / "model.safetensors", safetensors.numpy.save(tensors))
+        if self.target:
+            write_atomically(target / "target.json", self.target.model_dump_json(indent=2).encode())
         write_atomically(target / "config.json", json.dumps(config.model_dump(), indent=2).encode())
 
-    def check_fits(self, model: TargetModel) -> None:
-        if self.base_fingerprint != model.fingerprint:
+    def carried_over(self, model: TargetModel, tokenizer: Tokenizer) -> "Head":
+        """For its own model, or any other of that architecture and tokenizer."""
+        is_own = self.base_fingerprint == model.fingerprint
+        vocabulary, size = self.vocabulary, model.config.vocab_size
+        if not is_own:
+            vocabulary = vocabulary[vocabulary < size]  # Its own model may have added tokens.
+        traits = None if is_own else self.target
+        misfits = traits.differences(TargetTraits.of(model.config, tokenizer)) if traits else []
+        misfits = misfits or self._shape_differences(model)
+        if misfits and not is_own:
             raise SpecformerError(
-                f"{self.origin} was trained for the model {self.base_model}, and the weights of "
-                f"{model.name} differ. Use that model, or train a head for this one."
+                f"{self.origin} was trained for the model {self.base_model}, and does not fit "
+                f"{model.name}: {', '.join(misfits)}. Use that model, or train a head for this one."
             )
-        expected = param_shapes(self.settings, model.config)
-        known = np.intersect1d(self.vocabulary, np.arange(model.config.vocab_size))
-        if jax.tree.map(np.shape, self.params) != jax.tree.map(np.shape, expected) or not (
-            len(known) and np.array_equal(known, self.vocabulary)
-        ):
+        known = np.intersect1d(vocabulary, np.arange(size))
+        if misfits or not (len(known) and np.array_equal(known, vocabulary)):
             raise SpecformerError(
                 f"{self.origin} has weights that do not match its config.json. "
                 "Restore both files from one training run."
             )
+        if not is_own:
+            log.info(
+                "%s was trained for %s, whose weights differ. Verification keeps the output right.",
+                self.origin,
+                self.base_model,
+            )
+        return replace(self, vocabulary=vocabulary)
+
+    def _shape_differences(self, model: TargetModel) -> list[str]:
+        trees = self.params, param_shapes(self.settings, model.config)
+        ours, needed = ({k: x.shape for k, x in flatten_dict(t, sep="/").items()} for t in trees)
+        differing = (name for name in sorted(ours | needed) if ours.get(name) != needed.get(name))
+        return [f"{name} {ours.get(name)} against {needed.get(name)}" for name in differing][:3]
 
     def bind(self, model: TargetModel) -> tuple[TrainedDrafter, PyTree[Array]]:
         """The module and its variables, laid out for decoding. It runs alike on a model axis."""

@@ -4,7 +4,6 @@ From anchor `t`, step 0 reads the target model's features at `t` with token `t +
 at position `t + j`, and reads the output of step `j - 1` with token `t + 1 + j`.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -13,13 +12,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from specformer_jax.drafters.base import Observation, Pick, Text, TrainedDrafter
+from specformer_jax.drafters.base import DraftStep, Observation, Text, TrainedDrafter
 from specformer_jax.drafters.layers.attention import attend_with_own
 from specformer_jax.drafters.training_batch import TrainingBatch
 from specformer_jax.models.layers.attention import Attention, new_cache
 from specformer_jax.models.layers.basic import RMSNorm, SwiGLU, weight
 from specformer_jax.models.vocabulary import Logits
 from specformer_jax.ops import AttentionMetadata, KVCache
+from specformer_jax.sampling.sampler import Draft
 
 Features = Float[Array, "*rows width"]
 Groups = Float[Array, "*rows groups width"]
@@ -37,9 +37,8 @@ class Entry(NamedTuple):
 
 class LayerState(NamedTuple):
     cache: KVCache
-    # Of the last observed position, which is step 0.
-    residual: Float[Array, "slot width"]
-    query: Float[Array, "slot heads dim"]
+    # Of the last observed position, which step 0 reads.
+    features: Float[Array, "slot width"]
 
 
 class Standardise(nn.Module):
@@ -107,37 +106,33 @@ class Autoregressive(TrainedDrafter):
 
     @nn.nowrap
     def new_state(self, slots: int, capacity: int) -> PyTree:
-        spec, compute = self.spec, self.compute
-        shapes = (slots, spec.width), (slots, spec.heads, spec.head_dim)
-        blanks = (jnp.zeros(shape, compute.dtype) for shape in shapes)
-        return LayerState(new_cache(spec, compute, slots, capacity), *blanks)
+        features = jnp.zeros((slots, self.spec.width), self.compute.dtype)
+        return LayerState(new_cache(self.spec, self.compute, slots, capacity), features)
 
     def observe(self, state: PyTree, seen: Observation) -> PyTree:
-        metadata = AttentionMetadata.causal(seen.start, seen.hidden_states.shape[1])
-        entry = self.enter(self.features(seen.hidden_states), seen.next_tokens, metadata.index)
-        cache = self.compute.backend.write(state.cache, entry.key, entry.value, metadata)
-        return LayerState(cache, seen.at_last(entry.residual), seen.at_last(entry.query))
+        features = self.features(seen.hidden_states).astype(self.compute.dtype)
+        entry = self.enter(features, seen.next_tokens, seen.positions)
+        keys, values = map(seen.metadata.to_rows, (entry.key, entry.value))
+        cache = self.compute.backend.write(state.cache, keys, values, seen.metadata)
+        return LayerState(cache, seen.at_last(features))
 
-    def propose(
-        self, state: PyTree, text: Text, k: int, pick: Pick
-    ) -> tuple[Int[Array, "batch k"], PyTree]:
-        return self.draft(state, text, k, lambda output, j: pick(self.logits(output), j))
+    def begin(self, state: PyTree, text: Text, k: int) -> tuple[PyTree, PyTree]:
+        return state, state.features
 
-    def draft(
-        self, state: LayerState, text: Text, k: int, choose: Callable[[Features, int], Tokens]
-    ) -> tuple[Int[Array, "batch k"], LayerState]:
+    def draft(self, state: PyTree, carry: PyTree, step: DraftStep) -> tuple[Draft, PyTree, PyTree]:
+        output, state = self.advance(state, carry, step)
+        return step.sample(self.logits(output)), state, output
+
+    def advance(
+        self, state: LayerState, features: Features, step: DraftStep
+    ) -> tuple[Features, LayerState]:
         """Later steps write past the observed positions, where `observe` will overwrite them."""
-        backend, cache, anchor = self.compute.backend, state.cache, jnp.maximum(text.length - 2, 0)
-        mixed = backend.attend(state.query[:, None], cache, AttentionMetadata.causal(anchor, 1))
-        output = self.leave(state.residual, mixed[:, 0])
-        drafts = [choose(output, 0)]
-        for j in range(1, k):
-            metadata = AttentionMetadata.causal(anchor + j, 1)
-            entry = self.enter(output[:, None], drafts[-1][:, None], metadata.index)
-            cache = backend.write(cache, entry.key, entry.value, metadata)
-            output = self.leave(entry.residual, backend.attend(entry.query, cache, metadata))[:, 0]
-            drafts.append(choose(output, j))
-        return jnp.stack(drafts, axis=1), state._replace(cache=cache)
+        backend = self.compute.backend
+        metadata = AttentionMetadata.causal(step.text.length - 2 + step.index, 1)
+        entry = self.enter(features[:, None], step.previous[:, None], metadata.index)
+        cache = backend.write(state.cache, entry.key, entry.value, metadata)
+        output = self.leave(entry.residual, backend.attend(entry.query, cache, metadata))
+        return output[:, 0], state._replace(cache=cache)
 
     # Training.
 

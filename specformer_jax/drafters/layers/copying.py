@@ -149,9 +149,8 @@ class Pointer(nn.Module):
 
 def store_keys(
     stored: Float[Array, "rows capacity key"],
-    keys: Float[Array, "rows time key"],
+    keys: Float[Array, "tokens key"],
     seen: Observation,
 ) -> Float[Array, "rows capacity key"]:
-    rows, time = seen.next_tokens.shape
-    where = jnp.arange(rows)[:, None], seen.start[:, None] + jnp.arange(time)
-    return stored.at[where].set(keys, unique_indices=True)
+    where = jnp.arange(len(stored))[:, None], seen.metadata.index
+    return stored.at[where].set(seen.metadata.to_rows(keys), unique_indices=True)

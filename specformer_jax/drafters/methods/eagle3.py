@@ -14,8 +14,8 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from specformer_jax.drafters.base import (
     DrafterSettings,
+    DraftStep,
     Observation,
-    Pick,
     Score,
     Text,
     TrainedSettings,
@@ -32,6 +32,7 @@ from specformer_jax.drafters.losses import cross_entropy, decayed_sum, label_log
 from specformer_jax.drafters.training_batch import TrainingBatch
 from specformer_jax.models.layers.basic import Dense, RMSNorm
 from specformer_jax.models.vocabulary import Logits
+from specformer_jax.sampling.sampler import Draft
 
 DECAY = 0.8
 
@@ -124,20 +125,17 @@ class Eagle3(Autoregressive):
         keys = store_keys(keys, self.pointer_keys(seen.hidden_states, seen.next_tokens), seen)
         return super().observe(layer, seen), keys
 
-    def propose(
-        self, state: PyTree, text: Text, k: int, pick: Pick
-    ) -> tuple[Int[Array, "batch k"], PyTree]:
+    def begin(self, state: PyTree, text: Text, k: int) -> tuple[PyTree, PyTree]:
         if not self.settings.copy:
-            return super().propose(state, text, k, pick)
-        (layer, keys), sources = state, Sources.of_text(text)
-        columns = self.column_of(sources.successors)
+            return super().begin(state, text, k)
+        sources = Sources.of_text(text)
+        return state, (state[0].features, sources, self.column_of(sources.successors))
 
-        def choose(output: Features, j: int) -> Tokens:
-            nonlocal sources
-            logits = self.mix(output[:, None], keys, sources).logits(columns)
-            draft = pick(Logits(logits.values[:, 0], logits.tokens[:, 0]), j)
-            sources = sources.after(text, draft)
-            return draft
-
-        drafts, layer = self.draft(layer, text, k, choose)
-        return drafts, (layer, keys)
+    def draft(self, state: PyTree, carry: PyTree, step: DraftStep) -> tuple[Draft, PyTree, PyTree]:
+        if not self.settings.copy:
+            return super().draft(state, carry, step)
+        (layer, keys), (features, sources, columns) = state, carry
+        output, layer = self.advance(layer, features, step)
+        logits = self.mix(output[:, None], keys, sources).logits(columns)
+        draft = step.sample(Logits(logits.values[:, 0], logits.tokens[:, 0]))
+        return draft, (layer, keys), (output, sources.after(step.text, draft.token), columns)

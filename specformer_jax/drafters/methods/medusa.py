@@ -8,11 +8,12 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
-from specformer_jax.drafters.base import Observation, Pick, Score, Text, TrainedDrafter
+from specformer_jax.drafters.base import DraftStep, Observation, Score, Text, TrainedDrafter
 from specformer_jax.drafters.losses import cross_entropy, decayed_sum, label_log_probs
 from specformer_jax.drafters.training_batch import TrainingBatch
 from specformer_jax.models.layers.basic import Dense
 from specformer_jax.models.vocabulary import Logits
+from specformer_jax.sampling.sampler import Draft
 
 DECAY = 0.8
 
@@ -41,12 +42,11 @@ class Medusa(TrainedDrafter):
     def observe(self, state: PyTree, seen: Observation) -> PyTree:
         return seen.at_last(seen.hidden_states)[:, 0]
 
-    def propose(
-        self, state: PyTree, text: Text, k: int, pick: Pick
-    ) -> tuple[Int[Array, "batch k"], PyTree]:
-        logits = self.predict(state, k)
-        each = [Logits(values, logits.tokens) for values in logits.values.swapaxes(0, 1)]
-        return jnp.stack([pick(each[j], j) for j in range(k)], axis=1), state
+    def begin(self, state: PyTree, text: Text, k: int) -> tuple[PyTree, PyTree]:
+        return state, self.predict(state, k).values
+
+    def draft(self, state: PyTree, carry: PyTree, step: DraftStep) -> tuple[Draft, PyTree, PyTree]:
+        return step.sample(Logits(carry[:, step.index], self.vocabulary)), state, carry
 
     # Training.
 

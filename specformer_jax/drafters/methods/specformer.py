@@ -10,8 +10,8 @@ from pydantic import Field
 
 from specformer_jax.drafters.base import (
     DrafterSettings,
+    DraftStep,
     Observation,
-    Pick,
     Score,
     Text,
     TrainedDrafter,
@@ -24,6 +24,7 @@ from specformer_jax.models.layers.attention import Attention, new_cache
 from specformer_jax.models.layers.basic import Dense, RMSNorm, SwiGLU, weight
 from specformer_jax.models.vocabulary import Logits
 from specformer_jax.ops import AttentionMetadata, KVCache
+from specformer_jax.sampling.sampler import Draft
 
 HiddenStates = Float[Array, "*rows layers width"]
 Vectors = Float[Array, "*rows width"]
@@ -148,9 +149,9 @@ class SpecFormer(TrainedDrafter):
         return self.remember(state.cache, seen)[0]
 
     def remember(self, cache: KVCache, seen: Observation) -> tuple[SpecFormerState, Context]:
-        metadata = AttentionMetadata.causal(seen.start, seen.hidden_states.shape[1])
-        context = self.context(seen.hidden_states, seen.next_tokens, metadata.index)
-        cache = self.compute.backend.write(cache, context.keys, context.values, metadata)
+        context = self.context(seen.hidden_states, seen.next_tokens, seen.positions)
+        keys, values = map(seen.metadata.to_rows, (context.keys, context.values))
+        cache = self.compute.backend.write(cache, keys, values, seen.metadata)
         state = SpecFormerState(cache, seen.at_last(context.x), seen.at_last(context.queries))
         return state, context
 
@@ -159,12 +160,11 @@ class SpecFormer(TrainedDrafter):
         mixed = self.compute.backend.attend(state.query[:, None], state.cache, metadata)
         return self.parallel_pass(state.x, mixed[:, 0], k)
 
-    def propose(
-        self, state: PyTree, text: Text, k: int, pick: Pick
-    ) -> tuple[Int[Array, "batch k"], PyTree]:
-        logits = self.lm_head(self.final_norm(self.drafts_from_state(state, text, k)))
-        drafts = [pick(Logits(logits.values[:, j], logits.tokens), j) for j in range(k)]
-        return jnp.stack(drafts, axis=1), state
+    def begin(self, state: PyTree, text: Text, k: int) -> tuple[PyTree, PyTree]:
+        return state, self.lm_head(self.final_norm(self.drafts_from_state(state, text, k))).values
+
+    def draft(self, state: PyTree, carry: PyTree, step: DraftStep) -> tuple[Draft, PyTree, PyTree]:
+        return step.sample(Logits(carry[:, step.index], self.vocabulary)), state, carry
 
     # Training.
 

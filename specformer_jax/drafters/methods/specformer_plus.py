@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 from pydantic import Field
 
-from specformer_jax.drafters.base import DrafterSettings, Observation, Pick, Score, Text
+from specformer_jax.drafters.base import DrafterSettings, DraftStep, Observation, Score, Text
 from specformer_jax.drafters.layers.copying import KEY_WIDTH, Mixture, Pointer, Sources, store_keys
 from specformer_jax.drafters.layers.matching import LONGEST_MATCH
 from specformer_jax.drafters.losses import cross_entropy
@@ -24,6 +24,7 @@ from specformer_jax.drafters.methods.specformer import (
 from specformer_jax.drafters.training_batch import TrainingBatch
 from specformer_jax.models.layers.basic import Dense, RMSNorm, SwiGLU, weight
 from specformer_jax.models.vocabulary import Logits
+from specformer_jax.sampling.sampler import Draft
 
 LABELS = 8
 # Sharpened labels favour the greedy token. Drafting undoes this, so that sampling gains too.
@@ -113,24 +114,18 @@ class SpecFormerPlus(SpecFormer):
         keys = self.pointer.keys(self.key_norm(context.x))
         return PlusState(parallel, store_keys(state.pointer_keys, keys, seen))
 
-    def propose(
-        self, state: PyTree, text: Text, k: int, pick: Pick
-    ) -> tuple[Int[Array, "batch k"], PyTree]:
-        x = self.drafts_from_state(state.parallel, text, k)
+    def begin(self, state: PyTree, text: Text, k: int) -> tuple[PyTree, PyTree]:
         sources = Sources.of_text(text)
-        columns = self.column_of(sources.successors)
+        x = self.drafts_from_state(state.parallel, text, k)
+        return state, (x, sources, self.column_of(sources.successors))
 
-        def draft(head: SpecFormerPlus, carry: PyTree, j: Array) -> tuple[PyTree, Array]:
-            previous, matches = carry
-            now = sources._replace(matches=matches)
-            vector = lax.dynamic_slice_in_dim(x, j, 1, axis=1)
-            logits = head.choose(vector, previous, state.pointer_keys, now).logits(columns)
-            token = pick(Logits(logits.values[:, 0] * LABEL_TEMPERATURE, logits.tokens[:, 0]), j)
-            return (token[:, None], now.after(text, token).matches), token
-
-        # A loop, since `k` copies of the chooser take seconds to compile.
-        loop = nn.scan(draft, variable_broadcast=True, out_axes=1, check_constancy_invariants=False)
-        return loop(self, (text.tail(1), sources.matches), jnp.arange(k))[1], state
+    def draft(self, state: PyTree, carry: PyTree, step: DraftStep) -> tuple[Draft, PyTree, PyTree]:
+        x, sources, columns = carry
+        vector = lax.dynamic_slice_in_dim(x, step.index, 1, axis=1)
+        mixture = self.choose(vector, step.previous[:, None], state.pointer_keys, sources)
+        logits = mixture.logits(columns)
+        draft = step.sample(Logits(logits.values[:, 0] * LABEL_TEMPERATURE, logits.tokens[:, 0]))
+        return draft, state, (x, sources.after(step.text, draft.token), columns)
 
     # Training.
 

@@ -1,6 +1,7 @@
 """The Python side of the CPU kernels: layouts and calls."""
 
 import ctypes
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar
@@ -55,6 +56,13 @@ class CpuBackend(Backend):
         if all(isinstance(matrix, Panels) for matrix in weights.matrices):
             return partial(self._decoder_layer, weights, epsilon)
         return None
+
+    @property
+    def fused_sampler(self) -> Callable[..., tuple[Array, Array]] | None:
+        return self._sample
+
+    def for_drafts(self) -> Backend:
+        return replace(self, may_round=True)
 
     def activation_dtype(self, precision: DTypeLike) -> np.dtype:
         return jnp.dtype(jnp.float32)
@@ -148,7 +156,7 @@ class CpuBackend(Backend):
         where = cache.slot_of_each_row(), metadata.start, metadata.first
         return _call("attend", queries.shape, queries, cache.keys, cache.values, *where)
 
-    def sample(
+    def _sample(
         self,
         logits: Float[Array, "rows columns"],
         tokens: Int[Array, "#rows columns"],

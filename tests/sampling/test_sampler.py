@@ -10,9 +10,12 @@ from hypothesis import strategies as st
 
 from specformer_jax import Sampling, SpecformerError
 from specformer_jax.models.vocabulary import Logits
+from specformer_jax.ops import AttentionMetadata, Backend
 from specformer_jax.ops.cpu import CpuBackend, load_kernels
+from specformer_jax.sampling.metadata import SamplingMetadata
 from specformer_jax.sampling.noise import gumbel
-from specformer_jax.sampling.sampler import RowSampling, pick, pick_draft
+from specformer_jax.sampling.penalties import penalise
+from specformer_jax.sampling.sampler import LOGIT_ERROR, sample, sample_draft
 from tests.support.reference import processed_logits
 
 BATCH, TIME, VOCABULARY, CAPACITY = 2, 5, 300, 40
@@ -26,10 +29,11 @@ SAMPLINGS = st.builds(
     repetition_penalty=st.sampled_from([1.0, 1.0, 0.5, 1.8]),
     seed=st.integers(-(2**70), 2**70),
 )
-pick, pick_draft = (jax.jit(f, static_argnames="backend") for f in (pick, pick_draft))
+sample, sample_draft = (jax.jit(f, static_argnames="backend") for f in (sample, sample_draft))
+penalise = jax.jit(penalise)
 gumbel = jax.jit(gumbel)
 BACKENDS = pytest.mark.parametrize(
-    "backend", [None, CpuBackend()][: 2 if jax.default_backend() == "cpu" else 1]
+    "backend", [Backend(), CpuBackend()][: 2 if jax.default_backend() == "cpu" else 1]
 )
 
 
@@ -39,7 +43,7 @@ def kernels():
 
 
 def seeds(numbers):
-    return RowSampling.of([Sampling(seed=number) for number in numbers]).seed
+    return SamplingMetadata.of([Sampling(seed=number) for number in numbers]).seed[:, None]
 
 
 @BACKENDS
@@ -47,30 +51,37 @@ def seeds(numbers):
 @given(rows=st.lists(SAMPLINGS, min_size=BATCH, max_size=BATCH), seed=st.integers(0, 1000))
 def test_the_pick_is_the_noisy_best_of_what_transformers_leaves(backend, rows, seed):
     rng = np.random.default_rng(seed)
-    values = rng.normal(size=(BATCH, TIME, VOCABULARY)).astype(np.float32)
+    values = rng.normal(size=(BATCH * TIME, VOCABULARY)).astype(np.float32)
     # The text uses the likely tokens, so the penalty matters up to the draft just before.
-    values[..., :30] += 2
+    values[:, :30] += 2
     values -= rng.choice([0, 10])
-    text = rng.integers(0, 30, (BATCH, CAPACITY), np.int32)
-    position = rng.integers(1, 20, (BATCH, 1), np.int32) + np.arange(TIME, dtype=np.int32)
-    sampling = RowSampling.of(rows)
+    text, start = rng.integers(0, 30, (BATCH, CAPACITY), np.int32), rng.integers(0, 20, BATCH)
+    counts = rng.integers(0, TIME + 1, BATCH)
+    metadata = AttentionMetadata.ragged(start, counts, TIME, BATCH * TIME)
+    places = [(row, start[row] + t + 1) for row in range(BATCH) for t in range(counts[row])]
+    row, position = np.array(places + [(0, 1)] * (len(values) - len(places)), np.int32).T
+    sampling = SamplingMetadata.of([rows[i] for i in row])
 
-    found = np.asarray(pick(Logits(values, TOKENS), sampling, position, text, backend))
+    penalty = SamplingMetadata.of(rows).repetition_penalty
+    logits = penalise(Logits(values, TOKENS), penalty, text, metadata)
+    found = np.asarray(sample(logits, sampling, position, backend, len(places)))
 
     noise = np.asarray(gumbel(sampling.seed, position, TOKENS))
-    for row, t in np.ndindex(BATCH, TIME):
-        scores = processed_logits(values[row, t], text[row, : position[row, t]], rows[row])
-        assert found[row, t] == (scores + noise[row, t] * (rows[row].temperature > 0)).argmax()
+    for i, (row, position) in enumerate(places):
+        scores = processed_logits(values[i], text[row, :position], rows[row])
+        assert found[i] == (scores + noise[i] * (rows[row].temperature > 0)).argmax()
 
 
 @BACKENDS
-def test_a_drafter_with_the_base_models_logits_draws_the_same_token(backend):
+def test_a_drafter_with_the_targets_logits_draws_the_same_token_and_knows_its_lead(backend):
     values = np.random.default_rng(0).normal(size=(64, VOCABULARY)).astype(np.float32)
-    sampling = RowSampling.of([Sampling(temperature=i % 3 * 0.7, seed=i) for i in range(64)])
-    position, text = np.arange(64, dtype=np.int32), np.zeros((64, 1), np.int32)
-    picked = pick(Logits(values[:, None], TOKENS), sampling, position[:, None], text)[:, 0]
-    drafted = pick_draft(Logits(values, TOKENS), sampling, position, backend)
-    np.testing.assert_array_equal(drafted, picked)
+    sampling = SamplingMetadata.of([Sampling(temperature=i % 3 * 0.7, seed=i) for i in range(64)])
+    inputs = Logits(values, TOKENS), sampling, np.arange(64, dtype=np.int32)
+    draft = sample_draft(*inputs, backend)
+    np.testing.assert_array_equal(draft.token, sample(*inputs, Backend()))
+    noisy = values + sampling.temperature * gumbel(sampling.seed, inputs[2], TOKENS)
+    expected = scipy.special.softmax(noisy / LOGIT_ERROR, axis=1).max(axis=1)
+    np.testing.assert_allclose(draft.confidence, expected, atol=0.01)
 
 
 @BACKENDS
@@ -79,10 +90,10 @@ def test_a_drafts_noise_follows_the_token_not_its_column(backend):
     tokens = np.array([rng.permutation(1000)[:37] for _ in range(64)], np.int32)
     values = rng.normal(size=tokens.shape).astype(np.float32)
     values[:, ::5] = -np.inf
-    sampling = RowSampling.of([Sampling(temperature=1.0, seed=i) for i in range(64)])
+    sampling = SamplingMetadata.of([Sampling(temperature=1.0, seed=i) for i in range(64)])
     position = np.arange(64, dtype=np.int32)
-    columns = np.argmax(values + gumbel(sampling.seed[:, 0], position, tokens), axis=1)
-    drafted = pick_draft(Logits(values, tokens), sampling, position, backend)
+    columns = np.argmax(values + gumbel(sampling.seed, position, tokens), axis=1)
+    drafted = sample_draft(Logits(values, tokens), sampling, position, backend).token
     np.testing.assert_array_equal(drafted, tokens[position, columns])
 
 

@@ -6,12 +6,11 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial
 
 from specformer_jax.engine.engine import Engine
-from specformer_jax.engine.sequence import Delta, Job, Request
-from specformer_jax.serve.capacity import with_fixed_limits
+from specformer_jax.engine.sequence import Delta, Request, Sequence
 from specformer_jax.serve.errors import ApiError
 from specformer_jax.serve.metrics import Metrics
 
@@ -23,7 +22,7 @@ SECONDS_BETWEEN_RECOVERIES = 1.0
 class Ticket:
     """One HTTP request's rows. Iterating it gives their deltas. Only the event loop changes it."""
 
-    def __init__(self, requests: Sequence[Request], arrival: float) -> None:
+    def __init__(self, requests: list[Request], arrival: float) -> None:
         self.requests, self.arrival = requests, arrival
         self.unfinished = len(requests)
         self.has_tokens = False
@@ -36,20 +35,18 @@ class Ticket:
             yield event
 
 
-class Worker:
+class EngineThread:
     """Making one compiles everything. `submit` and `cancel` are for the event loop."""
 
     def __init__(self, engine: Engine, max_queue: int) -> None:
-        self.engine, self._scheduler = engine, engine.scheduler
-        self._scheduler.sizer = sizer = with_fixed_limits(self._scheduler.sizer)
-        self.rows, self.max_length = sizer.most_rows, sizer.longest
-        self.metrics = Metrics(self._scheduler)
+        engine.reserve_for_serving()
+        self.engine, self.rows, self.max_length = engine, engine.most_rows, engine.longest
+        self.metrics = Metrics(self.engine)
         self.healthy = True
         self._capacity, self._taken = self.rows + max_queue, 0
         self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._stopping = False
-        self._tickets: dict[Job, Ticket] = {}  # Only the engine's thread uses this.
-        self._scheduler.reserve(self.rows, self.max_length)
+        self._tickets: dict[Sequence, Ticket] = {}  # Only the engine's thread uses this.
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -61,9 +58,8 @@ class Worker:
         finally:
             self._orders.put(partial(setattr, self, "_stopping", True))
             thread.join()
-            self._scheduler.chooser.save()
 
-    def submit(self, requests: Sequence[Request], arrival: float) -> Ticket:
+    def submit(self, requests: list[Request], arrival: float) -> Ticket:
         if len(requests) > self._capacity:
             raise ApiError(400, f"'n' is too large: {self._capacity} choices fit in all.", "n")
         self.check_room(len(requests))
@@ -113,13 +109,13 @@ class Worker:
             try:
                 self._obey_orders()
                 if not self.healthy and not self._stopping:
-                    self._scheduler.reserve(self.rows, self.max_length)
+                    self.engine.reserve(self.rows, self.max_length)
                     self.healthy = True
-                jobs = self._scheduler.tick()
-                self._send([(self._tickets[job], job.delta()) for job in jobs])
-                for job in jobs:
-                    if job.finish_reason:
-                        del self._tickets[job]
+                gained = self.engine.step()
+                self._send([(self._tickets[sequence], sequence.delta()) for sequence in gained])
+                for sequence in gained:
+                    if sequence.finish_reason:
+                        del self._tickets[sequence]
             except Exception:
                 log.exception("The engine failed. Its requests get a 500, and it starts afresh.")
                 self._fail_all()
@@ -128,27 +124,27 @@ class Worker:
         """Waits for one if there is nothing else to do."""
         timeout = None if self.healthy else SECONDS_BETWEEN_RECOVERIES
         with contextlib.suppress(queue.Empty):
-            self._orders.get(block=not self._scheduler.busy, timeout=timeout)()
+            self._orders.get(block=not self.engine.busy, timeout=timeout)()
             while True:
                 self._orders.get_nowait()()
 
     def _start_rows(self, ticket: Ticket) -> None:
         for request in ticket.requests:
-            self._tickets[self.engine.submit(request)] = ticket
+            self._tickets[self.engine.add_request(request, is_streamed=True)] = ticket
 
     def _drop_rows(self, ticket: Ticket) -> None:
-        for job in [job for job, owner in self._tickets.items() if owner is ticket]:
-            self._scheduler.cancel(job)
-            del self._tickets[job]
+        for sequence in [sequence for sequence, owner in self._tickets.items() if owner is ticket]:
+            self.engine.abort(sequence)
+            del self._tickets[sequence]
 
     def _fail_all(self) -> None:
         self.healthy = False
-        self._scheduler.cancel_all()
-        self._scheduler.release()
+        self.engine.abort_all()
+        self.engine.release()
         message = "The engine failed. The server's log says why."
         self._send([(ticket, ApiError(500, message)) for ticket in self._tickets.values()])
         self._tickets.clear()
 
     def _send(self, events: list[tuple[Ticket, Delta | ApiError]]) -> None:
-        """All at once, so that the event loop wakes once for each tick."""
+        """All at once, so that the event loop wakes once for each step."""
         self._loop.call_soon_threadsafe(self._receive, events)

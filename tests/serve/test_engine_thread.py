@@ -17,19 +17,19 @@ def complete(client, prompt="Hello", **options):
 @pytest.fixture
 def hold(client, engine, monkeypatch):
     """While set, the engine admits rows and gives each its first token, but no more."""
-    held, decode = threading.Event(), engine.scheduler._decode
+    held, decode = threading.Event(), engine._decode
 
-    def decode_unless_held(single_step):
+    def decode_unless_held():
         if held.is_set():
             threading.Event().wait(0.005)
             return []
-        return decode(single_step)
+        return decode()
 
-    monkeypatch.setattr(engine.scheduler, "_decode", decode_unless_held)
+    monkeypatch.setattr(engine, "_decode", decode_unless_held)
     held.set()
     yield held
     held.clear()
-    wait_until(lambda: not engine.scheduler.busy)
+    wait_until(lambda: not engine.busy)
 
 
 def test_good_clients_among_bad_ones_get_their_own_answers_with_no_compilation(client, offline):
@@ -55,12 +55,12 @@ def test_a_request_joins_the_running_batch(client, hold):
 
 def test_a_full_queue_gets_a_429_until_a_client_leaves(client, engine, hold):
     with complete(client, n=8, stream=True):
-        wait_until(lambda: engine.scheduler.running == 4)
+        wait_until(lambda: engine.running == 4)
         assert read_metrics(client)["queue_depth"] == 4
         with pytest.raises(openai.RateLimitError) as refusal:
             complete(client)
         assert refusal.value.response.headers["retry-after"] == "1"
-    wait_until(lambda: not engine.scheduler.busy)
+    wait_until(lambda: not engine.busy)
     assert len(complete(client, n=8, max_tokens=1).choices) == 8
 
 
@@ -69,7 +69,7 @@ def test_a_client_that_gives_up_on_a_whole_answer_frees_its_row(client, engine, 
     with pytest.raises(openai.APITimeoutError):
         complete(client, timeout=0.5)
     wait_until(lambda: read_metrics(client).get("requests_total 499", 0) == before + 1)
-    wait_until(lambda: not engine.scheduler.busy)
+    wait_until(lambda: not engine.busy)
 
 
 def test_an_engine_failure_fails_the_requests_in_flight_and_no_later_one(
@@ -77,11 +77,11 @@ def test_an_engine_failure_fails_the_requests_in_flight_and_no_later_one(
 ):
     expected = complete(client).choices
 
-    def fail(rows, length):
+    def fail(*arguments):
         raise RuntimeError("The device is gone.")
 
     with monkeypatch.context() as patch:
-        patch.setattr(engine.scheduler, "reserve", fail)
+        patch.setattr(engine, "reserve", fail)
         with pytest.raises(openai.APIError, match="engine failed"):
             list(complete(client, stream=True))
         assert fetch(client, "/health")[0] == 503

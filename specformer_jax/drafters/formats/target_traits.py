@@ -1,0 +1,39 @@
+"""What a head needs of any model that it drafts for. It is stored as `target.json`."""
+
+import hashlib
+import json
+from typing import Self
+
+from specformer_jax.data.tokenizer import Tokenizer
+from specformer_jax.files.settings import Settings
+from specformer_jax.models.config import ModelConfig
+
+
+class TargetTraits(Settings):
+    format_version: int = 1
+    # By their names in `config.json`.
+    sizes: dict[str, int]
+    # A digest of the vocabulary, without the tokens that were added to it.
+    tokenizer: str
+
+    @classmethod
+    def of(cls, config: ModelConfig, tokenizer: Tokenizer) -> Self:
+        spec, tokens = config.layers[-1], sorted(tokenizer.tokens(with_added=False).items())
+        sizes = {
+            "hidden_size": spec.width,
+            "num_hidden_layers": len(config.layers),
+            "intermediate_size": spec.mlp_width,
+            "num_attention_heads": spec.heads,
+            "num_key_value_heads": spec.kv_heads,
+            "head_dim": spec.head_dim,
+        }
+        return cls(sizes=sizes, tokenizer=hashlib.sha256(json.dumps(tokens).encode()).hexdigest())
+
+    def differences(self, other: Self) -> list[str]:
+        """Each with our value first."""
+        sizes = [
+            f"{name} {size} against {other.sizes.get(name)}"
+            for name, size in self.sizes.items()
+            if size != other.sizes.get(name)
+        ]
+        return sizes + ["another tokenizer"] * (self.tokenizer != other.tokenizer)

@@ -1,0 +1,153 @@
+"""A smaller model with the same tokenizer drafts (Leviathan et al., arXiv:2211.17192)."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple, Self
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import unflatten_dict
+from jax import lax
+from jaxtyping import Array, Float, Int, PyTree
+
+from specformer_jax.data.tokenizer import Tokenizer
+from specformer_jax.drafters.base import Drafter, DrafterSettings, DraftStep, Observation, Text
+from specformer_jax.drafters.frozen_embeddings import place_matrix, replicate
+from specformer_jax.errors import SpecformerError
+from specformer_jax.models.config import ModelConfig
+from specformer_jax.models.files import fetch_model
+from specformer_jax.models.layers.basic import as_table
+from specformer_jax.models.loader import TargetModel, choose_compute
+from specformer_jax.models.memory import free_bytes, matrix_itemsize, weight_bytes
+from specformer_jax.models.transformer import Transformer
+from specformer_jax.models.weights import Weight, weight_table
+from specformer_jax.ops import AttentionMetadata, KVCache
+from specformer_jax.sampling.sampler import Draft
+
+# Tokens a row and pass, when it catches up with steps that did not draft.
+CATCH_UP_TOKENS = 16
+
+
+class DraftModelState(NamedTuple):
+    caches: tuple[KVCache, ...]
+    # How many of the slot's positions hold true entries.
+    read: Int[Array, " slot"]
+
+
+class DraftModel(Drafter):
+    """It reads prompts along with the target, and answers only when it is asked to draft.
+
+    So it costs nothing while no draft pays. After a step that accepted every draft it lags by one
+    token, which its next first pass reads too.
+    """
+
+    config: ModelConfig
+
+    uses_filters: ClassVar[bool] = True
+
+    @nn.nowrap
+    def new_state(self, slots: int, capacity: int) -> PyTree:
+        caches = Transformer(self.config, self.compute).new_caches(slots, capacity)
+        return DraftModelState(caches, jnp.full(slots, capacity, jnp.int32))
+
+    def observe(self, state: PyTree, seen: Observation) -> PyTree:
+        start, end = seen.metadata.start, seen.metadata.start + seen.last + 1
+        if not seen.is_prefill:
+            return state._replace(read=jnp.minimum(state.read, end))
+        _, caches = self._forward(state.caches, seen.tokens, seen.metadata)
+        # A reused prefix may end with an answer that was never read.
+        return DraftModelState(caches, jnp.where(state.read >= start, end, state.read))
+
+    def begin(self, state: PyTree, text: Text, k: int) -> tuple[PyTree, PyTree]:
+        def lag(state: DraftModelState) -> Int[Array, " rows"]:
+            return text.live * (text.length - 1 - state.read)
+
+        def catch_up(state: DraftModelState) -> DraftModelState:
+            count = jnp.minimum(lag(state), CATCH_UP_TOKENS)
+            index = state.read[:, None] + jnp.arange(CATCH_UP_TOKENS)
+            return self._read(state, jnp.take_along_axis(text.tokens, index, axis=1), count)[1]
+
+        state = state._replace(read=jnp.minimum(state.read, text.length - 1))
+        return lax.while_loop(lambda state: (lag(state) > 1).any(), catch_up, state), ()
+
+    def draft(self, state: PyTree, carry: PyTree, step: DraftStep) -> tuple[Draft, PyTree, PyTree]:
+        count = step.text.live * (step.text.length + step.index - state.read)
+        tokens = jnp.where(count[:, None] == 2, step.text.tail(2), step.previous[:, None])
+        final, state = self._read(state, tokens, count)
+        logits = Transformer(self.config, self.compute).logits(self.variables["params"], final)
+        return step.sample(logits), state, carry
+
+    def _read(
+        self, state: DraftModelState, tokens: Int[Array, "rows time"], count: Int[Array, " rows"]
+    ) -> tuple[Float[Array, "rows width"], DraftModelState]:
+        """The next `count` tokens of each row. Gives the final state of the last."""
+        metadata = AttentionMetadata.ragged(state.read, count, tokens.shape[1], tokens.size)
+        final, caches = self._forward(state.caches, metadata.to_flat(tokens), metadata)
+        last = (metadata.offsets + count - 1).clip(min=0)
+        return final[last], DraftModelState(caches, state.read + count)
+
+    def _forward(
+        self,
+        caches: tuple[KVCache, ...],
+        tokens: Int[Array, " tokens"],
+        metadata: AttentionMetadata,
+    ) -> tuple[Float[Array, "tokens width"], tuple[KVCache, ...]]:
+        model = Transformer(self.config, self.compute)
+        output = model(self.variables["params"], tokens, caches, metadata)
+        return output.final, output.caches
+
+
+class DraftModelSettings(DrafterSettings):
+    model: str
+
+
+@dataclass(frozen=True)
+class DraftModelSource:
+    model: TargetModel
+
+    @classmethod
+    def open(cls, name: str, target: TargetModel, tokenizer: Tokenizer) -> Self:
+        """Another tokenizer is refused before any weights are downloaded."""
+        theirs = Tokenizer.load(fetch_model(name, None, weights=False, pinned={}).folder).tokens()
+        ours = tokenizer.tokens()
+        # Related models may differ in the tokens that they add at the end.
+        if differing := [i for i in ours.keys() & theirs.keys() if ours[i] != theirs[i]]:
+            i = min(differing)
+            raise SpecformerError(
+                f"The draft model {name} has another tokenizer than {target.name}: token {i} is "
+                f"{theirs[i]!r} there, and {ours[i]!r} here. Choose a smaller model of that family."
+            )
+        source = cls(TargetModel.open(name, jnp.dtype(target.compute.precision).name))
+        source._check_fits_beside(target)
+        return source
+
+    @property
+    def settings(self) -> DrafterSettings:
+        return DraftModelSettings(kind="draft model", depth=32, model=self.model.name)
+
+    def bind(self, model: TargetModel) -> tuple[Drafter, PyTree[Array]]:
+        """As with a head, a model axis splits each matrix by columns, whatever its heads."""
+        config, shards = self.model.config, model.compute.shards
+        compute = choose_compute(config, model.mesh, jnp.dtype(model.compute.precision).name)
+        compute = replace(compute, backend=compute.backend.for_drafts(), shards=1)
+
+        def place(weight: Weight) -> PyTree[Array]:
+            x = weight.read_shard(self.model.checkpoint, 0, 1)
+            if weight.path == "lm_head/kernel":
+                x = x[: model.config.vocab_size]
+            if weight.is_kernel:
+                return place_matrix(model, x, compute, shards)
+            return replicate(model, x.astype(np.float32) if x.ndim == 1 else as_table(x))
+
+        params = unflatten_dict({w.path: place(w) for w in weight_table(config)}, sep="/")
+        return DraftModel(self.settings, model.config, compute, config), {"params": params}
+
+    def _check_fits_beside(self, target: TargetModel) -> None:
+        itemsize, shards = matrix_itemsize(target.compute), target.compute.shards
+        own, theirs = (weight_bytes(m.config, shards, itemsize) for m in (self.model, target))
+        if own > (free := free_bytes(target.mesh) - (0 if "params" in vars(target) else theirs)):
+            raise SpecformerError(
+                f"The draft model {self.model.name} needs {own / 1e9:.1f} GB a device, and "
+                f"{target.name} leaves {max(free, 0) / 1e9:.1f} GB. Choose a smaller one, or "
+                "--head lookup."
+            )

@@ -1,0 +1,78 @@
+"""All that an engine is told, beside its model and tokenizer."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+from typing import Literal
+
+from specformer_jax.drafters.base import DrafterSource, TrainedSettings
+from specformer_jax.errors import SpecformerError
+
+DraftLength = int | Literal["auto"]
+# Longer chains are right too seldom to be worth a wider program.
+LONGEST_AUTO_CHAIN = 8
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """The fields are those of `Engine.load`. A limit of None is fitted to the job."""
+
+    drafter: DrafterSource | None = None
+    k: DraftLength = "auto"
+    draft_budget: float | None = None
+    batch_size: int | None = None
+    max_length: int | None = None
+    # Takes over from a drafter that the user did not ask for, if that one's cache does not fit.
+    fallback: DrafterSource | None = None
+
+    def __post_init__(self) -> None:
+        k, budget, size = self.k, self.draft_budget, self.batch_size
+        check_draft_length(k, budget)
+        if size is not None and (type(size) is not int or size < 1):
+            raise SpecformerError(f"The batch size is {size!r}. Give a whole number from 1.")
+        if self.drafter is None:
+            if k not in (0, "auto"):
+                raise SpecformerError(
+                    f"k is {k}, but the head is 'none'. Name a head, or set k to 0."
+                )
+            if budget:
+                raise SpecformerError(
+                    f"The draft budget is {budget:g}, but the head is 'none'. Name a head, or "
+                    "leave the budget out."
+                )
+        elif k != "auto" and k > (depth := self.drafter.settings.depth):
+            trains = isinstance(self.drafter.settings, TrainedSettings)
+            raise SpecformerError(
+                f"k is {k}, beyond this {'head' if trains else 'drafter'}'s depth of {depth}. "
+                f"Set k to at most {depth}{', or train a head with a larger head.depth' * trains}."
+            )
+
+    @property
+    def longest_chain(self) -> int:
+        if self.drafter is None or self.draft_budget == 0:
+            return 0
+        return min(self.drafter.settings.depth, LONGEST_AUTO_CHAIN) if self.k == "auto" else self.k
+
+    def check_length(self, context: int) -> None:
+        length = self.max_length
+        if length is not None and (type(length) is not int or not 2 <= length <= context):
+            raise SpecformerError(
+                f"The max length is {length!r}. Give a whole number from 2 to {context}, "
+                "which is this model's context."
+            )
+
+
+def check_draft_length(k: DraftLength, budget: float | None) -> None:
+    """What can be refused before any drafter is known."""
+    if k != "auto" and (type(k) is not int or k < 0):
+        raise SpecformerError(f"k is {k!r}. Give a whole number from 0, or 'auto'.")
+    if budget is None:
+        return
+    if isinstance(budget, bool) or not isinstance(budget, Real) or not 0 <= budget < math.inf:
+        raise SpecformerError(
+            f"The draft budget is {budget!r}. Give a number of drafts from 0, such as 1.5."
+        )
+    if budget and k == 0:
+        raise SpecformerError(
+            f"The draft budget is {budget:g}, but k is 0. Raise k, or leave the budget out."
+        )

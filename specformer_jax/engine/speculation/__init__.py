@@ -1,0 +1,1 @@
+"""Drafting, the budget that shares out verification, and the policy that sets it."""

@@ -1,0 +1,48 @@
+"""What recent drafts say of the next ones: how sure they are, and what that is worth."""
+
+import numpy as np
+from jaxtyping import Float
+
+from specformer_jax.engine.speculation.budget import KNOTS, knot_weights
+from specformer_jax.engine.state import NO_TOKEN, StepOutput
+
+CHAINS_KEPT, PRIOR_CHAINS = 256, 16
+# In drafts whose fate is known: how many the calibration remembers, and what its prior weighs.
+MEMORY, PRIOR_WEIGHT = 1000, 5
+
+
+class AcceptanceEstimator:
+    """It starts by taking confidences at their word, and by expecting all sorts."""
+
+    def __init__(self, k: int) -> None:
+        self._chains = np.linspace(0.25, 0.95, PRIOR_CHAINS)[:, None].repeat(k, axis=1)
+        self._tried, self._surprise = np.zeros((2, len(KNOTS)))
+
+    @property
+    def calibration(self) -> Float[np.ndarray, " knots"]:
+        return (KNOTS + self._surprise / (self._tried + PRIOR_WEIGHT)).clip(0, 1)
+
+    def learn(self, output: StepOutput) -> None:
+        live = output.tokens[..., 0] != NO_TOKEN
+        tokens, drafts, confidence = (
+            np.asarray(x)[live] for x in (output.tokens[..., :-1], output.drafts, output.confidence)
+        )
+        # The target's last token also judges the first draft that it did not read.
+        judged = (tokens != NO_TOKEN) & (drafts != NO_TOKEN)
+        weights, fade = knot_weights(confidence[judged]), (1 - 1 / MEMORY) ** judged.sum()
+        self._tried = self._tried * fade + weights.sum(axis=0)
+        self._surprise = self._surprise * fade + ((drafts == tokens) - confidence)[judged] @ weights
+        # A chain that stopped early is taken to go on as it began.
+        drafted = drafts != NO_TOKEN
+        mean = confidence.sum(axis=1) / drafted.sum(axis=1).clip(min=1)
+        chains = np.where(drafted, confidence, mean[:, None])
+        self._chains = np.concatenate([self._chains, chains])[-CHAINS_KEPT:]
+
+    def gains(self) -> list[tuple[Float[np.ndarray, " points"], Float[np.ndarray, " points"]]]:
+        """For chains of 1, 2 ... drafts: drafts verified a row, and the tokens that they gain."""
+        survival = np.cumprod(knot_weights(self._chains) @ self.calibration, axis=1)
+        curves = []
+        for length in range(1, survival.shape[1] + 1):
+            gained = np.sort(survival[:, :length], axis=None)[::-1].cumsum() / len(survival)
+            curves.append((np.arange(1, len(gained) + 1) / len(survival), gained))
+        return curves

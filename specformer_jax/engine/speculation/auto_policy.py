@@ -1,0 +1,116 @@
+"""`--k auto`: the program and the prices that give the most tokens a second."""
+
+import hashlib
+from functools import partial
+
+import numpy as np
+
+from specformer_jax.engine.cache_size import CacheSize
+from specformer_jax.engine.model_runner import ModelRunner
+from specformer_jax.engine.speculation.acceptance import AcceptanceEstimator
+from specformer_jax.engine.speculation.budget import DraftBudget, StepShape
+from specformer_jax.engine.speculation.policy import Plan
+from specformer_jax.engine.speculation.step_costs import FORMAT_VERSION, StepCosts
+from specformer_jax.engine.state import StepOutput
+from specformer_jax.files.cache import cache_dir
+from specformer_jax.ops import Backend
+
+# Up to four batch sizes. Each further one adds a program.
+MOST_PROGRAMS = 7
+# Drafting must promise this much more than plain decoding, since its costs are measured with noise.
+LEAST_GAIN = 1.03
+# While drafts do not pay, this share of the time goes to steps that would show if they do again.
+PROBE_SHARE = 0.003
+# Plans are made anew after so many more chains.
+CHAINS_A_PLAN = 24
+
+
+class AutoPolicy:
+    """The host chooses whether to draft, and the device which drafts are worth their price.
+
+    A second of a step is priced at the tokens that it gives on average. `setup` names all that
+    the costs depend on, beside the cache's size.
+    """
+
+    def __init__(self, k: int, backend: Backend, setup: str) -> None:
+        self._k, self._backend, self._setup = k, backend, setup
+        self._acceptance = AcceptanceEstimator(k)
+        self._gains = self._acceptance.gains()
+        # For a count of rows: the plain plan, the best that drafts, and its gain over the former.
+        self._plans: dict[int, tuple[Plan, Plan, float]] = {}
+        self._new_chains, self._probe_seconds = 0, 0.0
+        self._shapes: list[StepShape] = []
+        self._costs: StepCosts
+
+    def shapes(self, size: CacheSize) -> list[StepShape]:
+        """The most useful come first. A batch that has no program of its own takes a wider one."""
+        k, widest, backend = self._k, size.slots, self._backend
+        room = backend.prefill_chunk * (2 if backend.skips_padding else 1)
+
+        def drafts_a_row(rows: int) -> int:
+            return next((n for n in (k, 4, 2) if n <= k and rows * (n + 1) <= room), 1)
+
+        shapes = [StepShape(widest)]
+        shapes += [StepShape(rows, k, rows * drafts_a_row(rows)) for rows in size.batch_sizes]
+        if not backend.skips_padding:
+            shapes.append(StepShape(widest, k, widest * min(2 * drafts_a_row(widest), k)))
+        shapes += map(StepShape, reversed(size.batch_sizes))
+        return list(dict.fromkeys(shapes))[: max(MOST_PROGRAMS, len(size.batch_sizes) + 3)]
+
+    def prepare(self, runner: ModelRunner) -> None:
+        self._shapes = self.shapes(runner.size)
+        key = repr((FORMAT_VERSION, self._setup, runner.size, self._shapes)).encode()
+        record = cache_dir("step-costs") / f"{hashlib.sha256(key).hexdigest()[:24]}.json"
+        self.use(StepCosts.measure(runner, self._shapes, self._backend.skips_padding, record))
+
+    def use(self, costs: StepCosts) -> None:
+        self._costs = costs
+        self._plans.clear()
+
+    def plan(self, running: int) -> Plan:
+        if running not in self._plans:
+            self._plans[running] = self._compare(running)
+        plain, drafting, gain = self._plans[running]
+        if gain > LEAST_GAIN:
+            return drafting
+        loss = self._costs.step(drafting.shape, running, 1) - self._costs.step(plain.shape, running)
+        return drafting._replace(single_step=True) if self._probe_seconds > loss else plain
+
+    def learn(self, plan: Plan, running: int, output: StepOutput, seconds: float) -> None:
+        steps = len(output.tokens)
+        if not plan.shape.k:
+            self._probe_seconds += PROBE_SHARE * steps * seconds
+            return
+        if plan.single_step:
+            # At its real cost, since a draft model first has to catch up with the text.
+            plain = self._costs.step(self._plans[running][0].shape, running)
+            self._probe_seconds = min(2 * plain - seconds, 0)
+        self._acceptance.learn(output)
+        self._new_chains += steps * running
+        if plan.single_step or self._new_chains >= CHAINS_A_PLAN:
+            self._gains, self._new_chains = self._acceptance.gains(), 0
+            self._plans.clear()
+
+    def _compare(self, running: int) -> tuple[Plan, Plan, float]:
+        fitting = [shape for shape in self._shapes if shape.rows >= running]
+        plain = min(shape for shape in fitting if not shape.k)
+        rows = min(shape.rows for shape in fitting if shape.k)
+        speeds = {s: self._speed(s, running) for s in fitting if s.k and s.rows == rows}
+        shape = max(speeds, key=speeds.__getitem__)
+        budget = DraftBudget.of(
+            shape,
+            price=speeds[shape] * self._costs.verifying(shape, np.arange((shape.drafts or 0) + 1)),
+            chain_price=speeds[shape] * self._costs.longer_chains(shape),
+            calibration=self._acceptance.calibration,
+        )
+        gain = speeds[shape] * self._costs.step(plain, running) / running
+        return Plan(plain, DraftBudget.of(plain)), Plan(shape, budget), gain
+
+    def _speed(self, shape: StepShape, running: int) -> float:
+        """Tokens a second, with the best length of chain and the best number of drafts."""
+        step, best = partial(self._costs.step, shape, running), 0.0
+        for chain, (drafts, gained) in enumerate(self._gains, 1):
+            fits = drafts * running <= shape.drafts
+            seconds = step(chain) + self._costs.verifying(shape, drafts[fits] * running)
+            best = max(best, (running * (1 + gained[fits]) / seconds).max())
+        return best

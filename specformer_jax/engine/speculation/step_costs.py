@@ -1,0 +1,110 @@
+"""What a step costs on this machine, timed on an empty cache and kept between runs."""
+
+import contextlib
+import json
+import math
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from specformer_jax.engine.model_runner import ModelRunner, dummy_batch
+from specformer_jax.engine.speculation.budget import DraftBudget, StepShape
+from specformer_jax.errors import SpecformerError
+from specformer_jax.files.storage import read_json, write_atomically
+
+FORMAT_VERSION = 2
+CONTEXT = 256
+DRAFTS_A_ROW = (0.5, 1, 2, 3, 4, 6, 8)
+# The rounds are spread over the first few starts, so that one busy moment cannot decide them.
+ROUNDS_KEPT, ROUNDS_A_START, SECONDS_A_START = 9, 3, 5.0
+
+
+class Trial(NamedTuple):
+    shape: StepShape
+    running: int
+    chain: int = 0
+    drafts: int = 0
+
+    def seconds(self, runner: ModelRunner, context: int, steps: int = 1) -> float:
+        batch = dummy_batch(runner.size, self.shape.rows, self.running, context)
+        reward = -np.arange((self.shape.drafts or 0) + 1)  # Even for a draft that is sure to fail.
+        budget = DraftBudget.of(
+            self.shape, per_row=self.drafts / self.running, chain=self.chain, price=reward
+        )
+        return runner.decode(self.shape, batch, budget, steps)[1]
+
+
+class StepCosts:
+    """Each program is timed with full rows. Idle rows save what they save in a plain step."""
+
+    def __init__(self, seconds: dict[Trial, float]) -> None:
+        self._seconds = seconds
+        widest = max(trial.shape for trial in seconds if not trial.shape.k)
+        self._plain = np.array(
+            sorted((t.running, s) for t, s in seconds.items() if t.shape == widest)
+        )
+
+    @classmethod
+    def measure(
+        cls, runner: ModelRunner, shapes: Sequence[StepShape], skips_padding: bool, record: Path
+    ) -> "StepCosts":
+        trials = list(dict.fromkeys(_trials(shapes, runner.size.batch_sizes, skips_padding)))
+        rounds, began = _read_rounds(record, len(trials)), time.perf_counter()
+        context = max(min(CONTEXT, runner.size.length // 2), 2)
+        for _ in range(min(ROUNDS_A_START, ROUNDS_KEPT - len(rounds))):
+            rounds.append([trial.seconds(runner, context) for trial in trials])
+            text = json.dumps({"format_version": FORMAT_VERSION, "rounds": rounds})
+            with contextlib.suppress(SpecformerError):  # They can be measured again.
+                write_atomically(record, text.encode())
+            if time.perf_counter() - began > SECONDS_A_START:
+                break
+        # Each round is scaled to one pace, since the machine's speed drifts between them.
+        paced = np.array(rounds) / np.exp(np.log(rounds).mean(axis=1, keepdims=True))
+        pace = statistics.median(map(statistics.geometric_mean, rounds))
+        return cls(dict(zip(trials, (np.median(paced, axis=0) * pace).tolist(), strict=True)))
+
+    def step(self, shape: StepShape, running: int, chain: int = 0) -> float:
+        """With chains of this length, of which nothing is verified."""
+        full, idle = self._seconds[Trial(shape, shape.rows, shape.k)], shape.rows - running
+        saved = np.diff(np.interp([running, shape.rows], *self._plain.T))[0] if idle else 0
+        cost = full - max(saved, 0) - (shape.k - chain) * self.longer_chains(shape)
+        return max(float(cost), self._plain[:, 1].min() / 2)
+
+    def longer_chains(self, shape: StepShape) -> float:
+        """What one more draft for every row costs the drafter."""
+        if shape.k < 2:
+            return 0.0
+        longest, shortest = (self._seconds[Trial(shape, shape.rows, n)] for n in (shape.k, 1))
+        return max(longest - shortest, 0) / (shape.k - 1)
+
+    def verifying(self, shape: StepShape, drafts: np.ndarray) -> Float[np.ndarray, " points"]:
+        """What so many drafts add to the target's pass."""
+        points = sorted(
+            (trial.drafts, seconds)
+            for trial, seconds in self._seconds.items()
+            if trial.shape == shape and trial.chain == shape.k
+        )
+        counts, seconds = np.array(points).T
+        return np.interp(drafts, counts, np.maximum.accumulate(seconds) - seconds[0])
+
+
+def _trials(shapes: Sequence[StepShape], sizes: list[int], skips_padding: bool) -> Iterator[Trial]:
+    yield from (Trial(StepShape(sizes[-1]), running) for running in sizes)
+    for shape in sorted(shapes, key=lambda shape: (shape.rows, shape.k)):
+        yield from (Trial(shape, shape.rows, chain) for chain in (min(shape.k, 1), shape.k))
+        if shape.drafts and skips_padding:
+            counts = (min(math.ceil(shape.rows * each), shape.drafts) for each in DRAFTS_A_ROW)
+            yield from (Trial(shape, shape.rows, shape.k, count) for count in counts)
+
+
+def _read_rounds(record: Path, trials: int) -> list[list[float]]:
+    """Those that are whole. What is damaged is measured again."""
+    with contextlib.suppress(SpecformerError, KeyError, TypeError, ValueError):
+        rounds = [list(map(float, seconds)) for seconds in read_json(record)["rounds"]]
+        return [r for r in rounds if len(r) == trials and all(0 < s < math.inf for s in r)]
+    return []

@@ -1,0 +1,119 @@
+"""`auto` on a simulated machine, whose steps cost what a formula says."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from specformer_jax.engine.cache_size import CacheSize
+from specformer_jax.engine.speculation.auto_policy import AutoPolicy
+from specformer_jax.engine.speculation.budget import StepShape, knot_weights
+from specformer_jax.engine.state import NO_TOKEN, StepOutput
+from specformer_jax.ops import Backend
+from specformer_jax.ops.cpu import CpuBackend
+
+K, SIZE = 4, CacheSize(shards=1, slots=64, length=8, spare=0)
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPECFORMER_CACHE", str(tmp_path))
+
+
+class Machine:
+    """A pass costs its weights or its tokens, whichever is more. Drafts cost a little each."""
+
+    size = SIZE
+
+    def __init__(self, idle_tokens, backend):
+        self.idle_tokens, self.backend, self.timed = idle_tokens, backend, 0
+        self.policy = AutoPolicy(K, backend, "simulated")
+        self.policy.prepare(self)
+
+    def seconds(self, shape, running, chain, drafts):
+        tokens = running + drafts if self.backend.skips_padding else shape.tokens
+        one_pass = max(1, tokens / self.idle_tokens)
+        return one_pass + 0.03 * chain * max(1, shape.rows / self.idle_tokens)
+
+    def decode(self, shape, batch, budget, steps):
+        self.timed += 1
+        running = batch.live.sum()
+        return None, self.seconds(shape, running, budget.chain, round(budget.per_row * running))
+
+    def run(self, running, truth, steps=400):
+        """`truth` gives the rate of acceptance for a confidence. Returns the gain over plain."""
+        rng, tokens, seconds, shapes = np.random.default_rng(0), 0, 0.0, []
+        for _ in range(steps):
+            plan = self.policy.plan(running)
+            k, budget = plan.shape.k, plan.budget
+            confidence = rng.beta(1, 0.7, (running, k))
+            survival = np.cumprod(knot_weights(confidence) @ budget.calibration, axis=1)
+            best = np.argsort(-survival, axis=None)[: len(budget.price) - 1]
+            count = (np.cumsum([0, *survival.flat[best]]) - budget.price[: len(best) + 1]).argmax()
+            verified = np.bincount(best[:count] // max(k, 1), minlength=running)
+            picked = np.pad(rng.random((running, k)) < truth(confidence), [(0, 0), (0, 1)])
+            accepted = np.minimum(picked.cumprod(axis=1).sum(axis=1), verified)
+            kept = np.where(np.arange(k + 1) <= accepted[:, None], picked, NO_TOKEN)
+            output = StepOutput(
+                kept[None], verified[None], np.ones((1, running, k)), confidence[None]
+            )
+            cost = self.seconds(plan.shape, running, k, count)
+            self.policy.learn(plan, running, output, cost)
+            tokens, seconds = tokens + (accepted + 1).sum(), seconds + cost
+            shapes.append(plan.shape)
+        plain = self.seconds(StepShape(running), running, 0, 0)
+        return SimpleNamespace(gain=tokens / seconds * plain / running, shapes=shapes)
+
+
+def honest(confidence):
+    return confidence
+
+
+@pytest.mark.parametrize("backend", [CpuBackend(36), Backend(36), Backend(256)])
+@pytest.mark.parametrize("k", [1, 4, 8])
+def test_64_rows_need_at_most_seven_decode_programs_and_each_batch_has_both_kinds(backend, k):
+    shapes = AutoPolicy(k, backend, "").shapes(SIZE)
+    assert len(shapes) <= 7
+    assert {shape.rows for shape in shapes if shape.k} == {1, 4, 16, 64}
+    assert StepShape(64) in shapes
+
+
+@pytest.mark.parametrize("running", [1, 4, 8])
+def test_it_beats_every_fixed_k_where_arithmetic_is_idle(running):
+    machine = Machine(16, CpuBackend(36))
+    tokens = np.cumsum((1 / 1.7) ** np.arange(K + 1))
+    shape = StepShape(running if running < 8 else 16)
+    fixed = [tokens[k] / machine.seconds(shape, running, k, k * running) for k in range(K + 1)]
+    assert machine.run(running, honest).gain > max(fixed) * (0.97 if running == 1 else 1.01)
+
+
+@pytest.mark.parametrize(("running", "truth"), [(64, honest), (16, honest), (4, np.zeros_like)])
+def test_where_no_draft_pays_it_costs_under_a_hundredth(running, truth):
+    assert Machine(8, CpuBackend(36)).run(running, truth, steps=2000).gain > 0.99
+
+
+def test_it_stops_drafting_and_starts_again_as_the_text_changes():
+    machine = Machine(16, CpuBackend(36))
+    for truth, drafts in [(honest, True), (np.zeros_like, False), (np.ones_like, True)]:
+        latest = machine.run(4, truth, steps=2000).shapes[-50:]
+        assert (np.mean([shape.k > 0 for shape in latest]) > 0.5) == drafts
+
+
+@pytest.mark.parametrize(("idle_tokens", "drafts"), [(190, 128), (400, 256)])
+def test_with_static_shapes_it_takes_the_budget_that_fills_the_idle_arithmetic(idle_tokens, drafts):
+    assert Machine(idle_tokens, Backend(256)).run(64, honest, 20).shapes[-1].drafts == drafts
+
+
+def test_costs_are_measured_over_the_first_starts_and_then_remembered():
+    assert [Machine(8, Backend()).timed > 0 for _ in range(4)] == [True, True, True, False]
+
+
+@pytest.mark.parametrize("damage", ["Infinity", "NaN", "0", "-1", '"a"', "[", "1, 1"])
+def test_damaged_costs_are_measured_again(damage, tmp_path):
+    for _ in range(3):
+        expected = Machine(8, Backend()).policy.plan(4).budget.chain_price
+    [record] = tmp_path.glob("step-costs/*.json")
+    record.write_text(record.read_text().replace("1.0,", f"{damage},"))
+    machine = Machine(8, Backend())
+    assert machine.timed
+    assert machine.policy.plan(4).budget.chain_price == pytest.approx(expected)
