@@ -143,7 +143,7 @@ def _plan(
     for name in subject.draft_model or ():
         drafters[name] = DraftModelSource.open(name, model, tokenizer)
     if not drafters:
-        longest = max((k for k in lengths if k != "auto"), default="auto")
+        longest: DraftLength = max((k for k in lengths if k != "auto"), default="auto")
         default = loading.default_drafter(model, tokenizer, longest)
         kind = default.model.name if isinstance(default, DraftModelSource) else "lookup"
         drafters = {"shipped" if isinstance(default, Head) else kind: default}

@@ -55,10 +55,10 @@ class Text(NamedTuple):
 
 
 class DraftStep(NamedTuple):
-    """The call for draft number `index` after `text`, counted from 0."""
+    """The call for draft `number` after `text`, counted from 0."""
 
     text: Text
-    index: Int[Array, ""]
+    number: Int[Array, ""]
     # The draft before it, or the text's last token.
     previous: Int[Array, " rows"]
     # From [rows, columns] logits, with the target's own noise.

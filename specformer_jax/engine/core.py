@@ -35,6 +35,9 @@ OVERSIZED = 4
 class EngineCore:
     """Not thread-safe: one thread adds, aborts and steps."""
 
+    config: EngineConfig
+    _sizer: CacheSizer
+
     def __init__(self, model: TargetModel, tokenizer: Tokenizer, config: EngineConfig) -> None:
         config.check_length(model.config.context)
         remember_compilations()

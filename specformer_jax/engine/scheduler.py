@@ -65,7 +65,7 @@ class Scheduler:
         if not decoding or self._chunks_since_step < patience:
             for shard in self.cache.shards:
                 chunk |= self._share_chunk(self.cache.prefilling(shard))
-        self._chunks_since_step = self._chunks_since_step + 1 if chunk else 0
+        self._chunks_since_step = self._chunks_since_step + 1 if chunk and decoding else 0
         return chunk
 
     def _share_chunk(self, slots: list[int]) -> dict[int, int]:

@@ -37,7 +37,7 @@ class BatchCache:
         return None
 
     def put(self, key: str, batch: TrainingBatch) -> None:
-        data = safetensors.numpy.save(dict(zip(STORED_NAMES, batch, strict=True)))
+        data = safetensors.numpy.save(dict(zip(STORED_NAMES, map(np.asarray, batch), strict=True)))
         if len(data) <= self._room:
             self._room -= len(data)
             with contextlib.suppress(SpecformerError):  # Training goes on without it.

@@ -1,5 +1,6 @@
 """A training run's config."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 from typing import Literal
@@ -8,6 +9,7 @@ from pydantic import Field, SerializeAsAny
 
 from specformer_jax.distill.config import DistillConfig, Versioned
 from specformer_jax.drafters.base import TrainedSettings
+from specformer_jax.drafters.formats.head import Head
 from specformer_jax.drafters.registry import parse_head_settings
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.settings import Settings, read_settings, validate
@@ -35,7 +37,7 @@ class TrainSettings(Settings):
     weight_decay: float = Field(default=0.0, ge=0)
     max_gradient_norm: float = Field(default=1.0, gt=0)
 
-    # A head to start from. Its draft vocabulary is kept.
+    # A head to start from. Its draft vocabulary is kept, and its `head` keys are the defaults.
     init_from: str | None = None
     checkpoint_every: int = Field(default=200, ge=1)
     validate_every: int = Field(default=200, ge=1)
@@ -63,5 +65,11 @@ def load_train_config(
             f"{origin} has format_version {version}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade specformer-jax."
         )
-    head = parse_head_settings(values.get("head") or {}, origin)
-    return validate(TrainConfig, {**values, "head": head}, origin)
+    given = values.get("head") or {}
+    config = validate(TrainConfig, {**values, "head": parse_head_settings(given, origin)}, origin)
+    if config.train.init_from is not None:
+        # Training says what is wrong with that head. Distillation does not need it yet.
+        with contextlib.suppress(SpecformerError):
+            inherited = {**Head.load(config.train.init_from).settings.model_dump(), **given}
+            return config.model_copy(update={"head": parse_head_settings(inherited, origin)})
+    return config

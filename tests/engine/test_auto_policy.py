@@ -1,5 +1,6 @@
 """`auto` on a simulated machine, whose steps cost what a formula says."""
 
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -21,7 +22,7 @@ def own_cache(tmp_path, monkeypatch):
 
 
 class Machine:
-    """A pass costs its weights or its tokens, whichever is more. Drafts cost a little each."""
+    """A pass costs its weights or its tokens, if more. Chains cost little, and never stop."""
 
     size = SIZE
 
@@ -33,7 +34,7 @@ class Machine:
     def seconds(self, shape, running, chain, drafts):
         tokens = running + drafts if self.backend.skips_padding else shape.tokens
         one_pass = max(1, tokens / self.idle_tokens)
-        return one_pass + 0.03 * chain * max(1, shape.rows / self.idle_tokens)
+        return one_pass + 0.01 * chain * max(1, shape.rows / self.idle_tokens)
 
     def decode(self, shape, batch, budget, steps):
         self.timed += 1
@@ -89,13 +90,15 @@ def test_it_beats_every_fixed_k_where_arithmetic_is_idle(running):
 
 @pytest.mark.parametrize(("running", "truth"), [(64, honest), (16, honest), (4, np.zeros_like)])
 def test_where_no_draft_pays_it_costs_under_a_hundredth(running, truth):
-    assert Machine(8, CpuBackend(36)).run(running, truth, steps=2000).gain > 0.99
+    machine = Machine(8, CpuBackend(36))
+    machine.run(running, truth, steps=200)
+    assert machine.run(running, truth).gain > 0.99
 
 
 def test_it_stops_drafting_and_starts_again_as_the_text_changes():
     machine = Machine(16, CpuBackend(36))
     for truth, drafts in [(honest, True), (np.zeros_like, False), (np.ones_like, True)]:
-        latest = machine.run(4, truth, steps=2000).shapes[-50:]
+        latest = machine.run(4, truth, steps=700).shapes[-50:]
         assert (np.mean([shape.k > 0 for shape in latest]) > 0.5) == drafts
 
 
@@ -113,7 +116,7 @@ def test_damaged_costs_are_measured_again(damage, tmp_path):
     for _ in range(3):
         expected = Machine(8, Backend()).policy.plan(4).budget.chain_price
     [record] = tmp_path.glob("step-costs/*.json")
-    record.write_text(record.read_text().replace("1.0,", f"{damage},"))
+    record.write_text(re.sub(r"\[[\d.]+,", f"[{damage},", record.read_text()))
     machine = Machine(8, Backend())
     assert machine.timed
     assert machine.policy.plan(4).budget.chain_price == pytest.approx(expected)

@@ -112,8 +112,8 @@ def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_request(plain):
     plain.step()
     *longs, short = map(plain.add_request, others)
     gained = [plain.step() for _ in range(12)]
-    assert [running in each for each in gained] == [True, False] * 6
-    assert short in gained[1]
+    assert [running in each for each in gained] == [False, True] * 6
+    assert short in gained[0]
     assert not all(long.tokens for long in longs)
     plain.abort_all()
 

@@ -128,7 +128,7 @@ class Autoregressive(TrainedDrafter):
     ) -> tuple[Features, LayerState]:
         """Later steps write past the observed positions, where `observe` will overwrite them."""
         backend = self.compute.backend
-        metadata = AttentionMetadata.causal(step.text.length - 2 + step.index, 1)
+        metadata = AttentionMetadata.causal(step.text.length - 2 + step.number, 1)
         entry = self.enter(features[:, None], step.previous[:, None], metadata.index)
         cache = backend.write(state.cache, entry.key, entry.value, metadata)
         output = self.leave(entry.residual, backend.attend(entry.query, cache, metadata))

@@ -71,7 +71,7 @@ class DraftModel(Drafter):
         return lax.while_loop(lambda state: (lag(state) > 1).any(), catch_up, state), ()
 
     def draft(self, state: PyTree, carry: PyTree, step: DraftStep) -> tuple[Draft, PyTree, PyTree]:
-        count = step.text.live * (step.text.length + step.index - state.read)
+        count = step.text.live * (step.text.length + step.number - state.read)
         tokens = jnp.where(count[:, None] == 2, step.text.tail(2), step.previous[:, None])
         final, state = self._read(state, tokens, count)
         logits = Transformer(self.config, self.compute).logits(self.variables["params"], final)

@@ -46,7 +46,7 @@ class Medusa(TrainedDrafter):
         return state, self.predict(state, k).values
 
     def draft(self, state: PyTree, carry: PyTree, step: DraftStep) -> tuple[Draft, PyTree, PyTree]:
-        return step.sample(Logits(carry[:, step.index], self.vocabulary)), state, carry
+        return step.sample(Logits(carry[:, step.number], self.vocabulary)), state, carry
 
     # Training.
 

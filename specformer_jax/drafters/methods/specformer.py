@@ -164,7 +164,7 @@ class SpecFormer(TrainedDrafter):
         return state, self.lm_head(self.final_norm(self.drafts_from_state(state, text, k))).values
 
     def draft(self, state: PyTree, carry: PyTree, step: DraftStep) -> tuple[Draft, PyTree, PyTree]:
-        return step.sample(Logits(carry[:, step.index], self.vocabulary)), state, carry
+        return step.sample(Logits(carry[:, step.number], self.vocabulary)), state, carry
 
     # Training.
 

@@ -121,7 +121,7 @@ class SpecFormerPlus(SpecFormer):
 
     def draft(self, state: PyTree, carry: PyTree, step: DraftStep) -> tuple[Draft, PyTree, PyTree]:
         x, sources, columns = carry
-        vector = lax.dynamic_slice_in_dim(x, step.index, 1, axis=1)
+        vector = lax.dynamic_slice_in_dim(x, step.number, 1, axis=1)
         mixture = self.choose(vector, step.previous[:, None], state.pointer_keys, sources)
         logits = mixture.logits(columns)
         draft = step.sample(Logits(logits.values[:, 0] * LABEL_TEMPERATURE, logits.tokens[:, 0]))

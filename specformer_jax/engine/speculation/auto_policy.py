@@ -84,7 +84,7 @@ class AutoPolicy:
         if plan.single_step:
             # At its real cost, since a draft model first has to catch up with the text.
             plain = self._costs.step(self._plans[running][0].shape, running)
-            self._probe_seconds = min(2 * plain - seconds, 0)
+            self._probe_seconds = min(self._probe_seconds + plain - seconds, 0)
         self._acceptance.learn(output)
         self._new_chains += steps * running
         if plan.single_step or self._new_chains >= CHAINS_A_PLAN:
@@ -99,7 +99,8 @@ class AutoPolicy:
         shape = max(speeds, key=speeds.__getitem__)
         budget = DraftBudget.of(
             shape,
-            price=speeds[shape] * self._costs.verifying(shape, np.arange((shape.drafts or 0) + 1)),
+            price=speeds[shape]
+            * self._costs.verifying(shape, running, np.arange((shape.drafts or 0) + 1)),
             chain_price=speeds[shape] * self._costs.longer_chains(shape),
             calibration=self._acceptance.calibration,
         )
@@ -111,6 +112,6 @@ class AutoPolicy:
         step, best = partial(self._costs.step, shape, running), 0.0
         for chain, (drafts, gained) in enumerate(self._gains, 1):
             fits = drafts * running <= shape.drafts
-            seconds = step(chain) + self._costs.verifying(shape, drafts[fits] * running)
+            seconds = step(chain) + self._costs.verifying(shape, running, drafts[fits] * running)
             best = max(best, (running * (1 + gained[fits]) / seconds).max())
         return best

@@ -6,6 +6,7 @@ import math
 import statistics
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,9 +46,10 @@ class StepCosts:
     def __init__(self, seconds: dict[Trial, float]) -> None:
         self._seconds = seconds
         widest = max(trial.shape for trial in seconds if not trial.shape.k)
-        self._plain = np.array(
+        rows, plain = np.array(
             sorted((t.running, s) for t, s in seconds.items() if t.shape == widest)
-        )
+        ).T
+        self._plain = partial(np.interp, xp=rows, fp=np.maximum.accumulate(plain))
 
     @classmethod
     def measure(
@@ -70,10 +72,10 @@ class StepCosts:
 
     def step(self, shape: StepShape, running: int, chain: int = 0) -> float:
         """With chains of this length, of which nothing is verified."""
-        full, idle = self._seconds[Trial(shape, shape.rows, shape.k)], shape.rows - running
-        saved = np.diff(np.interp([running, shape.rows], *self._plain.T))[0] if idle else 0
-        cost = full - max(saved, 0) - (shape.k - chain) * self.longer_chains(shape)
-        return max(float(cost), self._plain[:, 1].min() / 2)
+        full = self._seconds[Trial(shape, shape.rows, shape.k)]
+        saved = self._plain(shape.rows) - self._plain(running)
+        cost = full - saved - (shape.k - chain) * self.longer_chains(shape)
+        return float(max(cost, self._plain(running) if shape.k else self._plain(1) / 2))
 
     def longer_chains(self, shape: StepShape) -> float:
         """What one more draft for every row costs the drafter."""
@@ -82,15 +84,19 @@ class StepCosts:
         longest, shortest = (self._seconds[Trial(shape, shape.rows, n)] for n in (shape.k, 1))
         return max(longest - shortest, 0) / (shape.k - 1)
 
-    def verifying(self, shape: StepShape, drafts: np.ndarray) -> Float[np.ndarray, " points"]:
-        """What so many drafts add to the target's pass."""
+    def verifying(
+        self, shape: StepShape, running: int, drafts: Float[np.ndarray, " points"]
+    ) -> Float[np.ndarray, " points"]:
+        """What so many drafts add to the target's pass. The first take the idle rows' places."""
         points = sorted(
             (trial.drafts, seconds)
             for trial, seconds in self._seconds.items()
             if trial.shape == shape and trial.chain == shape.k
         )
         counts, seconds = np.array(points).T
-        return np.interp(drafts, counts, np.maximum.accumulate(seconds) - seconds[0])
+        beyond = running + drafts - shape.rows
+        in_place = self._plain(np.minimum(running + drafts, shape.rows)) - self._plain(running)
+        return in_place + np.interp(beyond, counts, np.maximum.accumulate(seconds) - seconds[0])
 
 
 def _trials(shapes: Sequence[StepShape], sizes: list[int], skips_padding: bool) -> Iterator[Trial]:

@@ -1,0 +1,79 @@
+"""Shows our speed at batch 1 against that of another checkout, in turns, and compares the tokens.
+
+    git worktree add ../release 0445603
+    python -m benchmarks.engine.other_checkout ../release [--k 0 4 auto]
+
+Each side is a process of its own, which uses the public interface alone.
+"""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+from subprocess import PIPE
+
+from benchmarks.common import Setup, make_parser
+from specformer_jax.bench.markdown import table
+from specformer_jax.bench.timing import Spread, interleave, ratio
+
+ANSWERER = """
+import json, sys
+from specformer_jax import Engine, Sampling
+model, head, k, length, tokens = json.loads(sys.argv[1])
+engine = Engine.load(model, head, k=k, batch_size=1, max_length=length)
+for line in sys.stdin:
+    [done] = engine.generate([json.loads(line)], Sampling(tokens))
+    answer = done.token_ids, engine.stats.tokens, engine.stats.decode_seconds
+    print(json.dumps(answer), flush=True)
+"""
+
+
+def ask(process: subprocess.Popen, prompt: list[int]) -> list:
+    print(json.dumps(prompt), file=process.stdin, flush=True)
+    return json.loads(process.stdout.readline())
+
+
+def main() -> None:
+    parser = make_parser(__doc__)
+    parser.add_argument("checkout", type=Path)
+    parser.add_argument("--k", nargs="+", default=["0", "4", "auto"])
+    parser.add_argument("--prompts", type=int, default=10)
+    parser.add_argument("--tokens", type=int, default=96, help="the longest answer")
+    options = parser.parse_args()
+
+    prompts, rows = Setup(options).prompts(options.prompts), []
+    length = max(map(len, prompts)) + options.tokens
+    for k in options.k:
+        settings = [
+            options.model,
+            options.head,
+            k if k == "auto" else int(k),
+            length,
+            options.tokens,
+        ]
+        command = [sys.executable, "-c", ANSWERER, json.dumps(settings)]
+        with contextlib.ExitStack() as stack:
+            trials = {}
+            for name, folder in (("ours", Path(__file__).parents[2]), ("theirs", options.checkout)):
+                where = {"cwd": folder, "env": {**os.environ, "PYTHONPATH": str(folder.resolve())}}
+                process = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True, **where)
+                trials[name] = partial(ask, stack.enter_context(process))
+                trials[name](prompts[0])
+            runs = interleave(trials, prompts, options.rounds, pause=0.05)
+        ours, theirs = (
+            [sum(a[1] for a in answers) / sum(a[2] for a in answers) for answers in rounds]
+            for rounds in runs.values()
+        )
+        tokens = [[a[0] for answers in rounds for a in answers] for rounds in runs.values()]
+        row = {"k": k, "Ours, tokens/s": f"{Spread.of(ours):.1f}"}
+        rows.append(
+            {**row, "Over theirs": f"{ratio(ours, theirs):.3f}", "Equal": tokens[0] == tokens[1]}
+        )
+    print(table(rows))
+
+
+if __name__ == "__main__":
+    main()
