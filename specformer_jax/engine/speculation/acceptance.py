@@ -8,7 +8,7 @@ from specformer_jax.engine.state import NO_TOKEN, StepOutput
 
 CHAINS_KEPT, PRIOR_CHAINS = 256, 16
 # In drafts whose fate is known: how many the calibration remembers, and what its prior weighs.
-MEMORY, PRIOR_WEIGHT = 1000, 3
+MEMORY, PRIOR_WEIGHT = 1000, 2
 
 
 class AcceptanceEstimator:
@@ -16,11 +16,12 @@ class AcceptanceEstimator:
 
     def __init__(self, k: int) -> None:
         self._chains = np.linspace(0.25, 0.95, PRIOR_CHAINS)[:, None].repeat(k, axis=1)
-        self._tried, self._surprise = np.zeros((2, len(KNOTS)))
+        # Near each knot: the drafts that were right, and how many the confidences foretold.
+        self._right, self._foretold = np.zeros((2, len(KNOTS)))
 
     @property
     def calibration(self) -> Float[np.ndarray, " knots"]:
-        return (KNOTS + self._surprise / (self._tried + PRIOR_WEIGHT)).clip(0, 1)
+        return (KNOTS * (self._right + PRIOR_WEIGHT) / (self._foretold + PRIOR_WEIGHT)).clip(0, 1)
 
     def learn(self, output: StepOutput) -> None:
         live = output.tokens[..., 0] != NO_TOKEN
@@ -30,8 +31,8 @@ class AcceptanceEstimator:
         # The target's last token also judges the first draft that it did not read.
         judged = (tokens != NO_TOKEN) & (drafts != NO_TOKEN)
         weights, fade = knot_weights(confidence[judged]), (1 - 1 / MEMORY) ** judged.sum()
-        self._tried = self._tried * fade + weights.sum(axis=0)
-        self._surprise = self._surprise * fade + ((drafts == tokens) - confidence)[judged] @ weights
+        self._right = self._right * fade + (drafts == tokens)[judged] @ weights
+        self._foretold = self._foretold * fade + confidence[judged] @ weights
         # A chain that stopped early is taken to go on as it began.
         drafted = drafts != NO_TOKEN
         mean = confidence.sum(axis=1) / drafted.sum(axis=1).clip(min=1)
