@@ -8,7 +8,7 @@ from specformer_jax.engine.state import NO_TOKEN, StepOutput
 
 CHAINS_KEPT, PRIOR_CHAINS = 256, 16
 # In drafts whose fate is known: how many the calibration remembers, and what its prior weighs.
-MEMORY, PRIOR_WEIGHT = 1000, 2
+MEMORY, PRIOR_WEIGHT = 500, 2
 
 
 class AcceptanceEstimator:
