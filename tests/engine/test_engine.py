@@ -136,7 +136,7 @@ def test_new_prompts_lengths_acceptance_and_settings_compile_nothing(drafter, wi
 
 def test_the_cache_grows_for_a_long_prompt_and_shrinks_after_it(tmp_path, plain, monkeypatch):
     monkeypatch.setattr(
-        cache_size, "ON_A_CPU", replace(cache_size.ON_A_CPU, slots=4, job_bytes=2e6)
+        cache_size, "ON_A_CPU", replace(cache_size.ON_A_CPU, slots=4, job_bytes=5e6)
     )
     folder, sampling = write_tiny_model(tmp_path, max_position_embeddings=4096), Sampling(20)
     engine, (long,) = Engine.load(folder, k=0, dtype="float32"), ragged_prompts([2000])
