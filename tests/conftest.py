@@ -8,6 +8,9 @@ import pytest
 from specformer_jax.ops.machine import remember_compilations
 from tests.support.checkpoints import SMOLLM, write_tiny_model
 
+# Tiny models spend their time compiling, and this more than halves it.
+QUICK_COMPILER = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", QUICK_COMPILER)
 # Kept between runs, so that kernels and programs are compiled once.
 os.environ.setdefault("SPECFORMER_CACHE", str(Path(__file__).parents[1] / ".test_cache"))
 remember_compilations()
