@@ -3,6 +3,19 @@
 Commands import JAX and other heavy libraries only when they run, so that `--help` is instant.
 """
 
-from specformer_jax.cli.app import main
+from collections.abc import Sequence
+
+import typer
+
+from specformer_jax.cli import app
+from specformer_jax.cli.failures import explain_failures
 
 __all__ = ["main"]
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        with explain_failures():  # The top-level help is printed before any command's own guard.
+            app.main(arguments)
+    except typer.Exit as ending:
+        raise SystemExit(ending.exit_code) from None

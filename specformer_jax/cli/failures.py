@@ -31,6 +31,7 @@ def stop(message: str, by_signal: int | None = None) -> NoReturn:
 def explain_failures() -> Iterator[None]:
     try:
         yield
+        sys.stdout.flush()  # At exit a failure could no longer be explained.
     except SpecformerError as error:
         stop(f"Error: {error}")
     except KeyboardInterrupt:
@@ -38,7 +39,7 @@ def explain_failures() -> Iterator[None]:
     except BrokenPipeError:
         stop("Stopped: the program that read the output has closed it.", signal.SIGPIPE)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         stop(f"Error: no space is left for {error.filename or 'the output'}. Free some and retry.")
     except MemoryError:

@@ -4,7 +4,6 @@ Reading `tokenizer.json` directly is not the same: transformers rebuilds parts o
 from the tokenizer's class, and for SmolLM2 that changes how digits are split.
 """
 
-import contextlib
 import dataclasses
 import hashlib
 import importlib.metadata
@@ -15,10 +14,10 @@ from pathlib import Path
 import tokenizers
 
 from specformer_jax.errors import SpecformerError
-from specformer_jax.files.cache import cache_dir
-from specformer_jax.files.storage import explain_failure, write_atomically
+from specformer_jax.files.cache import cache_dir, read_cached, write_cached
+from specformer_jax.files.storage import explain_failure
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
 _OTHER_FILES = (
     "config.json",
@@ -27,6 +26,7 @@ _OTHER_FILES = (
     "added_tokens.json",
     "merges.txt",
     "chat_template.*",
+    "additional_chat_templates/*",
 )
 
 
@@ -38,19 +38,18 @@ class Description:
     special_tokens: dict[str, str] = dataclasses.field(default_factory=dict)
     split_special_tokens: bool = False
     vocabulary_digest: str = ""
+    # Some models have a second template, for conversations with tools.
+    tool_template: str | None = None
 
 
 def read_tokenizer(folder: Path) -> tuple[tokenizers.Tokenizer | None, Description]:
     """The back end, or None if the folder has no tokenizer, and its description."""
     if not _files(folder, _VOCABULARY_FILES):
         return None, Description()
-    cached = cache_dir("tokenizers") / f"v{_FORMAT_VERSION}-{_cache_key(folder)}.jsonl"
-    # `tokenizers` raises a bare Exception for a damaged file. Any failure here is a cache miss.
-    with contextlib.suppress(Exception):
-        return _unpack(cached.read_bytes())
-    packed = _resolve_with_transformers(folder)
-    with contextlib.suppress(SpecformerError):
-        write_atomically(cached, packed)
+    cached = cache_dir("tokenizers") / f"v{_FORMAT_VERSION}-{_cache_key(folder)}"
+    if (packed := read_cached(cached)) is None:
+        packed = _resolve_with_transformers(folder)
+        write_cached(cached, packed)
     return _unpack(packed)
 
 
@@ -100,9 +99,11 @@ def _resolve_with_transformers(folder: Path) -> bytes:
     finally:
         transformers.logging.set_verbosity(verbosity)
     template = tokenizer.chat_template
+    templates = template if isinstance(template, dict) else {"default": template}
     vocabulary = sorted(backend.get_vocab().items())
     description = Description(
-        template=template.get("default") if isinstance(template, dict) else template,
+        template=templates.get("default"),
+        tool_template=templates.get("tool_use"),
         special_tokens=dict(tokenizer.special_tokens_map),
         split_special_tokens=bool(tokenizer.split_special_tokens),
         vocabulary_digest=hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest(),

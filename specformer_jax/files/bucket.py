@@ -30,20 +30,26 @@ def copy_from_bucket(url: str, is_wanted: Callable[[str], bool]) -> tuple[Path, 
     with FileLock(f"{folder}.lock"):
         copied = _read_receipt(folder)
         for name, stamp in stamps.items():
-            if copied.get(name) != stamp or not (folder / name).exists():
+            if copied.get(name) != [*stamp, *_local_stamp(folder / name)]:
                 with files[name].open("rb") as remote, (folder / ".partial").open("wb") as local:
                     shutil.copyfileobj(remote, local, 16 * 2**20)
-                (folder / ".partial").replace(folder / name)
+                copy = (folder / ".partial").replace(folder / name)
+                copied[name] = [*stamp, *_local_stamp(copy)]
         for kept in folder.iterdir():
             if kept.name not in files:
                 kept.unlink()
         with contextlib.suppress(SpecformerError):  # Without it the next start is only slower.
-            write_atomically(f"{folder}.json", json.dumps(copied | stamps).encode())
+            write_atomically(f"{folder}.json", json.dumps(copied).encode())
     return folder, frozenset(files)
 
 
+def _local_stamp(file: Path) -> list[int]:
+    """Shows a copy that was cut or changed since, without reading gigabytes at each start."""
+    return [file.stat().st_size, file.stat().st_mtime_ns] if file.exists() else [-1]
+
+
 def _read_receipt(folder: Path) -> dict[str, Any]:
-    """The size and time that each file had in the bucket when it was copied."""
+    """The size and time that each file had, in the bucket and here, when it was copied."""
     try:
         return read_json(f"{folder}.json")
     except SpecformerError:

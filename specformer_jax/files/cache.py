@@ -1,7 +1,12 @@
 """The user's cache. Everything in it can be made again."""
 
+import contextlib
+import hashlib
 import os
 from pathlib import Path
+
+from specformer_jax.errors import SpecformerError
+from specformer_jax.files.storage import write_atomically
 
 
 def cache_dir(name: str) -> Path:
@@ -9,3 +14,21 @@ def cache_dir(name: str) -> Path:
     if root := os.environ.get("SPECFORMER_CACHE"):
         return Path(root) / name
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "specformer" / name
+
+
+def read_cached(path: Path) -> bytes | None:
+    """What `write_cached` wrote, or None if that is missing or damaged."""
+    try:
+        checksum, _, data = path.read_bytes().partition(b"\n")
+    except OSError:
+        return None
+    return data if checksum == _checksum(data) else None
+
+
+def write_cached(path: Path, data: bytes) -> None:
+    with contextlib.suppress(SpecformerError):  # Without it the next start is only slower.
+        write_atomically(path, _checksum(data) + b"\n" + data)
+
+
+def _checksum(data: bytes) -> bytes:
+    return hashlib.sha256(data).hexdigest().encode()

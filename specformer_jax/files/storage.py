@@ -20,6 +20,7 @@ _CURES = {
     errno.ENOENT: "Check the path.",
     errno.ENOSPC: "Free some space and run again.",
     errno.EDQUOT: "Free some space and run again.",
+    errno.EFBIG: "Raise the limit on a file's size, or choose another place.",
     errno.EACCES: _NO_PERMISSION,
     errno.EPERM: _NO_PERMISSION,
     errno.EROFS: "Choose another place.",

@@ -6,9 +6,11 @@ import hashlib
 import os
 import platform
 from pathlib import Path
+from typing import Any
 
 import jax
 import psutil
+from jax._src import compilation_cache
 
 from specformer_jax.files.cache import cache_dir
 
@@ -43,6 +45,21 @@ def remember_compilations() -> None:
         return  # Everything works without it.
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    _drop_damaged_programs(folder)
+
+
+def _drop_damaged_programs(folder: Path) -> None:
+    """JAX never replaces an entry, so it would warn of a damaged one and compile at every start."""
+    read = compilation_cache.get_executable_and_time
+
+    def read_or_drop(key: str, *arguments: Any, **options: Any) -> Any:
+        try:
+            return read(key, *arguments, **options)
+        except Exception:  # Unpacking and loading each fail in their own way.
+            (folder / f"{key}-cache").unlink()
+            return None, None
+
+    compilation_cache.get_executable_and_time = read_or_drop  # type: ignore[assignment]
 
 
 def return_freed_memory() -> None:

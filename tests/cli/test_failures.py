@@ -1,3 +1,4 @@
+import contextlib
 import logging
 import subprocess
 import sys
@@ -36,6 +37,16 @@ def test_a_failure_is_one_line(specformer, monkeypatch, failure, code, message):
 @pytest.mark.parametrize("flag", ["--output", "--stats"])
 def test_a_full_disk_is_one_line(decode, flag):
     result = decode("--prompt", "Hi", "--max-new-tokens", 2, flag, "/dev/full")
+    assert result.code == 1 and "Free some" in result.last_line
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="Only Linux has an always full disk.")
+@pytest.mark.parametrize("command", ["--help", "distill --config run.yaml"])
+def test_a_full_stdout_is_one_line(specformer, monkeypatch, command):
+    Path("run.yaml").write_text("output_dir: run\n")
+    monkeypatch.setattr("specformer_jax.training.run.distill", lambda *_: None)
+    with Path("/dev/full").open("w") as full, contextlib.redirect_stdout(full):
+        result = specformer(*command.split())
     assert result.code == 1 and "Free some" in result.last_line
 
 

@@ -153,6 +153,8 @@ def test_a_damaged_or_unwritable_cache_is_not_fatal(tiny, tmp_path):
     [cached] = (tmp_path / "cache/tokenizers").iterdir()
     cached.write_bytes(cached.read_bytes()[:-20])
     assert tiny().encode("a") == [0, 2]
+    cached.write_bytes(cached.read_bytes().replace(b'"a":2,"b":3', b'"b":2,"a":3'))
+    assert tiny().encode("a") == [0, 2]
     shutil.rmtree(tmp_path / "cache")
     (tmp_path / "cache").touch()
     assert tiny().encode("a") == [0, 2]

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import threading
 import time
@@ -197,5 +198,9 @@ def test_a_bucket_is_copied_and_kept_up_to_date(tmp_path, monkeypatch):
     assert names(fetch("gs://bucket/head")) == {"config.json", "model.safetensors"}
     assert (folder / "config.json").read_text() == '{"new": 1}'
     assert (folder / "model.safetensors").stat().st_ino == first_copy
+    for damaged in (b'{"ne', b'{"new": 2}'):
+        (folder / "config.json").write_bytes(damaged)
+        os.utime(folder / "config.json", (1, 1))
+        assert (fetch("gs://bucket/head") / "config.json").read_text() == '{"new": 1}'
     with pytest.raises(SpecformerError, match="gs://bucket/haed: it does not exist"):
         fetch("gs://bucket/haed")

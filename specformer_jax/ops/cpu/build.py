@@ -30,14 +30,12 @@ class KernelsUnavailableError(Exception):
 
 @functools.cache
 def load_kernels() -> ctypes.CDLL:
-    path = cache_dir("kernels") / f"{_build_key()}.so"
+    folder, key = cache_dir("kernels"), _build_key()
     try:
-        if not path.exists():
-            _compile(path)
-        library = ctypes.CDLL(str(path))
+        library = ctypes.CDLL(str(_find_whole(folder, key) or _compile(folder, key)))
     except OSError as error:
         raise KernelsUnavailableError(
-            f"{error}. Set SPECFORMER_CACHE to a writable folder, or empty {path.parent}."
+            f"{error}. Set SPECFORMER_CACHE to a writable folder, or empty {folder}."
         ) from error
     library.start_threads(thread_count())
     for name in (f"specformer_{handler}" for handler in HANDLERS):
@@ -51,11 +49,20 @@ def _build_key() -> str:
     return hashlib.sha256("\0".join(inputs).encode()).hexdigest()[:24]
 
 
-def _compile(target: Path) -> None:
+def _file_name(key: str, library: Path) -> str:
+    return f"{key}-{hashlib.sha256(library.read_bytes()).hexdigest()[:16]}.so"
+
+
+def _find_whole(folder: Path, key: str) -> Path | None:
+    """A name holds its file's checksum, since loading a damaged library kills the process."""
+    return next((p for p in folder.glob(f"{key}-*.so") if p.name == _file_name(key, p)), None)
+
+
+def _compile(folder: Path, key: str) -> Path:
     compiler = shlex.split(os.environ.get("CXX") or "c++")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-        built = Path(scratch) / target.name
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        built = Path(scratch) / "kernels.so"
         arguments = [*FLAGS, "-I", jax.ffi.include_dir(), SOURCES / "handlers.cc", "-o", built]
         try:
             result = subprocess.run(
@@ -71,4 +78,4 @@ def _compile(target: Path) -> None:
                 f"{compiler[0]} failed ({errors[0] if errors else result.returncode}). "
                 "Set CXX to a compiler for C++17."
             )
-        built.replace(target)
+        return built.replace(folder / _file_name(key, built))
