@@ -34,7 +34,8 @@ class Comparison:
         expected = [completion.token_ids for completion in plain.complete(self.requests)]
         plain.release()
         for request, tokens in zip(self.requests, expected, strict=True):
-            if found := first_difference(engine.model, request, tokens, self.tokens[request.index]):
+            actual = self.tokens[request.index]
+            if found := first_difference(engine.model, request, tokens, actual, same_model=True):
                 self.differences.append((request.id, found))
 
         fast, slow = engine.stats.decode_tokens_per_second, plain.stats.decode_tokens_per_second

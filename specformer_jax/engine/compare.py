@@ -1,7 +1,7 @@
 """What lossless promises: the tokens are equal, or they part where rounding could decide."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import zip_longest
@@ -19,6 +19,7 @@ from specformer_jax.models.mesh import MODEL
 from specformer_jax.models.transformer import Transformer
 from specformer_jax.models.weights import weight_specs
 from specformer_jax.ops import AttentionMetadata
+from specformer_jax.ops.cpu import CpuBackend
 from specformer_jax.sampling.metadata import SamplingMetadata
 from specformer_jax.sampling.noise import gumbel
 from specformer_jax.sampling.params import Sampling
@@ -45,45 +46,85 @@ class Difference:
 
 
 def first_difference(
-    model: TargetModel, request: Request, expected: Sequence[int], actual: Sequence[int]
+    model: TargetModel,
+    request: Request,
+    expected: Sequence[int],
+    actual: Sequence[int],
+    *,
+    same_model: bool = False,
 ) -> Difference | None:
-    """Where two answers to `request` part, and how close a fresh pass finds their two tokens."""
+    """Where two answers to `request` part, and how close a fresh pass finds their two tokens.
+
+    One near-tie must not excuse all that follows, so the rest of a greedy answer is checked too,
+    and its first token beyond rounding is returned. `same_model`: `model` wrote both answers.
+    """
+    # The CPU kernels round alike in every batch, so they have no use for bfloat16's tolerance.
+    is_exact = same_model and isinstance(model.compute.backend, CpuBackend)
+    rounding = RELATIVE_ROUNDING["float32" if is_exact else jnp.dtype(model.compute.precision).name]
     for position, pair in enumerate(zip_longest(expected, actual)):
         if None in pair:  # No rounding explains why one ended and the other did not.
             return Difference(position, math.inf, 0.0)
         if pair[0] != pair[1]:
             text = [*request.prompt, *expected[:position]]
             logits = _penalised(next_logits(model, text), text, request.sampling)
-            rounding = RELATIVE_ROUNDING[jnp.dtype(model.compute.precision).name]
             margin = _margin(logits, pair, len(text), request.sampling)
-            return Difference(position, margin, rounding * float(np.abs(logits).max()))
+            first = Difference(position, margin, rounding * float(np.abs(logits).max()))
+            if request.sampling.temperature or not first.within_rounding:
+                return first
+            later = greedy_margins(model, request, actual, position + 1, rounding)
+            return next((found for found in later if not found.within_rounding), first)
     return None
 
 
+def greedy_margins(
+    model: TargetModel, request: Request, answer: Sequence[int], start: int, rounding: float
+) -> Iterator[Difference]:
+    """How far each token from `start` on lies below the best, given the tokens before it."""
+    text, offset = [*request.prompt, *answer], len(request.prompt)
+    for first in range(start, len(answer), LENGTH_STEP):
+        ends = np.minimum(offset + first + np.arange(LENGTH_STEP), len(text))
+        block = _logits_after(model, text, ends)
+        for position, row in zip(range(first, len(answer)), block, strict=False):
+            logits = _penalised(row, text[: offset + position], request.sampling)
+            margin = float(logits.max() - logits[answer[position]])
+            yield Difference(position, margin, rounding * float(np.abs(logits).max()))
+
+
 def next_logits(model: TargetModel, text: Sequence[int]) -> Scores:
-    """From one pass over the whole text, with a cache of its own."""
+    return _logits_after(model, text, np.array([len(text)]))[0].astype(np.float64)
+
+
+def _logits_after(
+    model: TargetModel, text: Sequence[int], ends: Int[np.ndarray, " count"]
+) -> Float[np.ndarray, "count vocabulary"]:
+    """After each `text[:end]`, from one pass over the whole text with a cache of its own."""
     tokens = np.pad(np.array(text, np.int32), (0, -len(text) % LENGTH_STEP))
-    logits = _logits_at(model.module, model.mesh, model.params, tokens, np.int32(len(text) - 1))
-    return np.asarray(logits, np.float64)[: model.config.vocab_size]
+    logits = _logits_at(model.module, model.mesh, model.params, tokens, ends.astype(np.int32) - 1)
+    return np.asarray(logits)[:, : model.config.vocab_size]
 
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _logits_at(
-    module: Transformer, mesh: Mesh, params: PyTree, tokens: Int[Array, " time"], index: Array
-) -> Float[Array, " columns"]:
+    module: Transformer,
+    mesh: Mesh,
+    params: PyTree,
+    tokens: Int[Array, " time"],
+    index: Int[Array, " count"],
+) -> Float[Array, "count columns"]:
     def run(params: PyTree, tokens: Array, index: Array) -> Array:
         metadata = AttentionMetadata.causal(jnp.zeros(1, jnp.int32), len(tokens))
         final = module(params, tokens, module.new_caches(1, len(tokens)), metadata).final
         return module.logits(params, final[index]).values
 
-    specs = (weight_specs(module.config), P(), P())
-    mapped = jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=P(MODEL), check_vma=False)
+    specs, split = (weight_specs(module.config), P(), P()), P(None, MODEL)
+    mapped = jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False)
     return mapped(params, tokens, index)
 
 
 def _penalised(logits: Scores, text: Sequence[int], sampling: Sampling) -> Scores:
-    penalty = np.where(np.isin(np.arange(len(logits)), text), sampling.repetition_penalty, 1)
-    return np.where(logits < 0, logits * penalty, logits / penalty)
+    penalised, seen, penalty = logits.copy(), logits[text], sampling.repetition_penalty
+    penalised[text] = np.where(seen < 0, seen * penalty, seen / penalty)
+    return penalised
 
 
 def _margin(logits: Scores, pair: Sequence[int], position: int, sampling: Sampling) -> float:

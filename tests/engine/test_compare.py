@@ -10,7 +10,7 @@ from specformer_jax.engine.compare import first_difference
 from specformer_jax.engine.sequence import Request
 from specformer_jax.models.loader import TargetModel
 from tests.support.engines import ragged_prompts, tokens_of
-from tests.support.reference import processed_logits, states_and_logits
+from tests.support.reference import load_reference, processed_logits, states_and_logits
 
 [PROMPT] = ragged_prompts([20])
 
@@ -40,6 +40,39 @@ def test_the_tolerance_follows_the_dtype(model, tiny_model):
     wide, narrow = (first_difference(m, request(Sampling()), [1], [2]).tolerance for m in models)
     assert wide < 1e-3
     assert 0.05 < narrow < 0.5
+
+
+@pytest.fixture(scope="module")
+def near_tie(tiny_model):
+    """In bfloat16: a model, and two answers that part at a near-tie, by transformers' logits."""
+    model, reference = TargetModel.open(str(tiny_model), "bfloat16"), load_reference(tiny_model)
+
+    def ranked(answer):
+        logits = np.asarray(states_and_logits(reference, [[*PROMPT, *answer]])[1][0, -1])
+        order = np.argsort(-logits).tolist()
+        return order, logits[order[0]] - logits[order[1]]
+
+    start = []
+    while not 0.05 < (found := ranked(start))[1] < 0.15:
+        start.append(found[0][0])
+    best, rival = ([*start, token] for token in found[0][:2])
+    return model, best, rival, ranked(rival)[0]
+
+
+def test_in_bfloat16_a_near_tie_does_not_excuse_a_later_fault(near_tie):
+    model, best, rival, next_tokens = near_tie
+    honest, faulty = (
+        first_difference(model, request(Sampling()), best, [*rival, next_tokens[place]])
+        for place in (0, 10)
+    )
+    assert (honest.position, honest.within_rounding) == (len(best) - 1, True)
+    assert (faulty.position, faulty.within_rounding) == (len(best), False)
+
+
+def test_with_the_cpu_kernels_even_a_near_tie_is_a_fault(near_tie):
+    model, best, rival, _ = near_tie
+    found = first_difference(model, request(Sampling()), best, rival, same_model=True)
+    assert found.within_rounding == (model.compute.backend.name != "CPU kernels")
 
 
 @pytest.mark.parametrize("seed", range(4))
