@@ -25,6 +25,7 @@ from specformer_jax.models.memory import free_bytes
 from specformer_jax.models.mesh import MODEL, make_mesh
 from specformer_jax.ops.machine import remember_compilations
 from specformer_jax.progress import Progress, no_progress
+from specformer_jax.training.acceptance import replay_lookup
 from specformer_jax.training.budget import Budget
 from specformer_jax.training.checkpoints import Checkpoints
 from specformer_jax.training.config import TrainConfig
@@ -48,7 +49,7 @@ class TrainResult:
 def distill(config: TrainConfig, progress: Progress = no_progress) -> Corpus:
     with _started(config) as (folder, _):
         model = _open_model(config, folder, trains=False)
-        return ensure_corpus(config, _on_this_host(model), progress)
+        return _useful_corpus(config, model, progress)
 
 
 def train(config: TrainConfig, progress: Progress = no_progress) -> TrainResult:
@@ -56,7 +57,7 @@ def train(config: TrainConfig, progress: Progress = no_progress) -> TrainResult:
         folder.check_unchanged()
         model = _open_model(config, folder, trains=True)
         parent = _open_parent(config, model)
-        corpus = ensure_corpus(config, _on_this_host(model), progress)
+        corpus = _useful_corpus(config, model, progress)
         gc.collect()  # The devices must be rid of that engine's cache before the head comes.
         folder.check_unchanged(corpus.digest)
         trainer = Trainer(config, model, corpus, parent)
@@ -77,8 +78,32 @@ def train(config: TrainConfig, progress: Progress = no_progress) -> TrainResult:
         with failing_together():
             if folder.writes:
                 head.save(folder.head)
-        return TrainResult(
-            str(folder.head), trainer.steps, trainer.validate(state).tokens_per_step or None
+        score = trainer.validate(state).tokens_per_step or None
+        _compare_with_lookup(score, corpus, config.head.depth)
+        return TrainResult(str(folder.head), trainer.steps, score)
+
+
+def _useful_corpus(config: TrainConfig, model: TargetModel, progress: Progress) -> Corpus:
+    corpus = ensure_corpus(config, _on_this_host(model), progress)
+    is_answer = corpus.train.is_answer
+    if not (is_answer[:-1] & is_answer[1:]).any():
+        raise SpecformerError(
+            f"The corpus in {corpus_folder(config)} has nothing to learn from: every answer is one "
+            "token, and a head drafts from the second on. Delete it, then raise "
+            "data.max_new_tokens or data.max_length, or give prompts that get longer answers."
+        )
+    return corpus
+
+
+def _compare_with_lookup(score: float | None, corpus: Corpus, depth: int) -> None:
+    if score is None:
+        log.warning("Warning: the head is untested, for want of validation answers.")
+    elif score <= (free := replay_lookup(corpus.validation, depth).tokens_per_step):
+        log.warning(
+            "Warning: this head is no better than --head lookup, which needs no training: %.2f "
+            "tokens a step against %.2f. Raise data.answer_tokens or train.steps.",
+            score,
+            free,
         )
 
 

@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 from specformer_jax import SpecformerError
+from specformer_jax.data.corpus import Corpus, Sequences
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.drafters.registry import KINDS
+from specformer_jax.training import run
 from specformer_jax.training.config import TrainConfig, TrainSettings
 from specformer_jax.training.folder import RunFolder
 from specformer_jax.training.run import train
@@ -63,6 +65,24 @@ def test_a_loss_that_is_not_finite_reaches_no_file(configure, unbroken, tmp_path
         train(configure(*changes, "train.checkpoint_every=1"))
     assert saved_steps(tmp_path) == metrics_of(tmp_path, "step") == []
     assert not (tmp_path / "head").exists()
+
+
+def test_answers_of_one_token_are_refused_before_the_first_step(configure, tmp_path):
+    with pytest.raises(SpecformerError, match="every answer is one token"):
+        train(configure("data.max_new_tokens=1"))
+    assert not (tmp_path / "head").exists() and not (tmp_path / "metrics.jsonl").exists()
+
+
+def test_an_untrained_head_is_pointed_out(configure, unbroken, caplog):
+    train(configure(f"data.corpus={unbroken / 'corpus'}", "train.steps=0"))
+    assert "no better than --head lookup" in caplog.text
+
+
+@pytest.mark.parametrize(("score", "warns"), [(1.0, True), (3.0, True), (3.1, False), (None, True)])
+def test_a_head_that_is_no_better_than_lookup_gets_a_warning(caplog, score, warns):
+    copied = Sequences.of([(list(b"abcdefg-abcdefg"), [False] * 8 + [True] * 7)])
+    run._compare_with_lookup(score, Corpus(copied, copied), depth=3)
+    assert ("Warning" in caplog.text) == warns
 
 
 @pytest.mark.parametrize(
