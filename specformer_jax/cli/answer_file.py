@@ -11,6 +11,8 @@ import hashlib
 import itertools
 import json
 from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn
 
@@ -20,9 +22,10 @@ from specformer_jax.cli.terminal import say
 from specformer_jax.engine.sequence import Delta, Request
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.storage import explain_failure, write_atomically
+from specformer_jax.sampling.params import Sampling
 
 if TYPE_CHECKING:
-    from specformer_jax.models.loader import TargetModel
+    from specformer_jax.engine.engine import Engine
     from specformer_jax.models.pin import Revision
 
 FORMAT_VERSION = 1
@@ -58,17 +61,35 @@ def read_pin(path: Path | None, flags: ModelFlags) -> "Revision":
     return pin.unless(flags.revision) if uses_hub else None
 
 
-class AnswerFile(contextlib.AbstractContextManager):
-    """`settings` are all that decides the answers, by the names that the user knows."""
+def read_date(path: Path | None) -> datetime:
+    """When the job began. The first release recorded no date, so its last write stands in."""
+    if path is None or not holds_answers(path):
+        return datetime.now()
+    journal = journal_of(path)
+    try:
+        return datetime.fromisoformat(json.loads(next(_whole_lines(journal), b""))["date"])
+    except (ValueError, LookupError, TypeError):
+        return datetime.fromtimestamp((journal if journal.exists() else path).stat().st_mtime)
 
-    def __init__(self, path: Path, settings: dict[str, object], model: "TargetModel") -> None:
+
+class AnswerFile(contextlib.AbstractContextManager):
+    def __init__(self, path: Path, engine: "Engine", sampling: Sampling) -> None:
         self.kept = 0  # Rows that an earlier run finished.
-        self._path, self._journal_path = path, journal_of(path)
+        self._path, self._journal_path, self._sampling = path, journal_of(path), sampling
+        model, date = engine.model, engine.tokenizer.date
+        # All that decides the answers, by the names that the user knows.
+        settings = {
+            "the model": model.fingerprint,
+            "the chat template": engine.tokenizer.fingerprint,
+            "--dtype": str(model.compute.precision),
+            **{f"--{name.replace('_', '-')}": value for name, value in asdict(sampling).items()},
+        }
         self._header = json.loads(json.dumps({"format_version": FORMAT_VERSION, **settings}))
         # Not compared: another commit may hold the same model.
         self._source = (
             {"revision": model.revision, "commits": model.commits} if model.commits else {}
         )
+        self._date = {"date": date.isoformat()} if date else {}
         self._digests: dict[int, str] = {}  # Of the rows that are read but not finished.
         self._furthest: dict[str, Any] = {"index": -1}
         self._files = contextlib.ExitStack()
@@ -125,7 +146,8 @@ class AnswerFile(contextlib.AbstractContextManager):
         digest = hashlib.sha256()
         for request in requests:
             own = request.id, request.sampling.seed, request.limit, list(request.prompt)
-            digest.update(json.dumps(own).encode())
+            changes = _changes(self._sampling, request.sampling)
+            digest.update(json.dumps([*own, changes] if changes else own).encode())
             self._digests[request.index] = digest.hexdigest()[:16]
             yield request
 
@@ -177,7 +199,7 @@ class AnswerFile(contextlib.AbstractContextManager):
 
     def _rewrite_journal(self, waiting: dict[int, str]) -> None:
         entries = [
-            self._header | self._source,
+            self._header | self._source | self._date,
             *([self._furthest] if "input" in self._furthest else []),
         ]
         entries += [{"index": index, "row": row} for index, row in waiting.items()]
@@ -189,6 +211,13 @@ class AnswerFile(contextlib.AbstractContextManager):
             f"Cannot resume {self._path}: {reason}. Repeat the first command with --resume, "
             "or start again with --overwrite."
         )
+
+
+def _changes(job: Sampling, row: Sampling) -> dict[str, object]:
+    """What a record sets to some effect, beyond its seed and cap. Filters need a temperature."""
+    idle = ("seed", "max_new_tokens", *(() if row.temperature else ("top_k", "top_p", "min_p")))
+    changed = ((name, value) for name, value in vars(row).items() if name not in idle)
+    return {name: value for name, value in changed if value != getattr(job, name)}
 
 
 def _append(file: BinaryIO, line: str) -> None:

@@ -4,13 +4,12 @@ import contextlib
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from specformer_jax.cli.answer_file import AnswerFile, read_pin
+from specformer_jax.cli.answer_file import AnswerFile, read_date, read_pin
 from specformer_jax.cli.failures import stop
 from specformer_jax.cli.flags import ModelFlags, SamplingFlags, with_flag_groups
 from specformer_jax.cli.inputs import InputFlags, Skips
@@ -18,10 +17,6 @@ from specformer_jax.cli.outputs import STDOUT, InOrder, OutputFlags, write_stdou
 from specformer_jax.cli.terminal import count, explain_wait, say
 from specformer_jax.engine.sequence import Delta, Request
 from specformer_jax.engine.stats import Stats
-from specformer_jax.sampling.params import Sampling
-
-if TYPE_CHECKING:
-    from specformer_jax.engine.engine import Engine
 
 
 @with_flag_groups
@@ -39,18 +34,20 @@ def decode(
     sampling = sampling_flags.checked()
     can_reread = inputs.check()
     outputs.check(inputs.input)
-    engine = model_flags.load(read_pin(outputs.file, model_flags) if outputs.resume else None)
-    total, longest = _survey(inputs.requests(engine, sampling)) if can_reread else (None, 0)
+    resumed = outputs.file if outputs.resume else None
+    engine = model_flags.load(read_pin(resumed, model_flags))
+    engine.tokenizer.date = read_date(resumed) if engine.tokenizer.prints_date else None
 
     from specformer_jax.cli.compare import Comparison
+    from specformer_jax.data.unused_fields import UnusedFields
 
-    skips, comparison = Skips(), Comparison()
-    requests = inputs.requests(engine, sampling, skips)
+    skips, comparison, unused = Skips(), Comparison(), UnusedFields(engine.tokenizer, inputs.raw)
+    total, longest = _survey(inputs.requests(engine, sampling, unused)) if can_reread else (None, 0)
+    requests = inputs.requests(engine, sampling, unused, skips)
     with contextlib.ExitStack() as stack:
         if outputs.file:
             stack.enter_context(_point_to_resume(outputs.file))
-            settings = _settings(engine, sampling)
-            file = stack.enter_context(AnswerFile(outputs.file, settings, engine.model))
+            file = stack.enter_context(AnswerFile(outputs.file, engine, sampling))
             requests, write, done = file.start(requests, outputs.resume), file.write, file.kept
             if done:
                 say(f"Resuming {outputs.output}, which has {count(done, 'finished row')}.")
@@ -89,16 +86,6 @@ def _survey(requests: Iterator[Request]) -> tuple[int, int]:
     for request in requests:
         total, longest = total + 1, max(longest, request.limit)
     return total, longest
-
-
-def _settings(engine: "Engine", sampling: Sampling) -> dict[str, object]:
-    """The head, `k` and the batch size are not here: they change no answer."""
-    return {
-        "the model": engine.model.fingerprint,
-        "the chat template": engine.tokenizer.fingerprint,
-        "--dtype": str(engine.model.compute.precision),
-        **{f"--{name.replace('_', '-')}": value for name, value in asdict(sampling).items()},
-    }
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from specformer_jax.errors import SpecformerError
 from specformer_jax.sampling.params import Sampling
 
 if TYPE_CHECKING:
+    from specformer_jax.data.unused_fields import UnusedFields
     from specformer_jax.engine.engine import Engine
 
 OnBad = Callable[[SpecformerError], None]
@@ -52,7 +53,11 @@ class InputFlags:
         return bool(list(self._prompts(None)))
 
     def requests(
-        self, engine: "Engine", sampling: Sampling, on_skip: OnBad = lambda error: None
+        self,
+        engine: "Engine",
+        sampling: Sampling,
+        unused: "UnusedFields",
+        on_skip: OnBad = lambda error: None,
     ) -> Iterator[Request]:
         """Numbered without the skipped records, so the good ones give what a clean file would."""
         index, first_fault = 0, ""
@@ -66,9 +71,11 @@ class InputFlags:
                 on_skip(error)
             else:
                 index += 1
+                unused.note(prompt)
                 yield request
         if not index:
             raise SpecformerError(f"Every prompt was skipped. {first_fault}")
+        unused.report()
 
     def _prompts(self, on_bad: OnBad | None) -> Iterator[Prompt]:
         from specformer_jax.data.reader import read_prompts

@@ -1,6 +1,7 @@
 """Chat templates, rendered as transformers renders them but without its import time."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
@@ -8,8 +9,13 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2 import ext, nodes, parser, sandbox
 
-from specformer_jax.data.prompt import Message
+from specformer_jax.data.prompt import ChatOptions, Message
 from specformer_jax.errors import SpecformerError
+
+# Stands for the end of a started answer. Its space shows whether the template trims turns.
+_ANSWER_GOES_ON = "CONTINUE_FINAL_MESSAGE_TAG "
+# Templates and files differ on what a turn's thinking is called.
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 class ChatTemplate:
@@ -21,8 +27,8 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = _to_json
         environment.globals["raise_exception"] = _refuse
-        environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         self._variables = {"tools": None, "documents": None, **variables}
+        self._words = frozenset(re.findall(r"\w+", source))
         try:
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
@@ -31,16 +37,47 @@ class ChatTemplate:
                 "Mend it, or use raw mode."
             ) from None
 
-    def render(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
-        turns = [{"role": message.role, "content": message.content} for message in messages]
+    def reads(self, name: str) -> bool:
+        """Whether it names this variable, or this key of a message."""
+        return not self._words.isdisjoint(_REASONING_KEYS if name in _REASONING_KEYS else [name])
+
+    def render(
+        self, messages: Sequence[Message], options: ChatOptions, date: datetime | None = None
+    ) -> str:
+        """`date` is what the template takes for now."""
+        turns = [_as_turn(message) for message in messages]
+        continues = options.continue_final_message
+        if continues:
+            turns[-1]["content"] += _ANSWER_GOES_ON
+        now = {"strftime_now": (date or datetime.now()).strftime}
         try:
-            return self._template.render(
-                self._variables, messages=turns, add_generation_prompt=add_generation_prompt
+            text = self._template.render(
+                {**now, **self._variables, **options.variables},
+                messages=turns,
+                add_generation_prompt=options.add_generation_prompt and not continues,
             )
         except Exception as error:  # A template is a program, and may fail in any way.
             raise SpecformerError(
                 f"The model's chat template refuses this conversation: {error}"
             ) from error
+        return _left_open(text, messages[-1].content) if continues else text
+
+
+def _as_turn(message: Message) -> dict[str, Any]:
+    turn = {"role": message.role, "content": message.content, **message.details}
+    if thoughts := [turn[key] for key in _REASONING_KEYS if key in turn]:
+        return {"thinking": thoughts[0], **turn, "reasoning_content": thoughts[0]}
+    return turn
+
+
+def _left_open(text: str, started: str) -> str:
+    before, found, after = text.rpartition(_ANSWER_GOES_ON.strip())
+    if not found or started.strip() not in before:
+        raise SpecformerError(
+            "The model's chat template rewrites the last message, so it cannot be continued. "
+            "Give the whole prompt as text in raw mode."
+        )
+    return before if after.startswith(" ") else before.rstrip()
 
 
 class _GenerationTag(ext.Extension):

@@ -1,15 +1,18 @@
 """A record's fields, and their values as text and numbers."""
 
+import json
 import numbers
 import re
 import reprlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 from specformer_jax.files.text import plain_key
 
 MAX_RECORD_CHARS = 2**24
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+
+Value = TypeVar("Value")
 
 
 class BadRecordError(Exception):
@@ -22,6 +25,7 @@ class Fields:
     def __init__(self, record: Mapping[Any, Any]) -> None:
         self.values: dict[str, Any] = {}
         self.repeated: set[str] = set()
+        self.used: set[str] = set()
         for key, value in record.items():
             name = plain_key(str(key))
             if is_blank(self.values.get(name)):
@@ -35,8 +39,25 @@ class Fields:
             if name in self.values and not is_blank(self.values[name]):
                 if name in self.repeated:
                     raise BadRecordError(f"two fields are called '{name}'. Rename one.")
+                self.used.add(name)
                 return name, self.values[name]
         return "", None
+
+    def optional(self, read: Callable[[Any], Value | None], *names: str) -> Value | None:
+        """The first of `names` that `read` makes sense of, unless the prompt was made from it.
+
+        Data sets use such names for other things too. A field of another form stays unused.
+        """
+        for name in names:
+            if name in self.values and name not in self.used and self.first(name)[0]:
+                if (value := read(self.values[name])) is not None:
+                    return value
+                self.used.remove(name)
+        return None
+
+    def unused(self) -> dict[str, Any]:
+        rest = ((name, value) for name, value in self.values.items() if name not in self.used)
+        return {name: value for name, value in rest if name and not is_blank(value)}
 
     def named(self, path: str) -> Any:
         """The field that the user named, where `a.b` looks inside `a`."""
@@ -45,6 +66,7 @@ class Fields:
             return self.first(name)[1]
         outer, _, inner = name.partition(".")
         if inner and isinstance(self.values.get(outer), Mapping):
+            self.used.add(outer)
             return Fields(self.values[outer]).named(inner)
         raise BadRecordError(f"there is no field '{path}'. {self.listing()}")
 
@@ -70,10 +92,36 @@ def as_text(value: Any, name: str) -> str:
     return value
 
 
+def as_structure(value: Any) -> Any:
+    """An array, or JSON in a cell or a string, as lists and mappings. Anything else as it is."""
+    if isinstance(value, str | bytes):
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError):
+            return value
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return list(value) if isinstance(value, tuple) else value
+
+
+def as_list(value: Any) -> list[Any] | None:
+    return items if isinstance(items := as_structure(value), list) else None
+
+
+def as_mapping(value: Any) -> Mapping[Any, Any] | None:
+    return items if isinstance(items := as_structure(value), Mapping) else None
+
+
+def as_flag(value: Any) -> bool | None:
+    spelled = str(value).strip().lower()
+    return {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}.get(
+        spelled
+    )
+
+
 def as_token_ids(value: Any) -> tuple[int, ...]:
-    ids = value.tolist() if hasattr(value, "tolist") else value
-    if not isinstance(ids, list | tuple) or not ids:
-        raise BadRecordError(f"'input_ids' should be a list of token ids, but is {show(ids)}.")
+    if not (ids := as_list(value)):
+        raise BadRecordError(f"'input_ids' should be a list of token ids, but is {show(value)}.")
     return tuple(_integer(token, "a token id", 0, 2**31 - 1) for token in ids)
 
 

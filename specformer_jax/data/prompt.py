@@ -1,42 +1,66 @@
 """A prompt, whatever form it was kept in."""
 
-import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Message:
     role: str  # "system", "user", "assistant" or "tool"
     content: str
+    # Its other keys, such as `tool_calls`, as chat templates read them.
+    details: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
+class ChatOptions:
+    """The arguments of transformers' `apply_chat_template`, beside the messages."""
+
+    # `tools`, `documents` and `chat_template_kwargs`.
+    variables: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+
+@dataclass(frozen=True)
 class Prompt:
-    """Exactly one of `text`, `messages` and `input_ids`. `origin` names it in messages.
-
-    `messages` runs up to the user turn that decoding answers. `follow_ups` are user turns that
-    come after that answer, as in MT-Bench, which only distillation goes on to. `stored_answer` is
-    the record's own answer to that turn, which only training without self-distillation reads.
-    """
+    """Exactly one of `text`, `messages` and `input_ids`. `origin` names it in messages."""
 
     origin: str
     text: str | None = None
+    # Up to the turn that decoding answers or continues.
     messages: tuple[Message, ...] | None = None
     input_ids: tuple[int, ...] | None = None
     id: str | int | None = None
     seed: int | None = None
     max_new_tokens: int | None = None
+    # User turns that come after the answer, as in MT-Bench. Only distillation goes on to them.
     follow_ups: tuple[str, ...] = ()
-    stored_answer: str | None = dataclasses.field(default=None, compare=False)
+    # The turns before `text`.
+    history: tuple[Message, ...] = ()
+    options: ChatOptions = ChatOptions()
+    # The record itself leaves the chat template out.
+    raw: bool = False
+    # Fields of `Sampling` that the record sets, not yet checked.
+    sampling: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    # The record's own answer, which only training without self-distillation reads.
+    answer: Message | tuple[int, ...] | None = field(default=None, compare=False)
+    unused_fields: tuple[str, ...] = field(default=(), compare=False)
 
     @property
     def conversation(self) -> tuple[Message, ...]:
         """The turns that decoding answers. Empty for a prompt of token ids."""
         if self.text is not None:
-            return (Message("user", self.text),)
+            return (*self.history, Message("user", self.text))
         return self.messages or ()
 
     @property
     def script(self) -> tuple[Message, ...]:
-        """Every system and user turn, without stored answers: the model writes those anew."""
+        """Every system and user turn."""
         kept = (turn for turn in self.conversation if turn.role in ("system", "user"))
         return (*kept, *(Message("user", text) for text in self.follow_ups))
+
+    @property
+    def stored_answer(self) -> str | None:
+        return self.answer.content if isinstance(self.answer, Message) else None

@@ -1,21 +1,25 @@
 """One record, in any of the usual layouts, as a `Prompt`."""
 
-import json
 import numbers
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from specformer_jax.data.fields import (
     BadRecordError,
     Fields,
+    as_list,
+    as_mapping,
+    as_structure,
     as_text,
     as_token_ids,
     as_whole_number,
     is_blank,
     show,
 )
-from specformer_jax.data.prompt import Message, Prompt
+from specformer_jax.data.messages import read_chat_options, read_history, read_messages
+from specformer_jax.data.prompt import ChatOptions, Message, Prompt
+from specformer_jax.data.tokenized import split_token_ids
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.text import plain_key
 
@@ -34,16 +38,9 @@ PROMPT_FIELDS = (
 )
 _LIST_FIELDS = PROMPT_FIELDS[:5]
 _ID_FIELDS = ("id", "custom_id", "question_id", "prompt_id", "task_id")
-_ANSWER_FIELDS = ("answer", "response", "output", "completion")
+_ANSWER_FIELDS = ("answer", "response", "output", "completion", "chosen")
 _CAP_FIELDS = ("max_new_tokens", "max_completion_tokens", "max_tokens")
-_ROLES = {
-    **dict.fromkeys(["system", "developer"], "system"),
-    **dict.fromkeys(["user", "human", "prompter"], "user"),
-    **dict.fromkeys(
-        ["assistant", "gpt", "chatgpt", "bot", "model", "ai", "bing", "bard"], "assistant"
-    ),
-    **dict.fromkeys(["tool", "function", "observation"], "tool"),
-}
+_SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop")
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(\w[^{}\n]*)\}")
 
 
@@ -63,9 +60,33 @@ def parse_record(
             return _from_mapping(Fields({"text": record}), origin, None, template)
         if field is not None:
             raise BadRecordError(f"there is no field '{field}' in {show(record)}. Check the name.")
-        return Prompt(origin, **_content(record, "the prompt"))
+        return Prompt(origin, **_content(record, "the prompt", ChatOptions()))
     except BadRecordError as error:
         raise SpecformerError(f"{origin}: {error}") from None
+
+
+def each_prompt(given: Any) -> Iterator[object]:
+    """A caller's prompts. One text, record, conversation or list of token ids is one prompt."""
+    if isinstance(given, str | bytes | Mapping | Prompt):
+        yield given
+        return
+    items = iter(given.tolist() if hasattr(given, "tolist") else given)
+    for index, item in enumerate(items):
+        is_part = isinstance(item, numbers.Number) or _is_message(item)
+        if is_part and index:
+            raise SpecformerError(
+                f"Prompt {index} is only {show(item)}. Put the token ids or the messages of each "
+                "prompt in a list of their own."
+            )
+        yield [item, *items] if is_part else item
+
+
+def _is_message(item: Any) -> bool:
+    return isinstance(item, Message) or (
+        isinstance(item, Mapping)
+        and {"role", "content"} <= item.keys()
+        and item.keys().isdisjoint(PROMPT_FIELDS)
+    )
 
 
 def wanted_fields(field: str | None, template: str | None) -> tuple[str, ...]:
@@ -86,22 +107,41 @@ def _template_fields(template: str) -> list[str]:
 
 def _from_mapping(fields: Fields, origin: str, field: str | None, template: str | None) -> Prompt:
     identifier = _identifier(fields.first(*_ID_FIELDS)[1])
+    request: dict[str, Any] = {}
     if template is not None:
-        content = _content(_fill(template, fields), "the filled template")
+        name, value = "", _fill(template, fields)
     elif field is not None:
-        content = _field_content(plain_key(field), fields.named(field))
+        name, value = plain_key(field), fields.named(field)
     else:
-        if isinstance(body := fields.values.get("body"), Mapping):  # An OpenAI batch line.
-            fields = Fields({**fields.values, **body})
-        content = _find_content(fields)
-    if isinstance(answer := fields.first(*_ANSWER_FIELDS)[1], str):
-        content["stored_answer"] = content.get("stored_answer") or answer
+        if (body := fields.optional(_as_request, "body")) is not None:
+            fields, request = _batch_line(fields, body)
+        name, value = _find_prompt(fields)
+    if name in _LIST_FIELDS or (name in ("prompt", "chosen") and _is_chat(as_list(value))):
+        value = _list_field(name, value)
+
+    # TRL continues a `prompt` that ends with the assistant's words.
+    continues = name == "prompt" and _ends_with_assistant(value)
+    is_llama_factory = name in ("conversations", "instruction")
+    options = read_chat_options(fields, continues=continues, has_bare_tools=is_llama_factory)
+    if name == "input_ids":
+        content: dict[str, Any] = {"input_ids": as_token_ids(value)}
+    else:
+        content = _content(value, f"'{name}'" if name else "the filled template", options)
+    if request.get("raw") and content.get("follow_ups"):
+        raise BadRecordError("'prompt' holds several prompts. Give each a line of its own.")
+    if "input_ids" in content:
+        content["input_ids"], content["answer"] = split_token_ids(content["input_ids"], fields)
+    else:
+        _add_earlier_turns(content, fields)
+    stored = fields.optional(_as_answer, *_ANSWER_FIELDS)
     return Prompt(
         origin,
-        **_with_system_turn(content, fields.first("system", "system_prompt")[1]),
+        **{"options": options, **content, "answer": content.get("answer") or stored},
+        **request,
         id=identifier,
         seed=as_whole_number(*fields.first("seed"), least=0, most=2**63 - 1),
         max_new_tokens=as_whole_number(*fields.first(*_CAP_FIELDS), least=1, most=2**31 - 1),
+        unused_fields=tuple(fields.unused()),
     )
 
 
@@ -113,8 +153,38 @@ def _identifier(value: Any) -> str | int | None:
     return as_text(value if isinstance(value, bytes) else str(value), "the id")
 
 
-def _find_content(fields: Fields) -> dict[str, Any]:
+def _as_request(value: Any) -> Mapping[str, Any] | None:
+    body = as_mapping(value)
+    is_request = isinstance(value, Mapping) or (body and body.keys() & {"messages", "prompt"})
+    return body if is_request else None
+
+
+def _batch_line(line: Fields, body: Mapping[str, Any]) -> tuple[Fields, dict[str, Any]]:
+    """The fields of an OpenAI batch line and of its body, and what only such a line may set."""
+    line.first("method")
+    url, inner = str(line.first("url")[1]), Fields(body)
+    sampling = {name: inner.first(name)[1] for name in _SAMPLING_FIELDS}
+    stops = inner.values.get("stop")  # A line break is no blank here.
+    stops = [stops] if isinstance(stops, str) else stops
+    sampling["stop"] = [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
+    if sampling["top_k"] == -1:  # Other servers' spelling of "no limit".
+        sampling["top_k"] = 0
+    sampling = {name: value for name, value in sampling.items() if not is_blank(value)}
+    fields = Fields({**line.unused(), **body})
+    fields.used |= inner.used | sampling.keys()
+    return fields, {"sampling": sampling, "raw": url.rstrip("/").endswith("v1/completions")}
+
+
+def _find_prompt(fields: Fields) -> tuple[str, Any]:
     name, value = fields.first(*PROMPT_FIELDS)
+    if name == "instruction" or (not name and "instruction" in fields.values):
+        # Alpaca calls the passage `input`, and Dolly `context`.
+        parts = (name, value), fields.first("input", *(["context"] if name else []))
+        if parts[1][0]:
+            texts = (as_text(text, key) for key, text in parts if key)
+            return "instruction", "\n\n".join(texts)
+    if not name and _is_chat(as_list(fields.values.get("chosen"))):  # TRL's implicit prompt.
+        return fields.first("chosen")
     if not name:
         if blank := [name for name in PROMPT_FIELDS if name in fields.values]:
             raise BadRecordError(f"'{blank[0]}' is empty. Fill it in or remove the record.")
@@ -122,25 +192,28 @@ def _find_content(fields: Fields) -> dict[str, Any]:
             f"there is no prompt. {fields.listing()} Name the right one with the `field` option, "
             "or call it 'prompt'."
         )
-    if name == "instruction":  # Alpaca calls the passage `input`, and Dolly `context`.
-        passage_name, passage = fields.first("input", "context")
-        if passage is not None:
-            value = f"{as_text(value, name)}\n\n{as_text(passage, passage_name)}"
-    return _field_content(name, value)
+    return name, value
 
 
-def _field_content(name: str, value: Any) -> dict[str, Any]:
-    if name in _LIST_FIELDS and isinstance(value, str):  # A list in a spreadsheet's cell.
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            raise BadRecordError(f"'{name}' should be a list, but is {show(value)}.") from None
-    if name == "input_ids":
-        return {"input_ids": as_token_ids(value)}
-    return _content(value, f"'{name}'")
+def _list_field(name: str, value: Any) -> Any:
+    """A spreadsheet's cell holds a list as JSON."""
+    if (items := as_structure(value)) is value and isinstance(value, str):
+        raise BadRecordError(f"'{name}' should be a list, but is {show(value)}.")
+    return items
 
 
-def _content(value: Any, name: str) -> dict[str, Any]:
+def _is_chat(value: Any) -> bool:
+    """Whether it is a list that begins with a message."""
+    first = value[0] if isinstance(value, list) and value else None
+    keys = {plain_key(str(key)) for key in first} if isinstance(first, Mapping) else set()
+    return isinstance(first, Message) or bool(keys & {"role", "from"})
+
+
+def _ends_with_assistant(value: Any) -> bool:
+    return _is_chat(value) and read_messages(value)[-1].role == "assistant"
+
+
+def _content(value: Any, name: str, options: ChatOptions) -> dict[str, Any]:
     """The `Prompt` fields for a text, or for a list of messages, user turns or token ids."""
     if hasattr(value, "tolist"):
         value = value.tolist()
@@ -152,64 +225,45 @@ def _content(value: Any, name: str) -> dict[str, Any]:
         return {"input_ids": as_token_ids(value)}
     if isinstance(value[0], str | bytes):
         turns = [as_text(turn, f"a turn of {name}") for turn in value if not is_blank(turn)]
-        return {**_content(value[0], f"the first turn of {name}"), "follow_ups": tuple(turns[1:])}
-    return _conversation(value)
+        first = _content(value[0], f"the first turn of {name}", options)
+        return {**first, "follow_ups": tuple(turns[1:])}
+    return _conversation(read_messages(value), options)
 
 
-def _conversation(items: list[Any] | tuple[Any, ...]) -> dict[str, Any]:
-    """The messages up to the last user turn, and the answer to it."""
-    messages = [_message(item, number) for number, item in enumerate(items, 1) if item is not None]
+def _conversation(messages: list[Message], options: ChatOptions) -> dict[str, Any]:
+    """The messages up to the turn to answer or continue, and the stored answer to it."""
     answer = None
-    while messages and messages[-1].role != "user":
-        if (dropped := messages.pop()).role == "assistant":
-            answer = dropped.content
-    if not messages:
+    opens_answer = options.add_generation_prompt and not options.continue_final_message
+    while opens_answer and messages and messages[-1].role == "assistant":
+        answer = messages.pop()
+    if not any(message.role == "user" for message in messages):
         raise BadRecordError("the conversation has no user turn to answer. Add one.")
-    if not messages[-1].content.strip():
+    if messages[-1].role == "user" and not messages[-1].content.strip():
         raise BadRecordError("the last user turn is empty. Fill it in or remove it.")
-    return {"messages": tuple(messages), "stored_answer": answer}
+    return {"messages": tuple(messages), "answer": answer}
 
 
-def _message(item: Any, number: int) -> Message:
-    if isinstance(item, Message):
-        item = {"role": item.role, "content": item.content}
-    if not isinstance(item, Mapping):
-        raise BadRecordError(f"message {number} needs a role and content, but is {show(item)}.")
-    fields = Fields(item)
-    speaker = fields.first("role", "from")[1]
-    role = None if speaker is None else _ROLES.get(as_text(speaker, "a role").strip().lower())
-    if role is None:
-        raise BadRecordError(
-            f"message {number} has the role {show(speaker)}. Use system, user or assistant."
-        )
-    keys = ("content", "value", "text")
-    if role != "assistant" and not any(key in fields.values for key in keys):
-        raise BadRecordError(f"message {number} has no 'content'. {fields.listing()}")
-    content = fields.first(*keys)[1]
-    parts = content if isinstance(content, list | tuple) else [content]
-    texts = (_part_text(part, f"message {number}") for part in parts if part is not None)
-    return Message(role, "\n".join(texts))
+def _add_earlier_turns(content: dict[str, Any], fields: Fields) -> None:
+    """ShareGPT and Alpaca files keep the system turn, and Alpaca its history, in other fields."""
+    key = "messages" if "messages" in content else "history"
+    turns = content.get("messages") or fields.optional(read_history, "history") or ()
+    if not (turns and turns[0].role == "system"):
+        system = fields.optional(_as_system_turn, "system", "system_prompt")
+        turns = (system, *turns) if system else turns
+    content[key] = tuple(turns)
 
 
-def _part_text(part: Any, name: str) -> str:
-    if isinstance(part, Mapping):
-        fields = Fields(part)
-        if fields.values.get("text") is None:
-            kind = show(fields.values.get("type"))
-            raise BadRecordError(f"{name} has a part of type {kind}. Only text can be read.")
-        part = fields.values["text"]
-    return as_text(part, name)
+def _as_system_turn(value: Any) -> Message | None:
+    return Message("system", as_text(value, "'system'")) if isinstance(value, str | bytes) else None
 
 
-def _with_system_turn(content: dict[str, Any], system: Any) -> dict[str, Any]:
-    """ShareGPT and Alpaca files may keep the system turn in a field of its own."""
-    if not isinstance(system, str | bytes) or "input_ids" in content:
-        return content
-    turns = content.get("messages") or (Message("user", content["text"]),)
-    if turns[0].role == "system":
-        return content
-    messages = (Message("system", as_text(system, "'system'")), *turns)
-    return {**content, "text": None, "messages": messages}
+def _as_answer(value: Any) -> Message | None:
+    """A text, a message, or turns as in TRL: then the first answer to their last user turn."""
+    if isinstance(value, str) and not _is_chat(as_list(value)):
+        return Message("assistant", value)
+    turns = read_history([value] if isinstance(value, Mapping) else value) or []
+    start = max((i for i, turn in enumerate(turns) if turn.role == "user"), default=0)
+    return next((turn for turn in turns[start:] if turn.role == "assistant"), None)
 
 
 def _fill(template: str, fields: Fields) -> str:

@@ -1,9 +1,11 @@
 """A corpus as it is stored: a manifest, and shards that never change once they are there."""
 
+import contextlib
 import hashlib
 import json
 import os
 from dataclasses import asdict, dataclass, field
+from datetime import datetime
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -32,6 +34,8 @@ class Manifest:
     # Of a model from the hub. Not in the tag: another commit may hold the same model.
     revision: str | None = None
     commits: dict[str, str] = field(default_factory=dict)
+    # When it began, in ISO 8601, if the chat template prints the date.
+    date: str | None = None
 
     @property
     def tag(self) -> str:
@@ -67,6 +71,13 @@ class ShardFolder:
 
     def __init__(self, folder: str | os.PathLike[str], manifest: Manifest) -> None:
         self.path, self.manifest = as_path(folder), manifest
+
+    def began(self) -> datetime:
+        """The first release recorded no date, but wrote the manifest only at the start."""
+        with contextlib.suppress(ValueError):
+            return datetime.fromisoformat(self.manifest.date or "")
+        with explain_failure("read", self.path / MANIFEST):
+            return datetime.fromtimestamp((self.path / MANIFEST).stat().mtime)
 
     def has(self, index: int) -> bool:
         return _exists(self._file(index))

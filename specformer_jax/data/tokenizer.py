@@ -2,20 +2,44 @@
 
 import functools
 import hashlib
+import itertools
 import json
 import logging
+import math
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 from typing import Self
 
 import tokenizers
 
 from specformer_jax.data.chat_template import ChatTemplate
-from specformer_jax.data.prompt import Message, Prompt
+from specformer_jax.data.prompt import ChatOptions, Message, Prompt
 from specformer_jax.data.tokenizer_files import Description, read_tokenizer
+from specformer_jax.data.turn_marks import TurnMarks
 from specformer_jax.errors import SpecformerError
 
 logger = logging.getLogger(__name__)
+
+_NO_OPTIONS = ChatOptions()
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_PIECE_CHARS = 2**15
+# More than a cut through a word or a special token can add.
+_TOKENS_A_CUT = 64
+
+
+class PromptTooLongError(SpecformerError):
+    """Its message gives the cause. The cure depends on who set the limit."""
+
+    def __init__(self, prompt: Prompt, limit: float, tokens: int | None = None) -> None:
+        """`tokens` is None where they were not all counted."""
+        self.tokens = tokens or int(limit)
+        super().__init__(
+            f"{prompt.origin}: the prompt has {'' if tokens else 'at least '}{self.tokens} tokens, "
+            f"which leaves no room for an answer within {limit}."
+        )
 
 
 class Tokenizer:
@@ -30,7 +54,10 @@ class Tokenizer:
         self._backend = backend
         self._description = description
         self._told_of_raw_mode = False
+        self._templates: dict[str, ChatTemplate] = {}
         self.template_options = dict(template_options)
+        # What the template takes for now. A job or a corpus keeps the one that it began with.
+        self.date: datetime | None = None
 
     @classmethod
     def load(cls, folder: Path, template_options: Mapping[str, object] | None = None) -> Self:
@@ -44,6 +71,17 @@ class Tokenizer:
     @property
     def has_template(self) -> bool:
         return bool(self._description.template)
+
+    @property
+    def prints_date(self) -> bool:
+        templates = self._description.template, self._description.tool_template
+        return any("strftime_now" in (template or "") for template in templates)
+
+    @functools.cached_property
+    def special_tokens(self) -> dict[int, str]:
+        """The spelling of each token that `decode` leaves out."""
+        added = self._backend.get_added_tokens_decoder() if self._backend else {}
+        return {index: token.content for index, token in added.items() if token.special}
 
     @property
     def fingerprint(self) -> str:
@@ -72,23 +110,64 @@ class Tokenizer:
         start_was_added = len(ids) > 1 and encoding.special_tokens_mask[0]
         return ids[1:] if start_was_added and ids[0] == ids[1] else ids
 
-    def render(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> str:
+    def render(
+        self,
+        messages: Sequence[Message],
+        add_generation_prompt: bool = True,
+        options: ChatOptions = _NO_OPTIONS,
+    ) -> str:
         """The conversation as the text that the model reads."""
-        return self._template.render(messages, add_generation_prompt)
+        if not add_generation_prompt:
+            options = replace(options, add_generation_prompt=False)
+        return self._template_for(options).render(messages, options, self.date)
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
         """The conversation, ready for the assistant's turn. The template adds special tokens."""
         return self.encode(self.render(messages), add_special_tokens=False)
 
-    def encode_prompt(self, prompt: Prompt, raw: bool = False) -> list[int]:
-        """The ids that decoding continues from. `raw` leaves the chat template out."""
+    def encode_prompt(
+        self, prompt: Prompt, raw: bool = False, limit: float = math.inf
+    ) -> list[int]:
+        """The ids that decoding continues from: under `limit`. `raw` leaves the template out."""
         try:
-            ids = self._encode_prompt(prompt, raw)
+            ids = self._encode_prompt(prompt, raw, limit)
+        except PromptTooLongError:
+            raise
         except SpecformerError as error:
             raise SpecformerError(f"{prompt.origin}: {error}") from error
         if not ids:
             raise SpecformerError(f"{prompt.origin}: the prompt has no tokens. Give it some text.")
+        if len(ids) >= limit:
+            raise PromptTooLongError(prompt, limit, len(ids))
         return ids
+
+    def _surely_reaches(self, text: str, limit: float) -> bool:
+        """Counts a long text's tokens piece by piece, since encoding takes 250 bytes a letter."""
+        if len(text) <= _PIECE_CHARS or limit == math.inf:
+            return False
+        pieces = (text[start : start + _PIECE_CHARS] for start in range(0, len(text), _PIECE_CHARS))
+        counts = (len(self.encode(piece, False)) - _TOKENS_A_CUT for piece in pieces)
+        return any(total >= limit for total in itertools.accumulate(counts))
+
+    def uses_template(self, prompt: Prompt, raw: bool) -> bool:
+        is_chat = self.has_template and not (raw or prompt.raw) and prompt.input_ids is None
+        return is_chat and self.split_templated(prompt) is None
+
+    def split_templated(self, prompt: Prompt) -> tuple[str, str] | None:
+        """For a text that holds the chat template already: the prompt, and any finished answer."""
+        if prompt.text is None or prompt.raw or self._turn_marks is None:
+            return None
+        return self._turn_marks.split(prompt.text)
+
+    def ignored_fields(self, prompt: Prompt, raw: bool) -> list[str]:
+        """What a prompt holds for the template, and this model's does not read."""
+        names = [*prompt.options.variables]
+        for turn in prompt.messages or prompt.history:
+            # Most templates need nothing to pair a result with its call.
+            names += turn.details if turn.role != "tool" else ()
+        if not (names and self.uses_template(prompt, raw)):
+            return names
+        return [name for name in names if not self._template_for(prompt.options).reads(name)]
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text, without special tokens and ids that only pad the model's vocabulary."""
@@ -103,25 +182,47 @@ class Tokenizer:
         stream = tokenizers.decoders.DecodeStream(skip_special_tokens=True)
         return functools.partial(stream.step, self._backend)
 
-    def _encode_prompt(self, prompt: Prompt, raw: bool) -> list[int]:
+    def _encode_prompt(self, prompt: Prompt, raw: bool, limit: float) -> list[int]:
         if prompt.input_ids is not None:
             return list(prompt.input_ids)
-        if self.has_template and not raw:
-            return self.encode_chat(prompt.conversation)
-        if prompt.text is None and self._backend is not None:
+        raw = raw or prompt.raw
+        is_chat = self.has_template and not raw
+        text = self._chat_text(prompt) if is_chat else self._raw_text(prompt, raw)
+        if not text.isascii() and (found := _SURROGATE.search(text)):  # In a tool or a call.
+            near = ascii(text[max(0, found.start() - 20) : found.end()])
+            raise SpecformerError(f"This is not valid text at the end of {near}. Save it as UTF-8.")
+        if self._surely_reaches(text, limit):
+            raise PromptTooLongError(prompt, limit)
+        return self.encode(text, add_special_tokens=False) if is_chat else self.encode(text)
+
+    def _chat_text(self, prompt: Prompt) -> str:
+        if parts := self.split_templated(prompt):
+            return parts[0]
+        return self.render(prompt.conversation, options=prompt.options)
+
+    def _raw_text(self, prompt: Prompt, raw: bool) -> str:
+        if self._backend is None:
+            return prompt.text or ""
+        if prompt.text is None or prompt.history:
             cause = "raw mode leaves it out" if self.has_template else "this model has none"
             raise SpecformerError(
                 f"A conversation needs a chat template, and {cause}. Give the prompt as plain text."
             )
-        ids = self.encode(prompt.text or "")
         if not raw and not self._told_of_raw_mode:
             logger.warning("The model has no chat template, so it reads prompts as they are.")
             self._told_of_raw_mode = True
-        return ids
+        return prompt.text
+
+    def _template_for(self, options: ChatOptions) -> ChatTemplate:
+        has_tools = options.variables.get("tools") is not None
+        source = (has_tools and self._description.tool_template) or self._description.template
+        if not source:
+            raise SpecformerError("The model has no chat template. Give the prompt as plain text.")
+        if source not in self._templates:
+            variables = {**self._description.special_tokens, **self.template_options}
+            self._templates[source] = ChatTemplate(source, variables)
+        return self._templates[source]
 
     @functools.cached_property
-    def _template(self) -> ChatTemplate:
-        if not self._description.template:
-            raise SpecformerError("The model has no chat template. Give the prompt as plain text.")
-        variables = {**self._description.special_tokens, **self.template_options}
-        return ChatTemplate(self._description.template, variables)
+    def _turn_marks(self) -> TurnMarks | None:
+        return TurnMarks.of(self.render, self._description.special_tokens.get("bos_token", ""))

@@ -61,6 +61,7 @@ class CorpusBuilder:
     def run(self) -> None:
         reader, data, hosts = self._reader, self._data, jax.process_count()
         prompts = self._survey_sources()
+        self._maker.unused.report()
         self._total = reader.target or prompts
         bad_records: list[str] = []
         on_bad = (lambda error: bad_records.append(str(error))) if data.skip_bad else None
@@ -81,6 +82,7 @@ class CorpusBuilder:
             self._folder.write_ending(Ending(reader.shards, out_of_prompts=not reader.has_enough))
         done = min(reader.target, reader.answer_tokens) if reader.target else prompts_dealt
         self._progress(TASK, done, done, f"{reader.answer_tokens:,} answer tokens")
+        self._maker.unused.report()
         _report(bad_records + self._maker.skipped, self._maker.ended_early)
 
     def _survey_sources(self) -> int | None:
@@ -89,7 +91,7 @@ class CorpusBuilder:
         for source in self._data.prompt_sources:
             count = None if source.path == SELF else source.check(skip_bad=self._data.skip_bad)
             if count and not self._data.skip_bad:
-                self._maker.check_lengths(source.read())
+                self._maker.check(source.read())
             counts.append(count or source.limit or 0)
         return sum(counts) if all(counts) else None
 

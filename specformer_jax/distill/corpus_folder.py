@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import filelock
@@ -71,6 +72,7 @@ def ensure_corpus(config: DistillConfig, model: TargetModel, progress: Progress)
                 "set data.answer_tokens to what it holds, or set data.corpus to a new folder."
             )
         _check_has_end(config)
+        tokenizer.date = folder.began() if tokenizer.prints_date else None
         with (
             _sole_writer(path),
             contextlib.closing(ShardMaker(model, tokenizer, data, config.seed)) as maker,
@@ -100,7 +102,7 @@ def _open(config: DistillConfig, wanted: Manifest) -> ShardFolder:
     if jax.process_index() == 0 and not _is_started(path):
         _check_has_end(config)
         with _sole_writer(path):
-            wanted.write(path)
+            _keeping_date(wanted, path).write(path)
     if jax.process_count() > 1:
         multihost_utils.sync_global_devices("the corpus has a manifest")
     if (manifest := Manifest.read(path)) is None:
@@ -109,6 +111,14 @@ def _open(config: DistillConfig, wanted: Manifest) -> ShardFolder:
             "folder that all hosts share, such as one on gs://."
         )
     return ShardFolder(path, manifest)
+
+
+def _keeping_date(wanted: Manifest, path: str) -> Manifest:
+    """The validation shard of this recipe may be there from an earlier day."""
+    found = Manifest.read(path)
+    if wanted.date is None or found is None or found.tag != wanted.tag:
+        return wanted
+    return replace(wanted, date=ShardFolder(path, found).began().isoformat())
 
 
 @contextlib.contextmanager

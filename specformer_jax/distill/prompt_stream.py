@@ -10,6 +10,7 @@ from specformer_jax.data.prompt import Prompt
 from specformer_jax.data.reader import OnBad
 from specformer_jax.data.sources import mix_sources
 from specformer_jax.distill.config import SELF, DataSettings
+from specformer_jax.distill.exchanges import exchanges_of
 from specformer_jax.distill.prompt_seeds import PromptSeed, SelfSource
 
 # Of a small source, no more than one prompt in so many is set aside for validation.
@@ -46,11 +47,23 @@ def _without_repeats(prompts: Iterable[Prompt]) -> Iterator[Prompt]:
     """One prompt seed may lead to many prompts, so those are compared once they are written."""
     seen: set[bytes] = set()
     for prompt in prompts:
-        if (content := _content(prompt)) not in seen or isinstance(prompt, PromptSeed):
+        if (content := _all_content(prompt)) not in seen or isinstance(prompt, PromptSeed):
             seen.add(content)
             yield prompt
 
 
+def _all_content(prompt: Prompt) -> bytes:
+    kept = [
+        (turn.content, turn.details.get("tool_calls"))
+        for exchange in exchanges_of(prompt)
+        for turn in exchange.turns
+        if turn.role in ("assistant", "tool")
+    ]
+    rest = repr((kept, prompt.options, prompt.raw)).encode()
+    return hashlib.blake2b(_content(prompt) + rest, digest_size=16).digest()
+
+
 def _content(prompt: Prompt) -> bytes:
+    """Shards store a digest of this, so it must not change."""
     parts = [prompt.input_ids, [(turn.role, turn.content) for turn in prompt.script]]
     return hashlib.blake2b(json.dumps(parts).encode(), digest_size=16).digest()

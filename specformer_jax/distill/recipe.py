@@ -1,6 +1,7 @@
 """Whether the corpus in a folder is the one that a config asks for."""
 
 import json
+from datetime import datetime
 
 from specformer_jax.data.shards import Manifest
 from specformer_jax.data.tokenizer import Tokenizer
@@ -16,7 +17,8 @@ def manifest_for(config: DistillConfig, model: TargetModel, tokenizer: Tokenizer
     settings = config.data.model_dump(mode="json", exclude=_NOT_IN_THE_RECIPE)
     recipe = {"seed": config.seed, **{f"data.{key}": value for key, value in settings.items()}}
     fingerprints = model.fingerprint, tokenizer.fingerprint
-    return Manifest(model.name, *fingerprints, recipe, model.revision, dict(model.commits))
+    date = datetime.now().isoformat() if tokenizer.prints_date else None
+    return Manifest(model.name, *fingerprints, recipe, model.revision, dict(model.commits), date)
 
 
 def check_same_model(found: Manifest, wanted: Manifest, folder: str) -> None:

@@ -6,6 +6,7 @@ from specformer_jax.data.corpus import Sequences
 from specformer_jax.data.prompt import Prompt
 from specformer_jax.data.shards import Shard
 from specformer_jax.data.tokenizer import Tokenizer
+from specformer_jax.data.unused_fields import UnusedFields
 from specformer_jax.distill.config import DataSettings
 from specformer_jax.distill.prompt_generators import PromptGenerator, run_generators
 from specformer_jax.distill.prompt_seeds import PromptSeed, write_prompts
@@ -35,16 +36,19 @@ class ShardMaker:
         sampling = Sampling(data.max_new_tokens, data.temperature, seed=seed << 32)
         self._answerer = Answerer(engine, sampling, data.raw, data.answers == "stored")
         self._skip_bad = data.skip_bad
+        self.unused = UnusedFields(tokenizer, data.raw)
         self.skipped: list[str] = []
         self.ended_early = 0
 
-    def check_lengths(self, prompts: Iterable[Prompt]) -> None:
+    def check(self, prompts: Iterable[Prompt]) -> None:
         """Raises now for a prompt that is too long, not hours on when its shard comes up."""
         for prompt in prompts:
+            self.unused.note(prompt)
             # A token takes at least a byte, so short prompts need no encoding.
             size = sum(len(turn.content.encode()) for turn in prompt.conversation)
-            if prompt.input_ids or size + TEMPLATE_TOKENS >= self._answerer.longest:
-                self._answerer.first_tokens(prompt)
+            has_more = prompt.input_ids or prompt.sampling or prompt.options.variables
+            if has_more or size + TEMPLATE_TOKENS >= self._answerer.longest:
+                self._answerer.check(prompt)
 
     def make(self, batch: Batch, report: Callable[[int, int], None]) -> Shard:
         """`report` is told how many prompts are done so far, and their answer tokens."""
@@ -65,6 +69,7 @@ class ShardMaker:
 
     def _write(self, given: Prompt, number: int) -> PromptGenerator[list[Transcript]]:
         prompts, transcripts = [given], []
+        self.unused.note(given)
         if isinstance(given, PromptSeed):
             prompts = yield from write_prompts(given, self._answerer, number)
         for prompt in prompts:

@@ -1,13 +1,19 @@
 """One prompt's conversation, with every assistant turn written anew."""
 
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 
-from specformer_jax.data.prompt import Message, Prompt
+from specformer_jax.data.prompt import ChatOptions, Message, Prompt
+from specformer_jax.data.tokenizer import PromptTooLongError
+from specformer_jax.distill.exchanges import Exchange, exchanges_of
 from specformer_jax.distill.prompt_generators import PromptGenerator
 from specformer_jax.engine.engine import Engine
 from specformer_jax.engine.sequence import Request
 from specformer_jax.errors import SpecformerError
 from specformer_jax.sampling.params import Sampling
+
+# Far above any real text. What lies beyond the cap is then not encoded.
+MOST_CHARACTERS_A_TOKEN = 32
 
 
 @dataclass
@@ -49,84 +55,104 @@ class Answerer:
 
         `number` is the prompt's place among all prompts, and gives it its seed.
         """
-        first, later = self._split(prompt)
-        context = self.first_tokens(first)
-        history, transcripts = list(first.conversation), [Transcript()]
-        for place, turns in enumerate((*later, ())):
+        exchanges, context = self._split(prompt)[1], self.first_tokens(prompt)
+        history, transcripts = list(exchanges[0].turns), [Transcript()]
+        for place, (exchange, following) in enumerate(zip_longest(exchanges, exchanges[1:])):
             transcript = transcripts[-1]
             transcript.extend(context[len(transcript.tokens) :], is_answer=False)
             request = self._request(prompt, context, number)
             if self.uses_stored:
-                answer = self._stored_answer(prompt, place, history)
+                answer = self._stored_answer(prompt, place, exchange, history)
                 del answer[request.sampling.max_new_tokens :]
             else:
                 answer = yield request
             transcript.extend(answer, is_answer=True)
-            if not turns:
+            if following is None:
                 break
+            has_call = following.turns[0].role == "assistant"
+            turns = [*history, *([] if has_call else [self._as_message(answer)]), *following.turns]
+            whole = Prompt(prompt.origin, messages=tuple(turns), options=following.options)
             try:
-                context = self._next_context(history, context, answer, turns)
-            except SpecformerError as error:
-                raise SpecformerError(f"{prompt.origin}: {error}") from None
+                context = self._next_context(whole, len(history), context, answer, has_call)
+            except PromptTooLongError:
+                return Conversation(transcripts, is_whole=False)
             if len(context) >= self.longest:
                 return Conversation(transcripts, is_whole=False)
-            history += [self._as_message(answer), *turns]
+            history = turns
             if context[: len(transcript.tokens)] != transcript.tokens:
                 transcripts.append(Transcript())
         return Conversation(transcripts)
 
+    def check(self, prompt: Prompt) -> None:
+        """Raises what would stop the first answer."""
+        self._request(prompt, self.first_tokens(prompt), 0)
+
     def first_tokens(self, prompt: Prompt) -> list[int]:
         """What the model reads before its first answer."""
-        tokens = self.engine.tokenizer.encode_prompt(self._split(prompt)[0], self.raw)
-        if len(tokens) >= self.longest:
+        first = self._split(prompt)[0]
+        try:
+            return self.engine.tokenizer.encode_prompt(first, self.raw, self.longest)
+        except PromptTooLongError as error:
             can_grow = self.longest < self.engine.model.config.context
             raise SpecformerError(
-                f"{prompt.origin}: the prompt has {len(tokens)} tokens, which leaves no room for "
-                f"an answer within {self.longest}. Shorten it, "
-                f"{'raise data.max_length, ' if can_grow else ''}or set data.skip_bad=true."
-            )
-        return tokens
+                f"{error} Shorten it, {'raise data.max_length, ' if can_grow else ''}or set "
+                "data.skip_bad=true."
+            ) from None
 
-    def _split(self, prompt: Prompt) -> tuple[Prompt, list[tuple[Message, ...]]]:
-        """The prompt up to its first user turn, and the turns that lead to each later answer."""
-        if prompt.input_ids is not None or not self.is_chat:
-            return prompt, []
-        script = prompt.script
-        ends = [index + 1 for index, turn in enumerate(script) if turn.role == "user"]
-        first, *later = (script[start:end] for start, end in zip([0, *ends], ends, strict=False))
-        return Prompt(prompt.origin, messages=first), later
+    def _split(self, prompt: Prompt) -> tuple[Prompt, list[Exchange]]:
+        """The prompt of the first answer, and every exchange. Without a template there is one."""
+        tokenizer = self.engine.tokenizer
+        if tokenizer.uses_template(prompt, self.raw):
+            first, *_ = exchanges = exchanges_of(prompt)
+            return Prompt(prompt.origin, messages=first.turns, options=first.options), exchanges
+        parts = None if self.raw else tokenizer.split_templated(prompt)
+        stored = Message("assistant", parts[1]) if parts and parts[1] else prompt.answer
+        return prompt, [Exchange((), prompt.options, stored)]
 
     def _request(self, prompt: Prompt, context: list[int], number: int) -> Request:
         ready = replace(prompt, text=None, messages=None, input_ids=tuple(context))
         return self.engine.request(ready, self.sampling, self.raw, number)
 
-    def _stored_answer(self, prompt: Prompt, place: int, history: list[Message]) -> list[int]:
+    def _stored_answer(
+        self, prompt: Prompt, place: int, exchange: Exchange, history: list[Message]
+    ) -> list[int]:
         """As the model would have had to write it, up to its end token."""
-        tokenizer, ends = self.engine.tokenizer, self.engine.model.config.end_tokens
-        if not (text := _stored_answers(prompt).get(place, "").strip()):
+        stored, ends = exchange.stored, self.engine.model.config.end_tokens
+        if isinstance(stored, Message) and (
+            stored.content.strip() or "tool_calls" in stored.details
+        ):
+            text = self._as_written(stored, history, exchange.options)
+            start = text[: self.longest * MOST_CHARACTERS_A_TOKEN]
+            stored = tuple(self.engine.tokenizer.encode(start, add_special_tokens=False))
+        if not isinstance(stored, tuple):
             raise SpecformerError(
                 f"{prompt.origin}: user turn {place + 1} has no stored answer. Add one, or set "
                 "data.answers=model or data.skip_bad=true."
             )
-        if self.is_chat and history:
-            whole = tokenizer.render([*history, Message("assistant", text)], False)
-            _, opened, rest = whole.partition(tokenizer.render(history))
-            text = rest if opened else text
-        tokens = [*tokenizer.encode(text, add_special_tokens=False), *ends[:1]]
+        tokens = [*stored, *ends[:1]]
         return tokens[: next((i + 1 for i, token in enumerate(tokens) if token in ends), None)]
 
+    def _as_written(self, stored: Message, history: list[Message], options: ChatOptions) -> str:
+        if options.continue_final_message:
+            return stored.content.rstrip()
+        said, render = replace(stored, content=stored.content.strip()), self.engine.tokenizer.render
+        if not history:
+            return said.content
+        whole = render([*history, said], False, options)
+        _, opened, rest = whole.partition(render(history, True, options))
+        return rest if opened else said.content
+
     def _next_context(
-        self,
-        history: list[Message],
-        context: list[int],
-        answer: list[int],
-        turns: tuple[Message, ...],
+        self, whole: Prompt, answered: int, context: list[int], answer: list[int], has_call: bool
     ) -> list[int]:
-        tokenizer, said = self.engine.tokenizer, self._as_message(answer)
-        before = tokenizer.render(history) + said.content
-        after = tokenizer.render([*history, said, *turns])
-        if not after.startswith(before):
-            return tokenizer.encode(after, add_special_tokens=False)
+        """`answer` is to the first `answered` turns of `whole`, which `context` holds."""
+        tokenizer, turns = self.engine.tokenizer, whole.conversation
+        tokens = tokenizer.encode_prompt(whole, limit=2 * self.longest)
+        earlier = ChatOptions(whole.options.variables)
+        before = tokenizer.render(turns[:answered], True, earlier) + turns[answered].content
+        after = tokenizer.render(turns, True, whole.options)
+        if has_call or not after.startswith(before):
+            return tokens
         # The template closes the turn itself, as a rule with the end token that the model wrote.
         ended = answer[-1] in self.engine.model.config.end_tokens
         closing_and_turns = tokenizer.encode(after[len(before) :], add_special_tokens=False)
@@ -137,15 +163,3 @@ class Answerer:
         ends = self.engine.model.config.end_tokens
         text = self.engine.tokenizer.decode(token for token in answer if token not in ends)
         return Message("assistant", text.strip())
-
-
-def _stored_answers(prompt: Prompt) -> dict[int, str]:
-    """By the place of the user turn that each answers."""
-    answers: dict[int, str] = {}
-    place = -1
-    for turn in prompt.conversation:
-        if turn.role == "user":
-            place += 1
-        elif turn.role == "assistant":
-            answers.setdefault(place, turn.content)
-    return {**answers, max(place, 0): prompt.stored_answer or ""}

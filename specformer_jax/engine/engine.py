@@ -8,8 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from specformer_jax.data.prompt import Prompt
-from specformer_jax.data.records import parse_record
-from specformer_jax.data.tokenizer import Tokenizer
+from specformer_jax.data.records import each_prompt, parse_record
+from specformer_jax.data.tokenizer import PromptTooLongError, Tokenizer
+from specformer_jax.data.unused_fields import UnusedFields
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.drafters.methods.draft_model import DraftModelSource
 from specformer_jax.drafters.methods.lookup import LOOKUP
@@ -102,32 +103,31 @@ class Engine(EngineCore):
     def requests(
         self, prompts: Iterable[PromptLike], sampling: Sampling, raw: bool = False
     ) -> Iterator[Request]:
-        for index, prompt in enumerate(
-            [prompts] if isinstance(prompts, str | Mapping) else prompts
-        ):
+        unused = UnusedFields(self.tokenizer, raw)
+        for index, given in enumerate(each_prompt(prompts)):
+            prompt = parse_record(given, f"Prompt {index}")
             yield self.request(prompt, sampling, raw, index)
+            unused.note(prompt)
+        unused.report()
 
     def request(self, given: PromptLike, sampling: Sampling, raw: bool, index: int) -> Request:
-        prompt = given if isinstance(given, Prompt) else parse_record(given, f"Prompt {index}")
-        ids, longest = self.tokenizer.encode_prompt(prompt, raw), self.longest
-        if len(ids) >= longest:
+        prompt, longest = parse_record(given, f"Prompt {index}"), self.longest
+        try:
+            ids = self.tokenizer.encode_prompt(prompt, raw, longest)
+        except PromptTooLongError as error:
             cure = ", or raise --max-length" if longest < self.model.config.context else ""
-            raise SpecformerError(
-                f"{prompt.origin}: the prompt has {len(ids)} tokens, which leaves no room for an "
-                f"answer within {longest}. Shorten it{cure}."
-            )
+            raise SpecformerError(f"{error} Shorten it{cure}.") from None
         if max(ids) >= self.model.config.vocab_size:
             raise SpecformerError(
                 f"{prompt.origin}: token {max(ids)} is beyond the model's vocabulary of "
                 f"{self.model.config.vocab_size}. Encode the prompt with this model's tokenizer."
             )
-        own = replace(
-            sampling,
-            seed=sampling.seed + index if prompt.seed is None else prompt.seed,
-            max_new_tokens=min(
-                prompt.max_new_tokens or sampling.max_new_tokens, longest - len(ids)
-            ),
-        )
+        seed = sampling.seed + index if prompt.seed is None else prompt.seed
+        cap = min(prompt.max_new_tokens or sampling.max_new_tokens, longest - len(ids))
+        try:
+            own = replace(sampling, **prompt.sampling, seed=seed, max_new_tokens=cap)
+        except SpecformerError as error:
+            raise SpecformerError(f"{prompt.origin}: {error}") from None
         return Request(index, index if prompt.id is None else prompt.id, ids, own)
 
     def run(self, requests: Iterable[Request], is_streamed: bool = False) -> Iterator[Delta]:

@@ -73,6 +73,11 @@ def decode_text(data: bytes, origin: str) -> str:
         ) from None
 
 
+def shared_start(first: str, second: str) -> str:
+    unequal = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return first[: next(unequal, len(second))]
+
+
 @functools.lru_cache(maxsize=256)  # Every record of a file has the same keys.
 def plain_key(key: str) -> str:
     """One spelling for `Max New Tokens`, `max-new-tokens` and `maxNewTokens`."""

@@ -10,6 +10,7 @@ import pydantic_core
 from pydantic import BeforeValidator, Field
 
 from specformer_jax.data.prompt import Message, Prompt
+from specformer_jax.data.tokenizer import PromptTooLongError
 from specformer_jax.engine.engine import Engine
 from specformer_jax.engine.sequence import Request
 from specformer_jax.errors import SpecformerError
@@ -171,9 +172,11 @@ class Body(_Part):
         longest, turns = engine.longest, prompt.conversation
         fewest = len(turns) + sum(len(turn.content) for turn in turns) // MAX_CHARACTERS_PER_TOKEN
         if fewest < longest:
-            ids = engine.tokenizer.encode_prompt(prompt, raw=prompt.messages is None)
-            if (fewest := len(ids)) < longest:
+            try:
+                ids = engine.tokenizer.encode_prompt(prompt, prompt.messages is None, longest)
                 return replace(prompt, text=None, messages=None, input_ids=tuple(ids))
+            except PromptTooLongError as error:
+                fewest = error.tokens
         raise ApiError(
             400,
             f"The prompt has at least {fewest} tokens, and this server's maximum context length "

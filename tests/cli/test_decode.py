@@ -1,15 +1,19 @@
 import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
 from specformer_jax import Engine, Sampling
+from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.engine.sequence import Sequence
+from tests.support.dates import DATED, TODAY, TOMORROW, on
 
 ROOT = Path(__file__).parents[2]
 
@@ -57,6 +61,59 @@ def test_raw_prompts_from_a_pipe_give_rows_on_stdout(decode, engine, monkeypatch
     expected = engine.generate(["one=1", "two=2"], raw=True)
     assert [row["id"] for row in rows] == ["x", "y"]
     assert [row["token_ids"] for row in rows] == [answer.token_ids for answer in expected]
+
+
+def batch_file(*bodies):
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 12, "seed": 4}
+    lines = ({"method": "POST", "body": chat | body} for body in bodies)
+    Path("batch.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return "--input", "batch.jsonl", "--output", "out.jsonl"
+
+
+def test_a_batch_line_has_its_own_sampling(decode, engine):
+    [greedy] = engine.generate("Hi", Sampling(12))
+    [sampled] = engine.generate("Hi", Sampling(12, 1.5, top_p=0.9, seed=4))
+    stop = greedy.text[3:5]
+    job = batch_file({"n": 2}, {"temperature": 1.5, "top_p": 0.9, "n": 2}, {"stop": [stop]})
+    result = decode(*job)
+    expected = [greedy.text, sampled.text, greedy.text.partition(stop)[0]]
+    assert [row["text"] for row in read_rows()] == expected and sampled.text != greedy.text
+    assert result.stderr.count("not used") == 1 and "not used: n.\n" in result.stderr
+
+
+def test_a_batch_lines_sampling_is_checked_at_the_start_and_on_resuming(decode):
+    result = decode(*batch_file({}, {"temperature": "hot"}))
+    assert "line 2: temperature is 'hot'" in result.last_line and not Path("out.jsonl").exists()
+    decode(*batch_file({}))
+    assert decode(*batch_file({"temperature": 0, "top_p": 0.5}), "--resume").code == 0
+    assert "another input" in decode(*batch_file({"temperature": 1}), "--resume").last_line
+
+
+def test_token_ids_alone_are_one_prompt(engine):
+    assert engine.generate([101, 102], Sampling(4)) == engine.generate([[101, 102]], Sampling(4))
+
+
+@pytest.mark.parametrize("is_from_the_first_release", [False, True])
+def test_a_job_keeps_the_date_that_it_began_with(
+    decode, prompts, loaded_engines, tiny_model, monkeypatch, is_from_the_first_release
+):
+    job = ("--input", "prompts.jsonl", "--output", "out.jsonl")
+    decode("--prompt", "Hi", "--max-new-tokens", 1)
+    (Path(shutil.copytree(tiny_model, "dated")) / "chat_template.jinja").write_text(DATED)
+    for engine in loaded_engines.values():
+        monkeypatch.setattr(engine, "tokenizer", Tokenizer.load(Path("dated")))
+    with on(TODAY):
+        decode(*job)
+    whole, journal = Path("out.jsonl").read_text(), Path(".out.jsonl.resume")
+    Path("out.jsonl").write_text(whole.splitlines(keepends=True)[0])
+    if is_from_the_first_release:
+        journal.write_text(re.sub(r', "date": "[^"]+"', "", journal.read_text()))
+        os.utime(journal, (time.time() - 26 * 3600,) * 2)
+    with on(TOMORROW):
+        assert decode(*job, "--resume").code == 0
+    assert [row["token_ids"] for row in read_rows()] == [
+        json.loads(line)["token_ids"] for line in whole.splitlines()
+    ]
 
 
 def test_a_prompt_that_is_too_long_is_found_before_any_is_decoded(decode):

@@ -1,5 +1,6 @@
 import logging
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -10,8 +11,9 @@ import pytest
 from specformer_jax import Engine, Sampling
 from specformer_jax.distill.corpus_folder import check_sources
 from specformer_jax.errors import SpecformerError
-from tests.support.checkpoints import write_tiny_model
+from tests.support.checkpoints import CHATML, write_tiny_model
 from tests.support.corpora import QUESTIONS, distill, distill_config, write_records
+from tests.support.dates import DATED, TODAY, TOMORROW, on
 from tests.support.stand_in_bucket import serve_buckets_from
 
 
@@ -58,6 +60,29 @@ def test_a_restart_makes_only_what_is_missing(tiny_model, tmp_path, source):
     distill(tiny_model, tmp_path, progress=lambda *call: calls.append(call[1:3]), **data)
     assert (calls[0], calls[-1]) == ((12, 23), (23, 23))
     assert files(tmp_path) == files(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("stops_at", [3, 8])
+def test_a_corpus_keeps_the_date_that_it_began_with(tiny_model, tmp_path, stops_at):
+    """With stored answers, which need no program. At 3 only the validation shard is made."""
+    model = Path(shutil.copytree(tiny_model, tmp_path / "model"))
+    (model / "chat_template.jinja").write_text(DATED)
+    records = [{"prompt": question, "answer": "Many."} for question in QUESTIONS]
+    data = {"sources": write_records(tmp_path, records), "answers": "stored"}
+    with on(TODAY), pytest.raises(KeyboardInterrupt):
+        distill(model, tmp_path, progress=interrupt_at(stops_at), **data)
+    with on(TOMORROW):
+        corpus = distill(model, tmp_path, **data)
+    assert len({tokens[:11].tobytes() for tokens, _ in [*corpus.validation, *corpus.train]}) == 1
+
+
+def test_records_that_differ_only_in_their_tools_are_no_repeats(tiny_model, tmp_path, caplog):
+    model = Path(shutil.copytree(tiny_model, tmp_path / "model"))
+    (model / "chat_template.jinja").write_text("{{ tools }}" + CHATML)
+    records = [{"prompt": "Hi", "answer": "Ho", "tools": [{"type": t}], "x": 1} for t in "aba"]
+    corpus = distill(model, tmp_path, sources=write_records(tmp_path, records), answers="stored")
+    assert len(corpus.train) == 2
+    assert caplog.text.count("Fields that were not used: x.") == 1
 
 
 def test_more_answer_tokens_extend_a_corpus_and_fewer_take_its_start(tiny_model, tmp_path):

@@ -96,3 +96,51 @@ def test_stored_answers_need_no_model(converse):
     assert converse(record, [], stored=True, raw=True)[0] == ["one[1$]"]
     with pytest.raises(SpecformerError, match="here: user turn 2 has no stored answer"):
         converse(CHAT[:-1], [], stored=True)
+
+
+SHOWS_CALLS = "{{ tools[0].type if tools }}" + CHATML.replace(
+    "<|im_end|>", "{{ message.tool_calls[0].function.name if message.tool_calls }}<|im_end|>"
+)
+CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "call", "arguments": "{}"}}]}
+WITH_TOOLS = {
+    "messages": [*CHAT[:2], CALL, {"role": "tool", "content": "R"}, *CHAT[2:]],
+    "tools": [{"type": "T"}],
+}
+RESULT = "\n^tool\nR$\n^assistant\n"
+
+
+def test_a_tools_result_is_answered_after_the_stored_call(converse):
+    assert converse(WITH_TOOLS, [b"a$", b"b$", b"c$"], SHOWS_CALLS)[0] == [
+        f"T{FIRST}[a$]",
+        f"T{FIRST}call${RESULT}[b$]{SECOND}[c$]",
+    ]
+    assert converse(WITH_TOOLS, [], SHOWS_CALLS, stored=True)[0] == [
+        f"T{FIRST}[call$]{RESULT}[stored 1$]{SECOND}[stored 2$]"
+    ]
+
+
+def test_a_started_answer_is_continued_and_not_learnt(converse):
+    record = {"messages": CHAT, "continue_final_message": True}
+    assert converse(record, [b"a$", b"b$"])[0] == [f"{FIRST}[a$]{SECOND}stored 2[b$]"]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"text": f"{FIRST}s$\n".replace("^", "<|im_start|>").replace("$", "<|im_end|>")},
+        {"prompt": CHAT[:2], "completion": [{"role": "assistant", "content": "s"}]},
+        {
+            "input_ids": [{"^": TURN_START, "$": TURN_END}.get(c, ord(c)) for c in f"{FIRST}s$"],
+            "completion_mask": [0] * len(FIRST) + [1, 1],
+        },
+    ],
+    ids=["templated", "trl", "tokenized"],
+)
+def test_a_finished_answer_is_written_anew_or_taken_as_stored(converse, record):
+    assert converse(record, [b"a$"])[0] == [f"{FIRST}[a$]"]
+    assert converse(record, [], stored=True)[0] == [f"{FIRST}[s$]"]
+
+
+def test_alpacas_history_is_answered_anew(converse):
+    record = {"system": "S", "history": [["one", "old"]], "instruction": "two"}
+    assert converse(record, [b"a$", b"b$"])[0] == [f"{FIRST}[a$]{SECOND}[b$]"]

@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, Any
 
 from specformer_jax.data.containers.raw_record import RawRecord
 from specformer_jax.errors import SpecformerError
@@ -26,9 +26,22 @@ def read_parquet_records(stream: IO[bytes], name: str, *, can_seek: bool) -> Ite
             for record in batch.to_pylist():
                 number += 1
                 if any(value is not None for value in record.values()):
-                    yield RawRecord(f"{name}, row {number}", record)
+                    yield RawRecord(f"{name}, row {number}", _without_absent_keys(record, 0))
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         reason = ascii(str(error).partition("\n")[0][:120])
         raise SpecformerError(
             f"{name} is cut short or is not Parquet ({reason}). Copy it again."
         ) from error
+
+
+def _without_absent_keys(value: Any, depth: int) -> Any:
+    """A column gives each object the keys of all, so one tool would get another's parameters.
+
+    The record and its messages keep their nulls, which the reader knows for blanks.
+    """
+    if isinstance(value, dict):
+        kept = ((key, item) for key, item in value.items() if item is not None or depth < 2)
+        return {key: _without_absent_keys(item, depth + 1) for key, item in kept}
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return [_without_absent_keys(item, depth) for item in value]
+    return value
