@@ -62,7 +62,7 @@ class Sequence:
         self.tokens: list[int] = []
         self.finish_reason: FinishReason | None = None
         self._end_tokens = end_tokens
-        self._stream = Detokenizer(tokenizer, request.sampling.stop)
+        self._stream = Detokenizer(tokenizer, request.sampling.stop, request.prompt)
         self._steps = self._accepted = self._drafted = 0
 
     def take(self, block: abc.Sequence[int], drafts: int = 0) -> int:

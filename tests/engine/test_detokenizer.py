@@ -39,9 +39,9 @@ def tokenizer_of(names, decoder):
     return Tokenizer(backend, None, {})
 
 
-def pieces_of(tokenizer, tokens, stops=()):
+def pieces_of(tokenizer, tokens, stops=(), prompt=()):
     """What is released after each token, and at the end."""
-    stream, pieces = Detokenizer(tokenizer, stops), []
+    stream, pieces = Detokenizer(tokenizer, stops, prompt), []
     for token in tokens:
         stream.push(token)
         if stream.stopped:
@@ -76,6 +76,45 @@ def test_a_decoder_that_strips_the_first_space_and_falls_back_on_bytes(sentencep
 def test_a_stray_byte_spoils_only_itself(sentencepiece):
     tokens = [*"é".encode(), 0xFF, *sentencepiece_tokens("▁a", "▁a", "é"), 0xC3]
     assert "".join(pieces_of(sentencepiece, tokens)) == f"é{UNFINISHED} a aé{UNFINISHED}"
+
+
+@settings(max_examples=200)
+@given(*[st.lists(st.sampled_from([*WORDS, "é", "🙂"]), max_size=8)] * 2)
+def test_an_answer_reads_as_it_does_after_its_prompt(sentencepiece, asked, said):
+    prompt, answer = sentencepiece_tokens(*asked), sentencepiece_tokens(*said)
+    text = "".join(pieces_of(sentencepiece, answer, prompt=prompt))
+    assert sentencepiece.decode(prompt) + text == sentencepiece.decode(prompt + answer)
+
+
+@pytest.mark.parametrize("kind", ["byte_level", "sentencepiece"])
+@pytest.mark.parametrize("cut", [1, 2, 3])
+def test_a_character_cut_by_the_cap_or_by_the_prompts_end(request, kind, cut):
+    tokenizer, face = request.getfixturevalue(kind), list("🙂".encode())
+    whole = list("中文".encode() * 4)
+    capped = "".join(pieces_of(tokenizer, whole + face[:cut]))
+    assert capped == "中文" * 4 + tokenizer.decode(face[:cut])
+    assert "".join(pieces_of(tokenizer, face[cut:] + whole, prompt=whole + face[:cut])) == (
+        "🙂" + "中文" * 4
+    )
+
+
+def test_the_prompt_neither_shows_in_the_answer_nor_stops_it(byte_level):
+    prompt = list(f"ab{UNFINISHED}".encode())
+    assert "".join(pieces_of(byte_level, b"cd", ["ab", "bc"], prompt)) == "cd"
+
+
+@pytest.mark.parametrize(
+    ("stop", "pieces"),
+    [
+        ("<|im_start|>", ["a", "\n", ""]),
+        ("\n<|im_start|>", ["a", "", ""]),
+        ("<|im_start|>us", ["a", "\n", "", "", ""]),
+        ("\nus", ["a", "", "", "", ""]),
+        ("\n<|im_start|>x", ["a", "", "", "\nu", "s", ""]),
+    ],
+)
+def test_a_stop_matches_with_or_without_special_tokens(byte_level, stop, pieces):
+    assert pieces_of(byte_level, [*b"a\n", TURN_START, *b"us"], [stop]) == pieces
 
 
 @settings(max_examples=400)
