@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --requirement requirements.txt
 
-.PHONY: tpu-compile bench-gpu bench-tpu peers demo test lint
+.PHONY: references tpu-compile bench-gpu bench-tpu peers demo test lint
 
 demo: .venv/has-run-time
 	$(BIN)/python decode.py --compare --batch-size 1 --max-new-tokens 128 \
@@ -38,6 +38,33 @@ tpu-compile: .venv-tpu/has-libtpu
 .venv-tpu/has-libtpu: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv-tpu
 	.venv-tpu/bin/python -m pip install --quiet --requirement requirements.txt --editable '.[tpu]'
+	touch $@
+
+# Records tests/references/outputs.zip anew. DEEPSPEC and EAGLE name your checkouts of
+# deepseek-ai/DeepSpec and SafeAILab/EAGLE. Each runs on the transformers that it asks for.
+REFERENCES := $(CURDIR)/build/references
+REFERENCE = HF_HUB_OFFLINE=1 $(REFERENCES)/bin/python tests/references/run_$(1).py $(REFERENCES)/out
+references: .venv/has-development $(REFERENCES)/has-packages
+	rm -rf $(REFERENCES)/out
+	$(BIN)/python -m tests.references.target $(REFERENCES)/out
+	PYTHONPATH=$(REFERENCES)/deepspec:$(DEEPSPEC) $(call REFERENCE,deepspec)
+	PYTHONPATH=$(REFERENCES)/eagle:$(EAGLE) $(call REFERENCE,eagle)
+	$(call REFERENCE,dflash)
+	$(call REFERENCE,speculators)
+	$(BIN)/python -m zipfile --create tests/references/outputs.zip $(REFERENCES)/out/*
+	$(BIN)/pytest -m "" tests/drafters/test_references.py
+
+ifneq ($(and $(filter references,$(MAKECMDGOALS)),$(if $(and $(DEEPSPEC),$(EAGLE)),,missing)),)
+$(error Name both checkouts: make references DEEPSPEC=DIR EAGLE=DIR)
+endif
+
+$(REFERENCES)/has-packages: INSTALL = $(REFERENCES)/bin/pip install --quiet --no-compile
+$(REFERENCES)/has-packages: tests/references/requirements.txt
+	$(PYTHON) -m venv --clear $(REFERENCES)
+	$(INSTALL) --requirement $<
+	$(INSTALL) --no-deps dflash==0.1.0 speculators==0.9.0 hs-connectors==0.9.0
+	$(INSTALL) --no-deps --target $(REFERENCES)/deepspec transformers==5.10.2
+	$(INSTALL) --target $(REFERENCES)/eagle transformers==4.53.1
 	touch $@
 
 .venv/pyvenv.cfg:

@@ -9,6 +9,7 @@ from typer.core import TyperGroup
 
 from specformer_jax.cli.bench import bench
 from specformer_jax.cli.decode import decode
+from specformer_jax.cli.export import export
 from specformer_jax.cli.failures import explain_failures
 from specformer_jax.cli.serve import serve
 from specformer_jax.cli.submit import app as submit
@@ -32,7 +33,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (distill, train, decode, bench, serve):
+for command in (distill, train, export, decode, bench, serve):
     app.command()(command)
 app.add_typer(submit, name="submit")
 

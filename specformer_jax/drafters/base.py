@@ -1,8 +1,7 @@
 """What the engine and the trainer ask of a drafter. They know none by name."""
 
 from collections.abc import Callable
-from dataclasses import replace
-from typing import ClassVar, NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol, cast
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ from specformer_jax.files.settings import Settings
 from specformer_jax.models.compute import Compute
 from specformer_jax.models.config import LayerSpec, ModelConfig
 from specformer_jax.models.loader import TargetModel
+from specformer_jax.models.rope import Rope
 from specformer_jax.models.vocabulary import Logits
 from specformer_jax.ops import AttentionMetadata
 from specformer_jax.sampling.sampler import Draft
@@ -132,9 +132,19 @@ class TrainedDrafter(Drafter):
     Settings: ClassVar[type[DrafterSettings]] = TrainedSettings
 
     @property
+    def target_spec(self) -> LayerSpec:
+        """A plain layer, with the sizes, RoPE and q and k norms of the target's last."""
+        last = self.target.layers[-1]
+        sizes = last.width, last.mlp_width, last.heads, last.kv_heads, last.head_dim
+        return LayerSpec(*sizes, last.norm_epsilon, last.rope or Rope(), qk_norm=last.qk_norm)
+
+    @property
     def spec(self) -> LayerSpec:
-        """Its own layers' architecture. By default that of the target's last, without biases."""
-        return replace(self.target.layers[-1], qkv_bias=False, out_bias=False, mlp_bias=False)
+        """Its own layers' architecture."""
+        return self.target_spec
+
+    def check_settings(self) -> None:
+        """Refuses those that this target rules out."""
 
     def encode(self, batch: TrainingBatch) -> PyTree[Float[Array, "..."]]:
         """The work that all anchors of one packed sequence share."""
@@ -149,6 +159,11 @@ class TrainedDrafter(Drafter):
     @property
     def vocabulary(self) -> Int[Array, " columns"]:
         return self.get_variable("frozen", "tokens")
+
+    @property
+    def vocabulary_size(self) -> int:
+        size = self.target.vocab_size
+        return min(cast(TrainedSettings, self.settings).vocabulary or size, size)
 
     def column_of(self, tokens: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
         """Each token's place in the draft vocabulary, or that vocabulary's size if it has none."""

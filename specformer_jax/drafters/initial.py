@@ -19,7 +19,9 @@ def trainable(
 ) -> TrainedDrafter:
     """The drafter with a gradient, which the fused kernels of the back end `like` lack."""
     backend = MixedCpuBackend() if isinstance(like, CpuBackend) and like.may_round else Backend()
-    return KINDS[settings.kind](settings, target, Compute(backend, dtype))
+    drafter = KINDS[settings.kind](settings, target, Compute(backend, dtype))
+    drafter.check_settings()
+    return drafter
 
 
 def initial_params(
@@ -39,10 +41,11 @@ def param_shapes(settings: TrainedSettings, target: ModelConfig) -> PyTree[jax.S
 
     def from_nothing() -> PyTree[Array]:
         ids, vector = jnp.zeros(1, jnp.int32), jnp.zeros(target.width)
-        frozen = {"embedding": vector[None], "norm": vector, "lm_head": vector[:, None]}
+        lm_head = jnp.zeros((target.width, drafter.vocabulary_size))
+        frozen = {"embedding": vector[None], "norm": vector, "lm_head": lm_head}
         hidden_states = jnp.zeros((1, len(drafter.aux_layers), target.width))
         batch = TrainingBatch(ids, ids, ids > 0, hidden_states, ids[None], jnp.zeros((1, 1)))
-        frozen |= {"tokens": ids, "columns": ids}
+        frozen |= {"tokens": jnp.arange(drafter.vocabulary_size), "columns": ids}
         return initial_params(drafter, jax.random.key(0), frozen, batch)
 
     return jax.eval_shape(from_nothing)

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from typing import cast
 
 from specformer_jax.drafters.base import TrainedDrafter, TrainedSettings
+from specformer_jax.drafters.methods.dflash import DFlash
+from specformer_jax.drafters.methods.dspark import DSpark
 from specformer_jax.drafters.methods.eagle3 import Eagle3
 from specformer_jax.drafters.methods.hass import Hass
 from specformer_jax.drafters.methods.medusa import Medusa
@@ -21,6 +23,8 @@ KINDS: dict[str, type[TrainedDrafter]] = {
     "medusa": Medusa,
     "hass": Hass,
     "eagle3": Eagle3,
+    "dflash": DFlash,
+    "dspark": DSpark,
 }
 
 

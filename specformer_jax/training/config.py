@@ -1,18 +1,22 @@
 """A training run's config."""
 
 import contextlib
+import logging
 import os
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 from pydantic import Field, SerializeAsAny
 
 from specformer_jax.distill.config import DistillConfig, Versioned
 from specformer_jax.drafters.base import TrainedSettings
-from specformer_jax.drafters.formats.head import Head
+from specformer_jax.drafters.formats.head import Head, as_released
 from specformer_jax.drafters.registry import parse_head_settings
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.settings import Settings, read_settings, validate
+from specformer_jax.files.storage import as_path, read_json
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
@@ -66,10 +70,30 @@ def load_train_config(
             f"{FORMAT_VERSION}. Upgrade specformer-jax."
         )
     given = values.get("head") or {}
-    config = validate(TrainConfig, {**values, "head": parse_head_settings(given, origin)}, origin)
+    config = validate(TrainConfig, {**values, "head": parse_head_settings({}, origin)}, origin)
+    if isinstance(given, Mapping):
+        given = {**_inherited_keys(config, given), **given}
+    head = parse_head_settings(given, origin)
+    if head.kind == "eagle3" and "centred" not in given and _began_centred(config):
+        head = head.model_copy(update={"centred": True})
+    if head.kind in ("dflash", "dspark") and head.vocabulary:
+        log.info("This head will not export: other engines need head.vocabulary=null for its kind.")
+    return config.model_copy(update={"head": head})
+
+
+def _inherited_keys(config: TrainConfig, given: Mapping[str, Any]) -> dict[str, Any]:
     if config.train.init_from is not None:
         # Training says what is wrong with that head. Distillation does not need it yet.
         with contextlib.suppress(SpecformerError):
-            inherited = {**Head.load(config.train.init_from).settings.model_dump(), **given}
-            return config.model_copy(update={"head": parse_head_settings(inherited, origin)})
-    return config
+            keys = Head.load(config.train.init_from).settings.model_dump()
+            return keys if given.get("kind") in (None, keys["kind"]) else {}
+    return {}
+
+
+def _began_centred(config: TrainConfig) -> bool:
+    """An `eagle3` run of the first release goes on as it began."""
+    with contextlib.suppress(SpecformerError, KeyError, TypeError, AttributeError):
+        settings = read_json(as_path(config.output_dir) / "run.json")["settings"]
+        head = {key.removeprefix("head."): value for key, value in settings.items()}
+        return as_released(head)["centred"]
+    return False

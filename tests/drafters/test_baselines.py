@@ -37,8 +37,8 @@ FROZEN = {
 x, hidden_states, p = TOKENS[BEFORE:], STATES[BEFORE:], PROBS[BEFORE:]
 
 
-def make_drafter(kind, target=BASE):
-    settings = parse_head_settings({"kind": kind, "depth": DEPTH}, "The test")
+def make_drafter(kind, target=BASE, **keys):
+    settings = parse_head_settings({"kind": kind, "depth": DEPTH, **keys}, "The test")
     return trainable(settings, target, jnp.dtype(jnp.float32))
 
 
@@ -81,7 +81,7 @@ def decoder_layer(w, own, visible):
 
 
 def standardise(w, v):
-    return ((v - w["mean"]) * w["scale"][:, None]).ravel()
+    return ((v - w.get("mean", 0)) * w["scale"][:, None]).ravel()
 
 
 def log_q(state):
@@ -205,8 +205,15 @@ def test_taps_of_any_size_are_standardised_by_the_answers_alone():
     sizes, offset = np.array([0.1, 3, 50]), 200
     batch = make_batch(STATES * sizes[:, None] + offset)
     batch.hidden_states[batch.first] = 30_000  # As a real model's first position is.
-    start = jax.jit(lambda *inputs: initial_params(make_drafter("eagle3"), *inputs)["standardise"])
-    fitted = jax.device_get(start(jax.random.key(0), FROZEN, batch))
+
+    def fit(centred):
+        drafter = make_drafter("eagle3", centred=centred)
+        start = jax.jit(lambda *inputs: initial_params(drafter, *inputs)["standardise"])
+        return jax.device_get(start(jax.random.key(0), FROZEN, batch))
+
+    # The nearest power of two to 1 / 200, which an export folds into `fc` with no rounding.
+    np.testing.assert_equal(fit(centred=False), {"scale": np.full(3, 2.0**-8)})
+    fitted = fit(centred=True)
     standard = (batch.hidden_states[batch.is_answer] - fitted["mean"]) * fitted["scale"][:, None]
     np.testing.assert_allclose(standard.mean(axis=0), 0, atol=0.01)
     np.testing.assert_allclose(standard.std(axis=(0, 2)), 1, atol=0.01)

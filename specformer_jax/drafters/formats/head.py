@@ -17,14 +17,15 @@ from jaxtyping import Array, Int, PyTree
 
 from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.drafters.base import TrainedDrafter, TrainedSettings
+from specformer_jax.drafters.formats.public import read_public_head
 from specformer_jax.drafters.formats.target_traits import TargetTraits
 from specformer_jax.drafters.frozen_embeddings import frozen_embeddings, place_matrix, replicate
 from specformer_jax.drafters.initial import param_shapes
 from specformer_jax.drafters.registry import KINDS, parse_head_settings
 from specformer_jax.errors import SpecformerError
-from specformer_jax.files.hub import fetch_folder
+from specformer_jax.files.hub import fetch, fetch_folder, is_hub_name
 from specformer_jax.files.settings import Settings, validate
-from specformer_jax.files.storage import as_path, read_json, write_atomically
+from specformer_jax.files.storage import as_path, is_remote, read_json, write_atomically
 from specformer_jax.models.loader import TargetModel
 
 log = logging.getLogger(__name__)
@@ -50,12 +51,25 @@ class Head:
     settings: TrainedSettings
     params: PyTree[np.ndarray]
     vocabulary: Int[np.ndarray, " columns"]
-    base_model: str
-    base_fingerprint: str
+    # A public head may name no model, and has no fingerprint.
+    trained_for: str | None
+    base_fingerprint: str | None
     template_options: Mapping[str, Any] = field(default_factory=dict)
     # The first release stored none.
     target: TargetTraits | None = None
     origin: str = "The head"
+    # A public head's frozen `embedding` and `lm_head`. Training takes the model's instead.
+    copies: Mapping[str, np.ndarray] = field(default_factory=dict)
+
+    @property
+    def base_model(self) -> str:
+        """The model to open where the user names none."""
+        name = self.trained_for or ""
+        is_public = self.base_fingerprint is None
+        if is_public and not (is_hub_name(name) or is_remote(name) or os.path.isdir(name)):  # noqa: PTH112
+            cause = f"the folder {name}, which is not here" if name else "no target model"
+            raise SpecformerError(f"{self.origin} names {cause}. Give its model with --model.")
+        return name
 
     @classmethod
     def random(cls, settings: TrainedSettings, model: TargetModel, seed: int = 0) -> "Head":
@@ -72,9 +86,24 @@ class Head:
     def load(cls, name: str | os.PathLike[str]) -> "Head":
         """From a folder, a `gs://` folder or the hub. `shipped` is ours, unless it is a folder."""
         is_shipped = name == SHIPPED and not Path(SHIPPED).is_dir()
-        folder = SHIPPED_FOLDER if is_shipped else fetch_folder(os.fspath(name), what="head")
+        name = os.fspath(SHIPPED_FOLDER if is_shipped else name)
+        listing = fetch(name, what="head", weights=False)
+        if "format_version" not in read_json(listing.folder / "config.json"):
+            public = read_public_head(name, listing)
+            return cls(
+                public.settings,
+                public.params,
+                public.vocabulary,
+                public.config.base_model,
+                None,
+                public.config.template_options,
+                public.target,
+                f"The head {name}",
+                public.copies,
+            )
+        folder = fetch_folder(name, what="head")
         config = _read_config(folder / "config.json")
-        settings = parse_head_settings(config.head, str(folder / "config.json"))
+        settings = parse_head_settings(as_released(config.head), str(folder / "config.json"))
         path, traits = folder / "model.safetensors", folder / "target.json"
         try:
             tensors = safetensors.numpy.load_file(path)
@@ -92,7 +121,7 @@ class Head:
             config.base_fingerprint,
             config.template_options,
             validate(TargetTraits, read_json(traits), str(traits)) if traits.exists() else None,
-            "The shipped head" if folder == SHIPPED_FOLDER else f"The head {os.fspath(name)}",
+            "The shipped head" if folder == SHIPPED_FOLDER else f"The head {name}",
         )
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -105,7 +134,7 @@ class Head:
         config = _StoredConfig(
             format_version=FORMAT_VERSION,
             base_model=self.base_model,
-            base_fingerprint=self.base_fingerprint,
+            base_fingerprint=self.base_fingerprint or "",
             template_options=dict(self.template_options),
             head=self.settings.model_dump(),
         )
@@ -122,12 +151,13 @@ class Head:
         if not is_own:
             vocabulary = vocabulary[vocabulary < size]  # Its own model may have added tokens.
         traits = None if is_own else self.target
-        misfits = traits.differences(TargetTraits.of(model.config, tokenizer)) if traits else []
+        misfits = traits.differences(model.config, tokenizer) if traits else []
         misfits = misfits or self._shape_differences(model)
         if misfits and not is_own:
+            own = f"the model {self.trained_for}" if self.trained_for else "another model"
             raise SpecformerError(
-                f"{self.origin} was trained for the model {self.base_model}, and does not fit "
-                f"{model.name}: {', '.join(misfits)}. Use that model, or train a head for this one."
+                f"{self.origin} was trained for {own}, and does not fit {model.name}: "
+                f"{', '.join(misfits)}. Use that model, or train a head for this one."
             )
         known = np.intersect1d(vocabulary, np.arange(size))
         if misfits or not (len(known) and np.array_equal(known, vocabulary)):
@@ -135,7 +165,7 @@ class Head:
                 f"{self.origin} has weights that do not match its config.json. "
                 "Restore both files from one training run."
             )
-        if not is_own:
+        if self.base_fingerprint and not is_own:
             log.info(
                 "%s was trained for %s, whose weights differ. Verification keeps the output right.",
                 self.origin,
@@ -159,21 +189,23 @@ class Head:
             return replicate(model, x.astype(np.float32))
 
         flat = {name: place(name, x) for name, x in flatten_dict(self.params, sep="/").items()}
-        frozen = frozen_embeddings(model, self.vocabulary, compute, shards)
+        frozen = frozen_embeddings(model, self.vocabulary, compute, shards, self.copies)
+        if getattr(self.settings, "own_lm_head", False):
+            del frozen["lm_head"]
         drafter = KINDS[self.settings.kind](self.settings, model.config, compute)
         return drafter, {"params": unflatten_dict(flat, sep="/"), "frozen": frozen}
 
 
+def as_released(head: Mapping[str, Any]) -> dict[str, Any]:
+    """Stored `head` keys, with those that the first release implied."""
+    return {"centred": True, **head} if head.get("kind") == "eagle3" else dict(head)
+
+
 def _read_config(path: Path) -> _StoredConfig:
     values = read_json(path)
-    if "format_version" not in values:
-        raise SpecformerError(
-            f"{path.parent} is not a specformer head: its config.json has no format_version. "
-            "Name the head folder inside a training run's output_dir."
-        )
     # A later format may have other keys, so its version is read first.
     version = validate(
-        _Versioned, {"format_version": values["format_version"]}, str(path)
+        _Versioned, {"format_version": values.get("format_version")}, str(path)
     ).format_version
     if version > FORMAT_VERSION:
         raise SpecformerError(

@@ -13,8 +13,8 @@ class TargetTraits(Settings):
     format_version: int = 1
     # By their names in `config.json`.
     sizes: dict[str, int]
-    # A digest of the vocabulary, without the tokens that were added to it.
-    tokenizer: str
+    # A digest of the vocabulary, without the tokens that were added to it. No public head has one.
+    tokenizer: str | None
 
     @classmethod
     def of(cls, config: ModelConfig, tokenizer: Tokenizer) -> Self:
@@ -29,11 +29,13 @@ class TargetTraits(Settings):
         }
         return cls(sizes=sizes, tokenizer=hashlib.sha256(json.dumps(tokens).encode()).hexdigest())
 
-    def differences(self, other: Self) -> list[str]:
+    def differences(self, config: ModelConfig, tokenizer: Tokenizer) -> list[str]:
         """Each with our value first."""
+        other = self.of(config, tokenizer)
+        found = other.sizes | {"vocab_size": config.vocab_size}
         sizes = [
-            f"{name} {size} against {other.sizes.get(name)}"
+            f"{name} {size} against {found.get(name)}"
             for name, size in self.sizes.items()
-            if size != other.sizes.get(name)
+            if size != found.get(name)
         ]
-        return sizes + ["another tokenizer"] * (self.tokenizer != other.tokenizer)
+        return sizes + ["another tokenizer"] * (self.tokenizer not in (None, other.tokenizer))

@@ -1,7 +1,5 @@
 """Attention with a gradient, over keys that are all in view."""
 
-from collections.abc import Sequence
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
@@ -23,21 +21,23 @@ def attend(
 
 
 def attend_with_own(
-    queries: Float[Array, "rows heads dim"],
+    queries: Float[Array, "rows time heads dim"],
     keys: Float[Array, "length kv_heads dim"],
     values: Float[Array, "length kv_heads dim"],
-    mask: Bool[Array, "rows length"],
-    own: Sequence[tuple[Float[Array, "rows kv_heads dim"], Float[Array, "rows kv_heads dim"]]],
-) -> Float[Array, "rows heads dim"]:
+    mask: Bool[Array, "rows #time length"],
+    own_keys: Float[Array, "rows own kv_heads dim"],
+    own_values: Float[Array, "rows own kv_heads dim"],
+    own_mask: Bool[Array, "time own"] | bool = True,
+) -> Float[Array, "rows time heads dim"]:
     """`attend`, where each row also sees keys and values that no other row does."""
-    if not own:
-        return attend(queries, keys, values, mask)
-    own_keys, own_values = (jnp.stack(part, axis=1) for part in zip(*own, strict=True))
-    shared = jnp.where(mask, _scores(queries, keys), MASKED)
-    private = jnp.moveaxis(_scores(queries[:, None], own_keys)[..., 0, :], 0, -2)
+    rows, time, heads, dim = queries.shape
+    shared = _scores(queries.reshape(-1, heads, dim), keys)
+    shared = jnp.where(mask, shared.reshape(*shared.shape[:2], rows, time, -1), MASKED)
+    private = jnp.moveaxis(jnp.where(own_mask, _scores(queries, own_keys), MASKED), 0, 2)
     weights = jax.nn.softmax(jnp.concatenate([shared, private], axis=-1)).astype(values.dtype)
     shared, private = jnp.split(weights, [len(keys)], axis=-1)
-    return _mix(shared, values) + _mix(jnp.moveaxis(private, -2, 0)[..., None, :], own_values)[:, 0]
+    mixed = _mix(shared.reshape(*shared.shape[:2], rows * time, -1), values)
+    return mixed.reshape(queries.shape) + _mix(jnp.moveaxis(private, 2, 0), own_values)
 
 
 # These two transpose the small arrays, where `einsum` would transpose the scores.

@@ -10,19 +10,19 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
 from specformer_jax.drafters.base import DraftStep, Observation, Text, TrainedDrafter
-from specformer_jax.drafters.layers.attention import attend_with_own
+from specformer_jax.drafters.layers.attention import attend, attend_with_own
+from specformer_jax.drafters.layers.standardise import Groups
 from specformer_jax.drafters.training_batch import TrainingBatch
 from specformer_jax.models.layers.attention import Attention, new_cache
-from specformer_jax.models.layers.basic import RMSNorm, SwiGLU, weight
+from specformer_jax.models.layers.basic import RMSNorm, SwiGLU
 from specformer_jax.models.vocabulary import Logits
 from specformer_jax.ops import AttentionMetadata, KVCache
 from specformer_jax.sampling.sampler import Draft
 
 Features = Float[Array, "*rows width"]
-Groups = Float[Array, "*rows groups width"]
 Tokens = Int[Array, "*rows"]
 
 
@@ -41,36 +41,6 @@ class LayerState(NamedTuple):
     features: Float[Array, "slot width"]
 
 
-class Standardise(nn.Module):
-    """Gives each group zero mean and unit size, by statistics that training leaves alone.
-
-    A target model's states differ in size by orders of magnitude. A linear layer that follows could
-    absorb this map, so it is only a better start.
-    """
-
-    @nn.compact
-    def fit(self, x: Float[Array, "time groups width"], wanted: Bool[Array, " time"]) -> None:
-        """Does nothing once the statistics exist."""
-
-        def average(y: Array) -> Array:
-            return jnp.mean(y, axis=0, dtype=jnp.float32, where=wanted[:, None, None])
-
-        mean = weight(self, "mean", lambda *_: average(x))
-        weight(self, "scale", lambda *_: lax.rsqrt(average((x - mean) ** 2).mean(axis=-1) + 1e-8))
-
-    def __call__(self, x: Groups) -> Groups:
-        mean, scale = self._statistics()
-        return ((x - mean) * scale).astype(x.dtype)
-
-    def undo(self, x: Groups) -> Groups:
-        mean, scale = self._statistics()
-        return (x / scale + mean).astype(x.dtype)
-
-    def _statistics(self) -> tuple[Array, Array]:
-        stored = lax.stop_gradient(self.variables["params"])
-        return stored["mean"], stored["scale"][:, None]
-
-
 class Autoregressive(TrainedDrafter):
     def setup(self) -> None:
         spec, compute = self.spec, self.compute
@@ -79,6 +49,11 @@ class Autoregressive(TrainedDrafter):
         self.mlp = SwiGLU(spec.width, spec.mlp_width, compute)
 
     # What a kind defines.
+
+    @property
+    def window(self) -> int | None:
+        """How many observed positions a step sees. None: all."""
+        return None
 
     def features(self, hidden_states: Groups) -> Features:
         """What step 0 reads."""
@@ -128,7 +103,9 @@ class Autoregressive(TrainedDrafter):
     ) -> tuple[Features, LayerState]:
         """Later steps write past the observed positions, where `observe` will overwrite them."""
         backend = self.compute.backend
-        metadata = AttentionMetadata.causal(step.text.length - 2 + step.number, 1)
+        anchor = step.text.length - 2
+        first = AttentionMetadata.causal(anchor, 1, self.window).first
+        metadata = AttentionMetadata(anchor + step.number, first)
         entry = self.enter(features[:, None], step.previous[:, None], metadata.index)
         cache = backend.write(state.cache, entry.key, entry.value, metadata)
         output = self.leave(entry.residual, backend.attend(entry.query, cache, metadata))
@@ -147,14 +124,18 @@ class Autoregressive(TrainedDrafter):
         A step sees step 0's keys up to its anchor, and of later steps only its own anchor's.
         """
         previous = batch.targets(anchors, self.settings.depth).previous
-        entry, mask = jax.tree.map(lambda x: x[anchors], context), batch.sees(anchors)
-        outputs: list[Features] = []
-        own: list[tuple[Array, Array]] = []
-        for j in range(self.settings.depth):
-            if j:
-                features = lax.stop_gradient(outputs[-1]) if detach else outputs[-1]
-                entry = self.enter(features, previous[:, j], batch.positions[anchors] + j)
-                own.append((entry.key, entry.value))
-            mixed = attend_with_own(entry.query, context.key, context.value, mask, own)
-            outputs.append(self.leave(entry.residual, mixed))
+        entry, mask = jax.tree.map(lambda x: x[anchors], context), batch.sees(anchors, self.window)
+        shared = context.key, context.value
+        outputs = [self.leave(entry.residual, attend(entry.query, *shared, mask))]
+        entries: list[Entry] = []
+        for j in range(1, self.settings.depth):
+            features = lax.stop_gradient(outputs[-1]) if detach else outputs[-1]
+            entries.append(
+                entry := self.enter(features, previous[:, j], batch.positions[anchors] + j)
+            )
+            own = jax.tree.map(lambda *steps: jnp.stack(steps, axis=1), *entries)
+            mixed = attend_with_own(
+                entry.query[:, None], *shared, mask[:, None], own.key, own.value
+            )
+            outputs.append(self.leave(entry.residual, mixed[:, 0]))
         return outputs

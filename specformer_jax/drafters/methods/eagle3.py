@@ -1,35 +1,27 @@
 """EAGLE-3 (Li et al., arXiv:2503.01840): a layer over fused states, trained as it drafts.
 
-It drafts through the target model's frozen final norm and LM head. `copy` is not in the paper: it
-adds the pointer of `copying.py`, to show what that alone is worth.
+A new head drafts through the target model's frozen final norm and LM head, and a public one through
+its own. `copy` is not in the paper: it adds the pointer of `copying.py`, to show its worth.
 """
 
 import warnings
+from dataclasses import replace
 from functools import partial
 from typing import ClassVar
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
+from pydantic import PositiveInt
 
-from specformer_jax.drafters.base import (
-    DrafterSettings,
-    DraftStep,
-    Observation,
-    Score,
-    Text,
-    TrainedSettings,
-)
-from specformer_jax.drafters.layers.autoregressive import (
-    Autoregressive,
-    Features,
-    Groups,
-    Standardise,
-    Tokens,
-)
+from specformer_jax.drafters.base import DrafterSettings, DraftStep, Observation, Score, Text
+from specformer_jax.drafters.layers.autoregressive import Autoregressive, Features, Tokens
 from specformer_jax.drafters.layers.copying import KEY_WIDTH, Mixture, Pointer, Sources, store_keys
+from specformer_jax.drafters.layers.standardise import Groups, Standardise
 from specformer_jax.drafters.losses import cross_entropy, decayed_sum, label_log_probs
+from specformer_jax.drafters.portable import PortableDrafter, PortableSettings
 from specformer_jax.drafters.training_batch import TrainingBatch
+from specformer_jax.models.config import LayerSpec
 from specformer_jax.models.layers.basic import Dense, RMSNorm
 from specformer_jax.models.vocabulary import Logits
 from specformer_jax.sampling.sampler import Draft
@@ -39,41 +31,82 @@ DECAY = 0.8
 # The key hides a deprecated method of pydantic's.
 with warnings.catch_warnings(action="ignore", category=UserWarning):
 
-    class Eagle3Settings(TrainedSettings):
+    class Eagle3Settings(PortableSettings):
         copy: bool = False  # type: ignore[assignment]
+        # As the first release trained it: centred inputs, and the target's RoPE and q and k norms.
+        centred: bool = False
+        window: PositiveInt | None = None
+        own_norm: bool = False
+        own_lm_head: bool = False
+        # The public layouts' switches.
+        norm_before_fc: bool = False
+        fc_norm: bool = False
+        norm_before_residual: bool = False
+        norm_output: bool = False
 
 
-class Eagle3(Autoregressive):
+class Eagle3(PortableDrafter, Autoregressive):
     settings: Eagle3Settings
 
     Settings: ClassVar[type[DrafterSettings]] = Eagle3Settings
 
     @property
-    def aux_layers(self) -> tuple[int, ...]:
+    def default_aux_layers(self) -> tuple[int, ...]:
         """The states entering layers 2, `L/2` and `L - 3`, counted from 0."""
         layers = len(self.target.layers)
         return min(2, layers - 1), layers // 2, max(layers - 3, 0)
 
+    @property
+    def default_spec(self) -> LayerSpec:
+        if self.settings.centred:
+            return self.target_spec
+        return replace(super().default_spec, qk_norm=False)
+
+    @property
+    def window(self) -> int | None:
+        return self.settings.window
+
     def setup(self) -> None:
         super().setup()
         norm = partial(RMSNorm, self.spec.norm_epsilon, self.compute)
-        self.standardise, self.fusion = Standardise(), Dense(self.spec.width, self.compute)
+        self.standardise = Standardise(self.settings.centred)
+        self.fusion = Dense(self.spec.width, self.compute)
         self.embedding_norm, self.feature_norm = norm(), norm()
-        if self.settings.copy:
-            self.query_norm, self.pointer = norm(), Pointer(self.compute)
+        # A module that the settings leave uncalled has no weights.
+        self.input_norm, self.fc_norm, self.norm = norm(), norm(axes=2), norm()
+        self.output = Dense(self.vocabulary_size, self.compute)
+        self.query_norm, self.pointer = norm(), Pointer(self.compute)
 
     def features(self, hidden_states: Groups) -> Features:
         """`g`: the three hidden states, projected from `3d` to `d`."""
-        hidden_states = self.standardise(hidden_states.astype(self.compute.dtype))
-        return self.fusion(hidden_states.reshape(*hidden_states.shape[:-2], -1))
+        x = self.standardise(hidden_states.astype(self.compute.dtype))
+        joined = *x.shape[:-2], -1
+        if self.settings.norm_before_fc:
+            x = self.input_norm(x.reshape(joined)).reshape(x.shape)
+        if self.settings.fc_norm:
+            x = self.fc_norm(x)
+        return self.fusion(x.reshape(joined))
 
     def read(self, features: Features, tokens: Tokens) -> tuple[Features, Float[Array, "*rows 2d"]]:
         """Q, K and V take the normalised embedding beside the normalised `g`."""
-        pair = self.embedding_norm(self.embed(tokens)), self.feature_norm(features)
-        return features, jnp.concatenate(pair, axis=-1)
+        normed = self.feature_norm(features)
+        pair = jnp.concatenate([self.embedding_norm(self.embed(tokens)), normed], axis=-1)
+        return normed if self.settings.norm_before_residual else features, pair
+
+    def leave(self, residual: Features, mixed: Float[Array, "*rows heads dim"]) -> Features:
+        output = super().leave(residual, mixed)
+        return self.final_norm(output) if self.settings.norm_output else output
 
     def logits(self, output: Features) -> Logits:
-        return self.lm_head(self.final_norm(output))
+        return self.lm_head(output if self.settings.norm_output else self.final_norm(output))
+
+    def final_norm(self, x: Features) -> Features:
+        return self.norm(x) if self.settings.own_norm else super().final_norm(x)
+
+    def lm_head(self, x: Features) -> Logits:
+        if not self.settings.own_lm_head:
+            return super().lm_head(x)
+        return Logits(self.output(x).astype(jnp.float32), self.vocabulary)
 
     # Training.
 

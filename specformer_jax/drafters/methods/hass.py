@@ -8,13 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
 from specformer_jax.drafters.base import Score
-from specformer_jax.drafters.layers.autoregressive import (
-    Autoregressive,
-    Features,
-    Groups,
-    Standardise,
-    Tokens,
-)
+from specformer_jax.drafters.layers.autoregressive import Autoregressive, Features, Tokens
+from specformer_jax.drafters.layers.standardise import Groups, Standardise
 from specformer_jax.drafters.losses import cross_entropy, label_log_probs
 from specformer_jax.drafters.training_batch import Targets, TrainingBatch
 from specformer_jax.models.layers.basic import Dense, RMSNorm

@@ -1,0 +1,3 @@
+extends: base.yaml
+output_dir: runs/compare/dflash
+head: {kind: dflash}

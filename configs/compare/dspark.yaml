@@ -1,0 +1,3 @@
+extends: base.yaml
+output_dir: runs/compare/dspark
+head: {kind: dspark}

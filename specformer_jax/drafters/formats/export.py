@@ -1,0 +1,213 @@
+"""Writes a head in the layout that vLLM, SGLang and llama.cpp all take."""
+
+import json
+import logging
+from typing import Any, cast
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+from flax.traverse_util import flatten_dict
+
+from specformer_jax.data.tokenizer import Tokenizer
+from specformer_jax.drafters.base import TrainedDrafter, TrainedSettings
+from specformer_jax.drafters.formats.head import Head
+from specformer_jax.drafters.formats.model_card import model_card
+from specformer_jax.drafters.formats.public_tensors import (
+    EMBEDDING,
+    INPUT_SCALE,
+    LM_HEAD,
+    tensor_table,
+)
+from specformer_jax.drafters.initial import trainable
+from specformer_jax.drafters.methods.dflash import DFlash, DFlashSettings
+from specformer_jax.drafters.methods.dspark import DSparkSettings
+from specformer_jax.drafters.methods.eagle3 import Eagle3Settings
+from specformer_jax.errors import SpecformerError
+from specformer_jax.files.storage import as_path, explain_failure, write_atomically
+from specformer_jax.models.config import LayerSpec
+from specformer_jax.models.loader import TargetModel
+from specformer_jax.models.rope import Rope
+from specformer_jax.models.weights import weight_table
+
+log = logging.getLogger(__name__)
+
+_SWITCHES = "norm_before_fc", "fc_norm", "norm_before_residual", "norm_output"
+# The keys that the common layouts cannot express, with the one value that they imply.
+_NEEDED: dict[str, dict[str, object]] = {
+    "eagle3": {"copy": False, "centred": False, "window": None, **dict.fromkeys(_SWITCHES, False)},
+    "dflash": {"vocabulary": None, "masks": (), "sample_from_anchor": False},
+    "dspark": {"vocabulary": None, "masks": (), "sample_from_anchor": True},
+}
+
+
+def export_head(name: str, out: str, model: str | None = None, revision: str | None = None) -> None:
+    """The target model gives what the layout holds and our heads borrow."""
+    folder = as_path(out)
+    with explain_failure("write to", folder):
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise SpecformerError(f"{out} exists and is not an empty folder. Name a new one.")
+    head = Head.load(name)
+    if head.settings.kind not in _NEEDED:
+        raise SpecformerError(
+            f"{head.origin} is of the kind {head.settings.kind}, which vLLM, SGLang and llama.cpp "
+            f"lack. Train one of the kinds that export: head.kind={', '.join(_NEEDED)}."
+        )
+    _refuse(head, obstacles(head.settings))
+    target = TargetModel.open(model or head.base_model, "bfloat16", revision=revision)
+    head = head.carried_over(target, Tokenizer.load(target.folder))
+    drafter = trainable(head.settings, target.config, jnp.dtype(jnp.float32))
+    _refuse(head, _layer_obstacles(drafter))
+    layers = drafter.aux_layers
+    if list(layers) != sorted(set(layers) & set(range(1, len(target.config.layers)))):
+        log.warning(
+            "The head reads the hidden states %s. Other engines need different ones in rising "
+            "order, neither the first nor the last: set head.aux_layers in training.",
+            list(layers),
+        )
+
+    config, tensors = _config(head, drafter, target.name), _tensors(head, target)
+    card = model_card(head.settings, target.name, revision, head.template_options)
+    write_atomically(
+        folder / "model.safetensors", safetensors.numpy.save(tensors, {"format": "pt"})
+    )
+    write_atomically(folder / "README.md", card.encode())
+    write_atomically(folder / "config.json", json.dumps(config, indent=2).encode())
+
+
+def obstacles(settings: TrainedSettings) -> dict[str, object]:
+    """The keys that keep a kind that exports from doing so, with the values that would do."""
+    needed = _NEEDED.get(settings.kind, {})
+    found = {key: value for key, value in needed.items() if getattr(settings, key) != value}
+    if isinstance(settings, DSparkSettings) and not settings.markov_rank:
+        found["markov_rank"] = DSparkSettings.model_fields["markov_rank"].default
+    if isinstance(settings, Eagle3Settings) and len(settings.aux_layers or ()) not in (0, 3):
+        found["aux_layers"] = None
+    return found
+
+
+def as_overrides(values: dict[str, object]) -> str:
+    return " ".join(f"head.{key}={json.dumps(value)}" for key, value in values.items())
+
+
+def _layer_obstacles(drafter: TrainedDrafter) -> dict[str, object]:
+    spec = drafter.spec
+    needed = {
+        "qk_norm": isinstance(drafter, DFlash),
+        "rope": Rope(spec.rope.theta),
+        "qkv_bias": False,
+        "out_bias": False,
+    }
+    return {f"layer.{key}": None for key, value in needed.items() if getattr(spec, key) != value}
+
+
+def _refuse(head: Head, cures: dict[str, object]) -> None:
+    if cures:
+        why = " It centres its inputs, as the first release's did." * ("centred" in cures)
+        raise SpecformerError(
+            f"{head.origin} cannot be written in the layout that vLLM, SGLang and llama.cpp share."
+            f"{why} Train a new head, in a new output_dir and without train.init_from, with "
+            f"{as_overrides(cures)}."
+        )
+
+
+def _config(head: Head, drafter: TrainedDrafter, model: str) -> dict[str, Any]:
+    """Every key is explicit, since the engines' defaults differ."""
+    spec, target, settings = drafter.spec, drafter.target, head.settings
+    inputs = list(drafter.aux_layers)
+    outputs = [layer - 1 for layer in inputs]
+    config = {
+        "vocab_size": target.vocab_size,
+        "draft_vocab_size": len(head.vocabulary),
+        "max_position_embeddings": target.context,
+        **_layer_keys(spec),
+        "tie_word_embeddings": False,
+        "dtype": "bfloat16",
+        "target_model_name_or_path": model,
+        "target_hidden_size": target.width,
+        "num_target_layers": len(target.layers),
+        "template_options": dict(head.template_options),
+    }
+    if not isinstance(drafter, DFlash):
+        return {
+            "architectures": ["LlamaForCausalLMEagle3"],
+            "model_type": "llama",
+            "num_hidden_layers": 1,
+            **config,
+            "mlp_bias": False,
+            "ttt_length": settings.depth,
+            **dict.fromkeys(_SWITCHES, False),
+            # vLLM and llama.cpp read the first, and SGLang the second.
+            "eagle_aux_hidden_state_layer_ids": inputs,
+            "eagle_config": {
+                "use_aux_hidden_state": True,
+                "eagle_aux_hidden_state_layer_ids": outputs,
+            },
+        }
+    settings = cast(DFlashSettings, settings)
+    config |= {
+        "model_type": "qwen3",
+        "num_hidden_layers": len(drafter.masks),
+        "layer_types": ["full_attention"] * len(drafter.masks),
+        "use_sliding_window": False,
+        "sliding_window": None,
+        "is_causal": False,
+        "block_size": settings.block_size,
+        "sample_from_anchor": settings.sample_from_anchor,
+    }
+    block = {"target_layer_ids": outputs, "mask_token_id": settings.mask_token}
+    if not isinstance(settings, DSparkSettings):
+        return {"architectures": ["DFlashDraftModel"], **config, "dflash_config": block}
+    heads = {"markov_rank", "enable_confidence_head", "confidence_head_with_markov"}
+    return {
+        "architectures": ["Qwen3DSparkModel"],
+        **config,
+        **block,
+        **settings.model_dump(include=heads),
+        "markov_head_type": "vanilla",
+        "num_anchors": 512,  # DeepSpec requires it, and uses it only to train.
+    }
+
+
+def _layer_keys(spec: LayerSpec) -> dict[str, Any]:
+    return {
+        "hidden_size": spec.width,
+        "intermediate_size": spec.mlp_width,
+        "num_attention_heads": spec.heads,
+        "num_key_value_heads": spec.kv_heads,
+        "head_dim": spec.head_dim,
+        "hidden_act": "silu",
+        "attention_bias": False,
+        "rms_norm_eps": spec.norm_epsilon,
+        # For transformers 4 and 5.
+        "rope_theta": spec.rope.theta,
+        "rope_parameters": {"rope_type": "default", "rope_theta": spec.rope.theta},
+    }
+
+
+def _tensors(head: Head, model: TargetModel) -> dict[str, np.ndarray]:
+    params, kind = flatten_dict(head.params, sep="/"), head.settings.kind
+    scale = np.repeat(params[INPUT_SCALE], model.config.width)
+    params["fusion/kernel"] = params["fusion/kernel"] * scale[:, None]
+    tensors: dict[str, np.ndarray] = {}
+    for path, parts in tensor_table(head.settings, model.config).items():
+        is_kernel = path.endswith("kernel")
+        x = params[path].T.astype(jnp.bfloat16) if is_kernel else params[path]
+        ends = np.cumsum([shape[0] for shape in parts.values()])
+        tensors |= dict(zip(parts, np.split(x, ends[:-1]), strict=True))
+
+    def of_model(path: str) -> np.ndarray:
+        [weight] = (weight for weight in weight_table(model.config) if weight.path == path)
+        return head.copies.get(path, weight.read_shard(model.checkpoint, 0, 1))
+
+    if kind == "dspark" or (kind == "eagle3" and "embedding" in head.copies):
+        tensors[EMBEDDING] = of_model("embedding")
+    if kind != "dflash" and LM_HEAD not in tensors:
+        tensors[LM_HEAD] = head.copies.get("lm_head", model.lm_head_rows(head.vocabulary))
+    if "norm.weight" not in tensors:
+        tensors["norm.weight"] = of_model("norm/scale")
+    # vLLM refuses a `d2t` that it has no use for.
+    if len(head.vocabulary) < model.config.vocab_size:
+        tensors["d2t"] = (head.vocabulary - np.arange(len(head.vocabulary))).astype(np.int64)
+        tensors["t2d"] = np.isin(np.arange(model.config.vocab_size), head.vocabulary)
+    return {name: np.ascontiguousarray(x) for name, x in tensors.items()}

@@ -1,0 +1,130 @@
+"""`specformer export`."""
+
+import json
+import shlex
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+from markdown_it import MarkdownIt
+
+from specformer_jax import Engine, Sampling
+from specformer_jax.cli import main
+from specformer_jax.drafters.formats.head import Head
+from specformer_jax.drafters.registry import KINDS
+from specformer_jax.models.loader import TargetModel
+from tests.support.checkpoints import write_tiny_model
+from tests.support.engines import lively_head, ragged_prompts, unrounded_heads
+
+
+@pytest.fixture
+def export(references, tmp_path, capsys):
+    """Gives the exit status and the messages. A traceback fails the test."""
+
+    def run(head, *flags):
+        with pytest.raises(SystemExit) as stop:
+            main(["export", str(head), str(tmp_path / "out"), *map(str, flags)])
+        return stop.value.code, capsys.readouterr().err
+
+    return run
+
+
+def saved(folder, kind, model="target", **settings):
+    """As training leaves it, with input scales that are powers of two."""
+    head = lively_head(kind, TargetModel.open(str(model), "float32"), **settings)
+    if scale := head.params.get("standardise"):
+        scale["scale"] = 2.0 ** -np.arange(len(scale["scale"]), dtype=np.float32)
+    replace(head, vocabulary=head.vocabulary + 90 * ("vocabulary" in settings)).save(
+        folder / "head"
+    )
+    return folder / "head"
+
+
+def read(folder):
+    config = json.loads((folder / "config.json").read_text())
+    return config, safetensors.numpy.load_file(folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("case", ["eagle", "zlab", "deepspec-dspark"])
+def test_the_authors_own_head_comes_out_as_they_wrote_it(case, export, references, tmp_path):
+    assert export(case, "--model", "target")[0] == 0
+    (config, tensors), (their_config, theirs) = read(tmp_path / "out"), read(references / case)
+    assert tensors.keys() == theirs.keys()
+    for name, x in tensors.items():
+        np.testing.assert_array_equal(np.float32(x), np.float32(theirs[name]), name)
+    # These say nothing of the arithmetic.
+    free = {"architectures", "max_position_embeddings", "num_anchors", "dtype"}
+    shared = (config.keys() & their_config.keys()) - free
+    assert {key: config[key] for key in shared} == {key: their_config[key] for key in shared}
+    assert Head.load(tmp_path / "out").settings.layer == Head.load(case).settings.layer
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("eagle3", {"vocabulary": 20}), ("eagle3", {}), ("dflash", {}), ("dspark", {})],
+)
+def test_loaded_back_it_drafts_as_before(kind, settings, export, tmp_path, monkeypatch):
+    """For a Qwen3, whose q and k norms an EAGLE-3 head must not take."""
+    folder = write_tiny_model(tmp_path / "qwen", "qwen3", num_hidden_layers=8)
+    assert export(saved(tmp_path, kind, folder, depth=3, **settings))[0] == 0
+    draft, drafts = KINDS[kind].draft, []
+
+    def watched(*inputs):
+        result = draft(*inputs)
+        jax.debug.callback(lambda *xs: drafts[-1].append(tuple(x.item() for x in xs)), *result[0])
+        return result
+
+    monkeypatch.setattr(KINDS[kind], "draft", watched)
+    for name in ("head", "out"):
+        drafts.append([])
+        with unrounded_heads():
+            engine = Engine.load(head=tmp_path / name, k=3, batch_size=1)
+            engine.generate(ragged_prompts((5, 40)), Sampling(20))
+        jax.effects_barrier()
+    assert len(set(drafts[0])) > 50
+    assert sorted(drafts[0]) == sorted(drafts[1])
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "cure"),
+    [
+        ("medusa", {}, "head.kind=eagle3, dflash, dspark"),
+        ("eagle3", {"copy": True}, "head.copy=false"),
+        ("dflash", {"vocabulary": 20}, "head.vocabulary=null"),
+        ("eagle3", {"layer": {"qk_norm": True}}, "head.layer.qk_norm=null"),
+    ],
+)
+def test_what_the_layout_cannot_hold_is_refused_with_the_cure(
+    kind, settings, cure, export, tmp_path
+):
+    code, said = export(saved(tmp_path, kind, **settings))
+    assert (code, cure in said, (tmp_path / "out").exists()) == (1, True, False), said
+
+
+def test_an_eagle3_head_of_the_first_release_is_refused(export, references, tmp_path):
+    shutil.unpack_archive(Path(__file__).parents[1] / "stored" / "release-0445603.zip", tmp_path)
+    code, said = export(tmp_path / "heads" / "eagle3")
+    assert (code, "centres its inputs" in said, "head.centred=false" in said) == (1, True, True)
+
+
+def test_nothing_is_overwritten(export, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "README.md").write_text("Mine.")
+    code, said = export("zlab", "--model", "target")
+    assert (code, "not an empty folder" in said) == (1, True)
+    assert (tmp_path / "out" / "README.md").read_text() == "Mine."
+
+
+def test_the_models_name_stays_text_in_the_card(export, tmp_path):
+    model = shutil.copytree("target", tmp_path / "it's $(mine)\n```\n<b>{x}")
+    assert export("deepspec-dspark", "--model", model)[0] == 0
+    page = (tmp_path / "out" / "README.md").read_text()
+    assert "<b>" not in MarkdownIt().render(page)
+    commands = [shlex.split(part.content) for part in MarkdownIt().parse(page) if part.info == "sh"]
+    assert [words[0] for words in commands] == ["vllm", "python", "python", "specformer"]
+    assert all(str(model) in words for words in commands)

@@ -1,0 +1,40 @@
+"""z-lab's `dflash` package writes random heads, and decodes with them in its own loop."""
+
+from dflash.model import DFlashDraftModel
+from recording import DRAFTS, GROUPED, LAYER, NEW_TOKENS, PROMPT, Recording, load_target, randomise
+from transformers import AutoModelForCausalLM, Qwen3Config
+
+BLOCK = {"block_size": DRAFTS + 1}
+KEYS = {"mask_token_id": 257, "target_layer_ids": [0, 3, 6]}
+SLIDING = {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "use_sliding_window": True,
+    "sliding_window": 6,
+}
+CASES = {
+    "zlab": {**BLOCK, "dflash_config": KEYS, "rope_theta": 1e6},
+    "zlab-default-layers": {"dflash_config": {**BLOCK, "mask_token_id": 0}, "attention_bias": True},
+    "zlab-sliding": {**BLOCK, "dflash_config": KEYS, **SLIDING},
+    "zlab-sliding-bidirectional": {**BLOCK, "dflash_config": KEYS, **SLIDING, "is_causal": False},
+    "zlab-causal": {**BLOCK, "dflash_config": KEYS, "is_causal": True},
+}
+
+
+def record(name, keys, target):
+    config = Qwen3Config(**LAYER | GROUPED, num_hidden_layers=2, num_target_layers=8, **keys)
+    recording = Recording(name)
+    randomise(name, DFlashDraftModel(config), target).bfloat16().save_pretrained(recording.folder)
+    head = DFlashDraftModel.from_pretrained(recording.folder, dtype="float32")
+
+    def add(_, __, inputs, block):
+        length = int(inputs["position_ids"][0, -block.shape[1]]) + 1
+        if block.shape[1] > DRAFTS:
+            recording.add(length, head.compute_logits(block[0, 1:], target.lm_head))
+
+    head.register_forward_hook(add, with_kwargs=True)
+    recording.save(head.spec_generate(target, PROMPT, NEW_TOKENS, None))
+
+
+if __name__ == "__main__":
+    for case in CASES.items():
+        record(*case, load_target(AutoModelForCausalLM))
