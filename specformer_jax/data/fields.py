@@ -11,6 +11,7 @@ from specformer_jax.files.text import plain_key
 
 MAX_RECORD_CHARS = 2**24
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 Value = TypeVar("Value")
 
@@ -96,7 +97,8 @@ def as_structure(value: Any) -> Any:
     """An array, or JSON in a cell or a string, as lists and mappings. Anything else as it is."""
     if isinstance(value, str | bytes):
         try:
-            return json.loads(value)
+            is_prose = isinstance(value, str) and value[:1].isalpha()  # Failing to parse is slow.
+            return value if is_prose else json.loads(value)
         except (ValueError, RecursionError):
             return value
     if hasattr(value, "tolist"):
@@ -113,10 +115,7 @@ def as_mapping(value: Any) -> Mapping[Any, Any] | None:
 
 
 def as_flag(value: Any) -> bool | None:
-    spelled = str(value).strip().lower()
-    return {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}.get(
-        spelled
-    )
+    return _FLAGS.get(str(value).strip().lower())
 
 
 def as_token_ids(value: Any) -> tuple[int, ...]:

@@ -108,7 +108,7 @@ def _tool_calls(value: Any, name: str) -> list[dict[str, Any]]:
     calls = []
     for call in map(_wrapped, _as_objects(value) or [{}]):
         function = as_mapping(call["function"])
-        if not function or "name" not in function:
+        if not (function and function.get("name")):
             raise BadRecordError(
                 f"{name} should hold tool calls, each with a name and arguments, but has "
                 f"{show(value)}."

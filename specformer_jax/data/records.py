@@ -40,7 +40,7 @@ _LIST_FIELDS = PROMPT_FIELDS[:5]
 _ID_FIELDS = ("id", "custom_id", "question_id", "prompt_id", "task_id")
 _ANSWER_FIELDS = ("answer", "response", "output", "completion", "chosen")
 _CAP_FIELDS = ("max_new_tokens", "max_completion_tokens", "max_tokens")
-_SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop")
+_SAMPLING_NUMBERS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(\w[^{}\n]*)\}")
 
 
@@ -163,7 +163,7 @@ def _batch_line(line: Fields, body: Mapping[str, Any]) -> tuple[Fields, dict[str
     """The fields of an OpenAI batch line and of its body, and what only such a line may set."""
     line.first("method")
     url, inner = str(line.first("url")[1]), Fields(body)
-    sampling = {name: inner.first(name)[1] for name in _SAMPLING_FIELDS}
+    sampling = {name: _as_number(inner.first(name)[1]) for name in _SAMPLING_NUMBERS}
     stops = inner.values.get("stop")  # A line break is no blank here.
     stops = [stops] if isinstance(stops, str) else stops
     sampling["stop"] = [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
@@ -173,6 +173,12 @@ def _batch_line(line: Fields, body: Mapping[str, Any]) -> tuple[Fields, dict[str
     fields = Fields({**line.unused(), **body})
     fields.used |= inner.used | sampling.keys()
     return fields, {"sampling": sampling, "raw": url.rstrip("/").endswith("v1/completions")}
+
+
+def _as_number(value: Any) -> Any:
+    """Also from text, and 40 from 40.0. `Sampling` refuses what is none."""
+    number = as_structure(value)
+    return int(number) if isinstance(number, float) and number.is_integer() else number
 
 
 def _find_prompt(fields: Fields) -> tuple[str, Any]:

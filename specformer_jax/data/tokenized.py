@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from specformer_jax.data.fields import BadRecordError, Fields, as_list
+from specformer_jax.data.fields import BadRecordError, Fields, as_list, as_structure
 
 IGNORED_LABEL = -100
 
@@ -13,12 +13,12 @@ def split_token_ids(
     """The prompt and the last answer, both without padding."""
 
     def mask(value: Any) -> list[bool] | None:
-        items = as_list(value) or []
+        items = _numbers(value)
         fits = len(items) == len(ids) and all(item in (0, 1) for item in items)
         return list(map(bool, items)) if fits else None
 
     def labelled(value: Any) -> list[bool] | None:
-        labels = as_list(value) or []
+        labels = _numbers(value)
         pairs = zip(labels, ids, strict=False)
         fits = len(labels) == len(ids) and all(a in (IGNORED_LABEL, b) for a, b in pairs)
         return [label != IGNORED_LABEL for label in labels] if fits else None
@@ -42,3 +42,7 @@ def split_token_ids(
         if start := is_answer.rfind(False, 0, end) + 1:
             return tokens[:start], tokens[start:end]
     return tokens, None
+
+
+def _numbers(value: Any) -> list[Any]:
+    return [as_structure(item) if isinstance(item, str) else item for item in as_list(value) or ()]

@@ -44,6 +44,8 @@ class TurnMarks:
         to_old_answer, _, rest = earlier.partition(_ANSWER.content)
         to_user = rest.partition(_USER.content)[0].strip()
         to_any_answer = shared_start(to_new_answer, to_old_answer).strip()
+        if start_token in to_any_answer:  # SmolLM2 calls the mark of every turn its start token.
+            start_token = ""
         starts = (opening, attempt(_SYSTEM, _USER).partition(_SYSTEM.content)[0])
         openings = tuple(filter(None, (_first_mark(s.removeprefix(start_token)) for s in starts)))
         if not (openings and to_any_answer and to_user):

@@ -142,10 +142,10 @@ LAYOUTS = {
 def with_template(tiny_model, tmp_path_factory):
     """Our tokenizer and that of transformers."""
 
-    def load(template):
+    def load(template, start_token="<|endoftext|>"):
         folder = tmp_path_factory.mktemp("tokenizer")
         shutil.copy(tiny_model / "tokenizer.json", folder)
-        config = {"chat_template": template, "bos_token": "<|endoftext|>"}
+        config = {"chat_template": template, "bos_token": start_token}
         (folder / "tokenizer_config.json").write_text(json.dumps(config))
         return Tokenizer.load(folder), AutoTokenizer.from_pretrained(folder)
 
@@ -248,8 +248,14 @@ def test_a_text_that_holds_the_template_is_not_wrapped_again(with_template, temp
             assert ids_of(ours, mention) == reference_ids(theirs, [turn("user", mention)])
 
 
+def test_a_templated_text_gains_no_default_system_turn(with_template):
+    ours, theirs = with_template(DEFAULT_SYSTEM, start_token="<|im_start|>")
+    text = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    assert ids_of(ours, {"text": text}) == theirs.encode(text)
+
+
 def test_only_a_batch_lines_body_sets_sampling():
-    body = {"messages": [ASK], "temperature": 1.5, "top_k": -1, "top_p": None, "stop": "\n"}
+    body = {"messages": [ASK], "temperature": "1.5", "top_k": -1.0, "top_p": None, "stop": "\n"}
     line = parse_record({"custom_id": "a", "min_p": 0.5, "body": body}, "here")
     assert line.sampling == {"temperature": 1.5, "top_k": 0, "stop": ["\n"]}
     assert line.unused_fields == ("min_p",)
@@ -269,6 +275,7 @@ def test_a_batch_line_for_completions_has_no_template(full):
         ({"labels": [-100, 2, -100, 4, -100]}, (1, 2, 3), (4,)),
         ({"labels": [1, 2, 3, 4, 5], "completion_mask": [0, 0, 0, 1, 1]}, (1, 2, 3), (4, 5)),
         ({"assistant_masks": np.array([0, 1, 1, 1, 1])}, (1,), (2, 3, 4, 5)),
+        ({"labels": ["-100", "2", "3", "4", "5"]}, (1,), (2, 3, 4, 5)),
         ({"labels": [1, 2, 3, 4, 5]}, (1, 2, 3, 4, 5), None),
         ({"labels": [-100] * 5}, (1, 2, 3, 4, 5), None),
         ({"labels": 1}, (1, 2, 3, 4, 5), None),
