@@ -101,7 +101,7 @@ class Steps:
             if weight.is_kernel:
                 weights[weight.path] = self._array(shape[::-1], DTYPE, weight.spec)
             else:
-                dtype = jnp.float32 if len(shape) == 1 else jnp.uint16
+                dtype = jnp.uint16 if weight.is_table else jnp.float32
                 weights[weight.path] = self._array(shape, dtype, weight.spec)
         return unflatten_dict(weights, sep="/")
 

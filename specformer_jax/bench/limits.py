@@ -36,7 +36,7 @@ def roofline_speedup(
 
     A pass reads each weight once, and spends two FLOPs on it for each token.
     """
-    reading = matrix_itemsize(model.compute) / limits.bytes_per_second
+    reading = matrix_itemsize(model.config, model.compute) / limits.bytes_per_second
     multiplying = 2 * batch_size / model.mesh.shape[DATA] / limits.flops_per_second
     return tokens_per_step * max(reading, multiplying) / max(reading, (k + 1) * multiplying)
 

@@ -13,7 +13,6 @@ from specformer_jax.files.settings import Settings
 from specformer_jax.models.compute import Compute
 from specformer_jax.models.config import LayerSpec, ModelConfig
 from specformer_jax.models.loader import TargetModel
-from specformer_jax.models.rope import Rope
 from specformer_jax.models.vocabulary import Logits
 from specformer_jax.ops import AttentionMetadata
 from specformer_jax.sampling.sampler import Draft
@@ -134,9 +133,7 @@ class TrainedDrafter(Drafter):
     @property
     def target_spec(self) -> LayerSpec:
         """A plain layer, with the sizes, RoPE and q and k norms of the target's last."""
-        last = self.target.layers[-1]
-        sizes = last.width, last.mlp_width, last.heads, last.kv_heads, last.head_dim
-        return LayerSpec(*sizes, last.norm_epsilon, last.rope or Rope(), qk_norm=last.qk_norm)
+        return self.target.layers[-1].plain()
 
     @property
     def spec(self) -> LayerSpec:

@@ -17,8 +17,8 @@ _IDLE = Sampling()
 class CacheManager:
     """Slots are numbered across the whole data axis, shard after shard."""
 
-    def __init__(self, size: CacheSize) -> None:
-        self.size, self.prefixes = size, PrefixCache(size)
+    def __init__(self, size: CacheSize, is_recurrent: bool = False) -> None:
+        self.size, self.prefixes = size, PrefixCache(size, is_recurrent)
         self.running: dict[int, Sequence] = {}  # By slot, in order of arrival.
         self.shards = [range(i * size.slots, (i + 1) * size.slots) for i in range(size.shards)]
 

@@ -186,7 +186,8 @@ class EngineCore:
             self._runners[size] = ModelRunner(self._programs, self._weights, size, shapes)
         self._runners[size].allocate()
         self._policy.prepare(self._runners[size])
-        self._scheduler.cache, self._rows_asked = CacheManager(size), max(rows, size.rows)
+        self._scheduler.cache = CacheManager(size, self.model.config.is_recurrent)
+        self._rows_asked = max(rows, size.rows)
         self.stats.compile_seconds += time.perf_counter() - began
 
     def _admit(self) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import shlex
+from pathlib import Path
 
 from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.drafters.base import DrafterSource
@@ -11,6 +12,7 @@ from specformer_jax.drafters.formats.head import SHIPPED_FOLDER, Head
 from specformer_jax.drafters.known_models import find_known
 from specformer_jax.drafters.methods.draft_model import DraftModelSource
 from specformer_jax.drafters.methods.lookup import LOOKUP
+from specformer_jax.drafters.methods.mtp import MTP
 from specformer_jax.engine.config import DraftLength
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.loader import TargetModel
@@ -23,6 +25,8 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def open_head(name: str | os.PathLike[str]) -> DrafterSource | None:
     if name == "lookup":
         return LOOKUP
+    if name == "mtp" and not Path(name).is_dir():
+        return MTP
     return None if name == "none" else Head.load(name)
 
 
@@ -32,6 +36,9 @@ def default_drafter(model: TargetModel, tokenizer: Tokenizer, k: DraftLength) ->
     if head.base_fingerprint == model.fingerprint:
         log.info("Drafting with the shipped head for %s.", head.base_model)
         return head
+    if MTP.is_in(model) and (k == "auto" or k <= MTP.settings.depth):
+        log.info("Drafting with the model's own multi-token layer.")
+        return MTP
     if k == "auto" or k <= head.settings.depth:
         with contextlib.suppress(SpecformerError):
             return head.carried_over(model, tokenizer)

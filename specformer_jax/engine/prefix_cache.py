@@ -14,7 +14,8 @@ POSITIONS_COPIED_PER_TOKEN = 48
 class PrefixCache:
     """The host's record of the tokens in each slot."""
 
-    def __init__(self, size: CacheSize) -> None:
+    def __init__(self, size: CacheSize, is_recurrent: bool) -> None:
+        self._is_recurrent = is_recurrent
         self.tokens = np.zeros((size.rows, size.capacity), np.int32)
         # How many of them the models have read. The one after those is known too.
         self.cached = np.zeros(size.rows, np.int32)
@@ -26,7 +27,11 @@ class PrefixCache:
         same = self.tokens[slots.start : slots.stop, : len(prompt)] == np.asarray(prompt)
         common: Int[np.ndarray, " slots"] = np.where(same.all(1), len(prompt), same.argmin(1))
         # A drafter's entry depends on the next token too, so that must be common as well.
-        return dict(zip(slots, np.maximum(common - 1, 0).tolist(), strict=True))
+        counts = np.maximum(common - 1, 0)
+        if self._is_recurrent:  # Its state serves only a prompt that goes on from all it has read.
+            cached = self.cached[slots.start : slots.stop]
+            counts = np.where(counts >= cached, cached, 0)
+        return dict(zip(slots, counts.tolist(), strict=True))
 
     def place(
         self, prompt: Sequence[int], shared: dict[int, int], free: list[int]

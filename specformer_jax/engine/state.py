@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from specformer_jax.drafters.base import Text
+from specformer_jax.models.layers.decoder import LayerCache
 from specformer_jax.ops import KVCache
 from specformer_jax.sampling.metadata import SamplingMetadata
 
@@ -53,15 +54,16 @@ class StepOutput(NamedTuple):
 class CacheState(NamedTuple):
     """What the models remember of each slot. It stays on the device and is updated in place.
 
-    Nothing is ever rolled back: entries past a row's length are stale, and get overwritten.
+    Nothing is ever rolled back. A KV cache's entries past a row's length are stale, and get
+    overwritten. A recurrent state takes in accepted tokens only.
     """
 
-    target: tuple[KVCache, ...]
+    target: tuple[LayerCache, ...]
     drafter: PyTree
 
     @property
     def slots(self) -> int:
-        return len(self.target[0].keys)
+        return len(jax.tree.leaves(self.target)[0])
 
     def view(self, batch: BatchState) -> "CacheState":
         """The batch's part. KV caches are addressed, not copied."""
@@ -81,7 +83,9 @@ class CacheState(NamedTuple):
                 return part.replace(slots=None)
             return whole.at[jnp.where(batch.live, batch.slot, self.slots)].set(part, mode="drop")
 
-        return jax.tree.map(merge, self, view, is_leaf=_is_cache)
+        merged = jax.tree.map(merge, self, view, is_leaf=_is_cache)
+        # The target leaves idle rows as they were, so its whole state needs no second copy.
+        return merged._replace(target=view.target) if len(batch.slot) == self.slots else merged
 
     def copy_slot(self, source: Int[Array, ""], target: Int[Array, ""]) -> "CacheState":
         return jax.tree.map(lambda x: x.at[target].set(x[source]), self)

@@ -65,7 +65,7 @@ class Decoder:
             live=batch.live & ~(kept & ends).any(axis=1),
         )
         result = StepOutput(jnp.where(kept, picked, NO_TOKEN), verified, *chains[:2])
-        return batch, self._observe(weights, cache, output, seen), result
+        return batch, self._observe(weights, cache, output, seen, count), result
 
     def multi_step(
         self,
@@ -121,7 +121,7 @@ class Decoder:
         text = batch.followed_by(first_token[:, None])
         following = metadata.to_flat(jnp.take_along_axis(text, metadata.index + 1, axis=1))
         seen = Observation(output.hidden_states, tokens, following, metadata, last, is_prefill=True)
-        return cache.merge(self._observe(weights, view, output, seen), batch), first_token
+        return cache.merge(self._observe(weights, view, output, seen, count), batch), first_token
 
     def new_cache(self, slots: int, capacity: int) -> CacheState:
         state = self.drafter.new_state(slots, capacity) if self.drafter else ()
@@ -178,9 +178,14 @@ class Decoder:
 
     @jax.named_scope("observe")
     def _observe(
-        self, weights: Weights, cache: CacheState, output: ModelOutput, seen: Observation
+        self,
+        weights: Weights,
+        cache: CacheState,
+        output: ModelOutput,
+        seen: Observation,
+        kept: Int[Array, " rows"],
     ) -> CacheState:
         if self.drafter is None:
-            return CacheState(output.caches, ())
+            return CacheState(output.caches(kept), ())
         state = self.drafter.bind(weights.drafter).observe(cache.drafter, seen)
-        return CacheState(output.caches, state)
+        return CacheState(output.caches(kept), state)

@@ -20,6 +20,8 @@ FLOAT_TYPES = ("BF16", "F16", "F32")
 
 
 class Checkpoint(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
     def read(self, name: str, shape: Shape, part: tuple[slice, ...]) -> np.ndarray:
         """A part of the tensor `name`, which must have `shape`, in its stored type."""
 
@@ -27,21 +29,23 @@ class Checkpoint(Protocol):
 class SafetensorsCheckpoint:
     def __init__(self, folder: Path, files: Sequence[Path] = ()) -> None:
         self._folder = folder
-        self._file_of: dict[str, Path] = {}
+        self._places: dict[str, tuple[Path, str]] = {}
         self.shapes: dict[str, Shape] = {}
         for path in files or _weight_files(folder):
             try:
                 with safe_open(path, "numpy") as file:
-                    for name in file.offset_keys():
-                        self._file_of[name] = path
-                        self.shapes[name] = tuple(file.get_slice(name).get_shape())
+                    for stored in file.offset_keys():
+                        # A multimodal checkpoint nests its text model, before or after `model.`.
+                        name = stored.replace("language_model.", "", 1)
+                        self._places[name] = path, stored
+                        self.shapes[name] = tuple(file.get_slice(stored).get_shape())
             except (SafetensorError, OSError) as error:
                 raise SpecformerError(
                     f"{path} is missing, cut short or damaged ({error}). Download or copy it again."
                 ) from None
 
     def __contains__(self, name: str) -> bool:
-        return name in self._file_of
+        return name in self._places
 
     def read(self, name: str, shape: Shape, part: tuple[slice, ...]) -> np.ndarray:
         if name not in self:
@@ -50,8 +54,9 @@ class SafetensorsCheckpoint:
                 "Use the weights and the config of one model."
             )
         # Opened for each read: a mapping that stayed open would count twice in resident memory.
-        with safe_open(self._file_of[name], "numpy") as file:
-            tensor = file.get_slice(name)
+        path, stored = self._places[name]
+        with safe_open(path, "numpy") as file:
+            tensor = file.get_slice(stored)
             if tensor.get_dtype() not in FLOAT_TYPES:
                 raise SpecformerError(
                     f"{name} in {self._folder} is stored as {tensor.get_dtype()}. Quantised "
@@ -66,8 +71,11 @@ class SafetensorsCheckpoint:
 
 
 def fit_config(config: ModelConfig, checkpoint: SafetensorsCheckpoint) -> ModelConfig:
-    """transformers too prefers a stored LM head to a tied one."""
-    return replace(config, tied=False) if LM_HEAD in checkpoint else config
+    """The weights win over the config. transformers too prefers a stored LM head to a tied one."""
+    shape = checkpoint.shapes.get(EMBEDDING, ())
+    is_narrow = checkpoint.read(EMBEDDING, shape, (slice(0, 1),)).dtype == jnp.bfloat16
+    tied = config.tied and LM_HEAD not in checkpoint
+    return replace(config, tied=tied, stored_in_bfloat16=is_narrow)
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -92,6 +100,9 @@ class RandomCheckpoint:
 
     def __init__(self) -> None:
         self._pool = np.random.default_rng(0).normal(0, 0.02, self.POOL).astype(jnp.bfloat16)
+
+    def __contains__(self, name: str) -> bool:
+        return True
 
     def read(self, name: str, shape: Shape, part: tuple[slice, ...]) -> np.ndarray:
         if "norm" in name:

@@ -1,11 +1,31 @@
 """An architecture as data: a spec for each layer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from specformer_jax.models.rope import Rope
+from specformer_jax.ops import Activation
+
+
+@dataclass(frozen=True)
+class DeltaNetSpec:
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+
+    @property
+    def channels(self) -> tuple[int, int, int]:
+        """Of queries, keys and values."""
+        keys = self.key_heads * self.key_dim
+        return keys, keys, self.value_heads * self.value_dim
+
+    def shard(self, shards: int) -> "DeltaNetSpec":
+        heads = self.key_heads // shards, self.value_heads // shards
+        return DeltaNetSpec(*heads, self.key_dim, self.value_dim, self.conv_width)
 
 
 @dataclass(frozen=True)
@@ -21,6 +41,24 @@ class LayerSpec:
     out_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    # How many positions a token sees, its own included. None: all.
+    window: int | None = None
+    activation: Activation = "silu"
+    # Norms on what attention and the MLP add to the residual.
+    post_norms: bool = False
+    # A sigmoid gate on attention's output, which is projected beside each query.
+    output_gate: bool = False
+    # In place of attention.
+    delta_net: DeltaNetSpec | None = None
+    # These two are folded into the norms' scales at load.
+    zero_centred_norms: bool = False
+    query_gain: float = 1.0
+
+    def plain(self) -> "LayerSpec":
+        """A Llama layer of the same sizes, as a draft head has."""
+        sizes = self.width, self.mlp_width, self.heads, self.kv_heads, self.head_dim
+        rope = replace(self.rope, fraction=1.0)
+        return LayerSpec(*sizes, self.norm_epsilon, rope, qk_norm=self.qk_norm)
 
 
 @dataclass(frozen=True)
@@ -30,6 +68,9 @@ class ModelConfig:
     layers: tuple[LayerSpec, ...]
     tied: bool = False
     end_tokens: tuple[int, ...] = ()
+    embedding_scale: float = 1.0
+    # Tables, and matrices on the CPU kernels, stay bfloat16. Any other type becomes float32.
+    stored_in_bfloat16: bool = True
 
     @property
     def width(self) -> int:
@@ -38,6 +79,11 @@ class ModelConfig:
     @property
     def norm_epsilon(self) -> float:
         return self.layers[-1].norm_epsilon
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether a layer keeps a state that cannot go back to an earlier position."""
+        return any(spec.delta_net for spec in self.layers)
 
     def is_end(self, tokens: Int[Array, "*shape"]) -> Bool[Array, "*shape"]:
         return (tokens[..., None] == jnp.array(self.end_tokens, jnp.int32)).any(axis=-1)

@@ -68,6 +68,7 @@ class TargetModel:
         checkpoint, config = files.open()
         placed = make_mesh(mesh, config, devices)  # A failed refresh may leave an older config.
         compute = choose_compute(config, placed, dtype)
+        check_weights_fit(name, config, compute, placed)  # Now by the type that they really have.
         for source in pinned.keys() & files.commits.keys():
             log.info("Going on with %s at commit %s.", source, files.commits[source])
         if files.lora:

@@ -182,7 +182,7 @@ class MergedCheckpoint:
             # A trained copy unties the tables, unless peft was told to tie both to one copy.
             tied = lora.settings.ensure_weight_tying and EMBEDDING in copied
             self._updates = {k: v for k, v in self._updates.items() if k not in copied}
-        self.config = replace(config, vocab_size=lora.vocab_size, tied=tied)
+        self.config = replace(self.base_config, vocab_size=lora.vocab_size, tied=tied)
         if lora.vocab_size != config.vocab_size and {EMBEDDING, LM_HEAD} - self._stored.keys():
             lora.refuse_misfit(
                 f"it has {config.vocab_size} tokens and the adapter {lora.vocab_size}, but the "
@@ -204,6 +204,9 @@ class MergedCheckpoint:
         if saved := self._stored.get(LM_HEAD) or self._stored.get(EMBEDDING):
             self._stored |= {EMBEDDING: saved, LM_HEAD: saved}
         return True
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.base
 
     def read(self, name: str, shape: Shape, part: tuple[slice, ...]) -> np.ndarray:
         if not (updates := self._updates.get(name)):

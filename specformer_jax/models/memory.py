@@ -15,7 +15,7 @@ from specformer_jax.models.mesh import model_axes
 from specformer_jax.models.weights import weight_table
 from specformer_jax.ops.cpu import CpuBackend
 
-NARROWEST = 2  # Bytes a weight, as a checkpoint may store it.
+NARROWEST, FLOAT32 = 2, 4  # Bytes a weight.
 
 
 def free_bytes(mesh: Mesh) -> int:
@@ -30,24 +30,25 @@ def count_bytes(tree: PyTree) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def matrix_itemsize(compute: Compute) -> int:
+def matrix_itemsize(config: ModelConfig, compute: Compute) -> int:
     """The CPU kernels leave bfloat16 weights as they are, whatever the arithmetic."""
-    keeps_stored_type = isinstance(compute.backend, CpuBackend)
-    return NARROWEST if keeps_stored_type else jnp.dtype(compute.precision).itemsize
+    stays_narrow = isinstance(compute.backend, CpuBackend) and config.stored_in_bfloat16
+    return NARROWEST if stays_narrow else jnp.dtype(compute.precision).itemsize
 
 
 def weight_bytes(config: ModelConfig, shards: int, itemsize: int) -> int:
     """On each device, for a model axis of `shards` and matrices of `itemsize`."""
+    table_itemsize = NARROWEST if config.stored_in_bfloat16 else FLOAT32
     return sum(
         math.prod(weight.stored_shape(shards))
-        * (itemsize if weight.is_kernel else NARROWEST)
+        * (itemsize if weight.is_kernel else table_itemsize if weight.is_table else FLOAT32)
         // (shards if weight.split else 1)
         for weight in weight_table(config)
     )
 
 
 def check_weights_fit(name: str, config: ModelConfig, compute: Compute, mesh: Mesh) -> None:
-    itemsize, free = matrix_itemsize(compute), free_bytes(mesh)
+    itemsize, free = matrix_itemsize(config, compute), free_bytes(mesh)
     needed = weight_bytes(config, compute.shards, itemsize)
     if needed <= free:
         return

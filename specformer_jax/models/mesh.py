@@ -50,5 +50,6 @@ def make_mesh(
 
 def model_axes(config: ModelConfig) -> list[int]:
     """The numbers of equal parts that the model splits into."""
-    most = math.gcd(*(math.gcd(spec.kv_heads, spec.mlp_width) for spec in config.layers))
+    heads = (s.delta_net.key_heads if s.delta_net else s.kv_heads for s in config.layers)
+    most = math.gcd(*heads, *(spec.mlp_width for spec in config.layers))
     return [n for n in range(1, most + 1) if most % n == 0]

@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from specformer_jax.models.compute import Compute
 from specformer_jax.models.config import ModelConfig
-from specformer_jax.models.layers.attention import new_cache
-from specformer_jax.models.layers.decoder import apply_layer
+from specformer_jax.models.layers.decoder import LayerCache, apply_layer, new_layer_cache
+from specformer_jax.models.layers.delta_net import PendingState
 from specformer_jax.models.mesh import MODEL
 from specformer_jax.models.vocabulary import Logits
 from specformer_jax.ops import AttentionMetadata, KVCache
@@ -21,7 +21,11 @@ from specformer_jax.ops import AttentionMetadata, KVCache
 class ModelOutput(NamedTuple):
     final: Float[Array, "tokens width"]
     hidden_states: Float[Array, "tokens layers width"]
-    caches: tuple[KVCache, ...]
+    written: tuple[KVCache | PendingState, ...]
+
+    def caches(self, kept: Int[Array, " rows"]) -> tuple[LayerCache, ...]:
+        """After each row's first `kept` tokens. In a KV cache the others merely go stale."""
+        return tuple(x.commit(kept) if isinstance(x, PendingState) else x for x in self.written)
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class Transformer:
         self,
         params: PyTree[Array],
         tokens: Int[Array, " tokens"],
-        caches: tuple[KVCache, ...],
+        caches: tuple[LayerCache, ...],
         metadata: AttentionMetadata,
         aux_layers: tuple[int, ...] = (),
     ) -> ModelOutput:
@@ -43,13 +47,14 @@ class Transformer:
         config, backend = self.config, self.compute.backend
         positions = metadata.to_flat(metadata.index - metadata.first)
         rotation = cache(lambda rope, head_dim: rope.at(positions, head_dim))
-        states, written = [backend.embed(params["embedding"], tokens, self.compute.dtype)], []
-        for i, (spec, kv_cache) in enumerate(zip(config.layers, caches, strict=True)):
-            inputs = states[-1], rotation(spec.rope, spec.head_dim), kv_cache, metadata
+        embedded = backend.embed(params["embedding"], tokens, self.compute.dtype)
+        states, written = [embedded * config.embedding_scale], []
+        for i, (spec, before) in enumerate(zip(config.layers, caches, strict=True)):
+            inputs = states[-1], rotation(spec.rope, spec.head_dim), before, metadata
             with jax.named_scope(f"layer_{i}"):
-                x, kv_cache = apply_layer(spec, self.compute, params[f"layer_{i}"], *inputs)
+                x, after = apply_layer(spec, self.compute, params[f"layer_{i}"], *inputs)
             states.append(x)
-            written.append(kv_cache)
+            written.append(after)
         final = backend.rms_norm(states.pop(), params["norm"]["scale"], config.norm_epsilon)
         chosen = [[*states, final][i] for i in aux_layers]
         hidden_states = jnp.stack(chosen, axis=1) if chosen else final[:, None][:, :0]
@@ -70,5 +75,6 @@ class Transformer:
         tokens += lax.axis_index(MODEL) * len(tokens)
         return Logits(jnp.where(tokens < self.config.vocab_size, values, -jnp.inf), tokens, MODEL)
 
-    def new_caches(self, slots: int, length: int) -> tuple[KVCache, ...]:
-        return tuple(new_cache(spec, self.compute, slots, length) for spec in self.config.layers)
+    def new_caches(self, slots: int, length: int) -> tuple[LayerCache, ...]:
+        layers = self.config.layers
+        return tuple(new_layer_cache(spec, self.compute, slots, length) for spec in layers)

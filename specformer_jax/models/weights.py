@@ -1,12 +1,12 @@
 """The table of a model's weights: where each is stored, how it is fused and how it is sharded."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import unflatten_dict
 from jax.sharding import Mesh, NamedSharding
@@ -15,7 +15,7 @@ from jaxtyping import Array, PyTree
 
 from specformer_jax.models.checkpoint import EMBEDDING, LM_HEAD, Checkpoint, Shape
 from specformer_jax.models.compute import Compute
-from specformer_jax.models.config import LayerSpec, ModelConfig
+from specformer_jax.models.config import DeltaNetSpec, LayerSpec, ModelConfig
 from specformer_jax.models.layers.basic import as_table
 from specformer_jax.models.mesh import MODEL
 
@@ -28,10 +28,19 @@ class Weight:
     tensors: dict[str, Shape]
     # The side that the model axis splits. None: every device holds the whole.
     split: Literal["out", "in"] | None = None
+    # The first tensor may itself be several, each of which is split alone.
+    sections: tuple[int, ...] = ()
+    # A norm's scale is `gain * (offset + stored)`.
+    offset: float = 0.0
+    gain: float = 1.0
 
     @property
     def is_kernel(self) -> bool:
         return self.path.endswith("kernel")
+
+    @property
+    def is_table(self) -> bool:
+        return self.path == "embedding"
 
     @property
     def stored_spec(self) -> P:
@@ -50,52 +59,101 @@ class Weight:
         return (rows, *next(iter(self.tensors.values()))[1:])
 
     def read_shard(self, checkpoint: Checkpoint, shard: int, shards: int) -> np.ndarray:
+        """A matrix comes in its stored type, a table by `as_table`, and all else in float32."""
         axis = 1 if self.split == "in" else 0
-        pieces = []
+        pieces: list[np.ndarray] = []
         for name, shape in self.tensors.items():
-            size = -(-shape[axis] // shards)
-            span = slice(shard * size, min((shard + 1) * size, shape[axis]))
-            piece = checkpoint.read(name, shape, (*[slice(None)] * axis, span))
-            if missing := size - piece.shape[axis]:  # Only a vocabulary may divide unevenly.
-                piece = np.pad(piece, [(0, missing), (0, 0)])
-            pieces.append(piece)
-        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+            sections = self.sections if self.sections and not pieces else (shape[axis],)
+            for section, end in zip(sections, itertools.accumulate(sections), strict=True):
+                size = -(-section // shards)
+                start = end - section + shard * size
+                part = *[slice(None)] * axis, slice(start, min(start + size, end))
+                piece = checkpoint.read(name, shape, part)
+                if missing := size - piece.shape[axis]:  # Only a vocabulary may divide unevenly.
+                    piece = np.pad(piece, [(0, missing), (0, 0)])
+                pieces.append(piece)
+        whole = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+        if self.is_kernel:
+            return whole
+        if self.is_table:
+            return as_table(whole)
+        return (whole.astype(np.float32) + self.offset) * self.gain
 
 
 def weight_table(config: ModelConfig) -> list[Weight]:
     table_shape = (config.vocab_size, config.width)
     return [
         Weight("embedding", {EMBEDDING: table_shape}),
-        *(weight for i, spec in enumerate(config.layers) for weight in _layer_weights(spec, i)),
-        Weight("norm/scale", {"model.norm.weight": (config.width,)}),
+        *(
+            weight
+            for i, spec in enumerate(config.layers)
+            for weight in layer_weights(spec, f"layer_{i}", f"model.layers.{i}")
+        ),
+        norm_weight(config.layers[-1], "norm", "model.norm"),
         Weight("lm_head/kernel", {EMBEDDING if config.tied else LM_HEAD: table_shape}, "out"),
     ]
 
 
-def _layer_weights(spec: LayerSpec, layer: int) -> Iterator[Weight]:
-    ours, theirs = f"layer_{layer}", f"model.layers.{layer}"
-    width, hidden = spec.width, spec.mlp_width
-    q, kv = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-    linears: list[tuple[str, str, dict[str, int], int, Literal["out", "in"], bool]] = [
-        ("attention/qkv", "self_attn", {"q": q, "k": kv, "v": kv}, width, "out", spec.qkv_bias),
-        ("attention/out", "self_attn", {"o": width}, q, "in", spec.out_bias),
-        ("mlp/gate_up", "mlp", {"gate": hidden, "up": hidden}, width, "out", spec.mlp_bias),
-        ("mlp/down", "mlp", {"down": width}, hidden, "in", spec.mlp_bias),
-    ]
-    for path, block, outputs, inputs, split, has_bias in linears:
-        sizes = {f"{theirs}.{block}.{name}_proj": size for name, size in outputs.items()}
-        kernels: dict[str, Shape] = {f"{name}.weight": (n, inputs) for name, n in sizes.items()}
-        yield Weight(f"{ours}/{path}/kernel", kernels, split)
-        if has_bias:
-            biases: dict[str, Shape] = {f"{name}.bias": (n,) for name, n in sizes.items()}
-            yield Weight(f"{ours}/{path}/bias", biases, "out" if split == "out" else None)
-    norms = [("attention_norm", "input_layernorm", width)]
-    norms += [("mlp_norm", "post_attention_layernorm", width)]
+def layer_weights(spec: LayerSpec, ours: str, theirs: str) -> Iterator[Weight]:
+    """The order of the kernels feeds the model's fingerprint."""
+    if spec.delta_net:
+        yield from _delta_net(spec.delta_net, spec.width, ours, f"{theirs}.linear_attn")
+    else:
+        yield from _attention(spec, f"{ours}/attention", f"{theirs}.self_attn")
+    width, hidden, mlp = spec.width, spec.mlp_width, f"{theirs}.mlp"
+    gate_up = {f"{mlp}.gate_proj": hidden, f"{mlp}.up_proj": hidden}
+    yield from _linear(f"{ours}/mlp/gate_up", gate_up, width, "out", spec.mlp_bias)
+    yield from _linear(f"{ours}/mlp/down", {f"{mlp}.down_proj": width}, hidden, "in", spec.mlp_bias)
+    norms = {"attention": "input", "mlp": "post_attention"}
+    if spec.post_norms:
+        norms |= {"attention_post": "post_attention", "mlp": "pre_feedforward"}
+        norms |= {"mlp_post": "post_feedforward"}
+    for path, name in norms.items():
+        yield norm_weight(spec, f"{ours}/{path}_norm", f"{theirs}.{name}_layernorm")
+
+
+def norm_weight(
+    spec: LayerSpec, ours: str, theirs: str, size: int | None = None, gain: float = 1.0
+) -> Weight:
+    tensors: dict[str, Shape] = {f"{theirs}.weight": (size or spec.width,)}
+    return Weight(f"{ours}/scale", tensors, offset=float(spec.zero_centred_norms), gain=gain)
+
+
+def _attention(spec: LayerSpec, ours: str, theirs: str) -> Iterator[Weight]:
+    dim = spec.head_dim
+    q, kv = spec.heads * dim, spec.kv_heads * dim
+    sizes = {"q": q * (1 + spec.output_gate), "k": kv, "v": kv}
+    qkv = {f"{theirs}.{name}_proj": size for name, size in sizes.items()}
+    yield from _linear(f"{ours}/qkv", qkv, spec.width, "out", spec.qkv_bias)
+    yield from _linear(f"{ours}/out", {f"{theirs}.o_proj": spec.width}, q, "in", spec.out_bias)
     if spec.qk_norm:
-        norms += [("attention/query_norm", "self_attn.q_norm", spec.head_dim)]
-        norms += [("attention/key_norm", "self_attn.k_norm", spec.head_dim)]
-    for path, name, size in norms:
-        yield Weight(f"{ours}/{path}/scale", {f"{theirs}.{name}.weight": (size,)})
+        yield norm_weight(spec, f"{ours}/query_norm", f"{theirs}.q_norm", dim, spec.query_gain)
+        yield norm_weight(spec, f"{ours}/key_norm", f"{theirs}.k_norm", dim)
+
+
+def _delta_net(spec: DeltaNetSpec, width: int, layer: str, theirs: str) -> Iterator[Weight]:
+    ours, heads, channels = f"{layer}/delta_net", spec.value_heads, spec.channels
+    sizes = {"qkv": sum(channels), "z": channels[2], "b": heads, "a": heads}
+    joined: dict[str, Shape] = {
+        f"{theirs}.in_proj_{x}.weight": (n, width) for x, n in sizes.items()
+    }
+    yield Weight(f"{ours}/in/kernel", joined, "out", channels)
+    yield from _linear(f"{ours}/out", {f"{theirs}.out_proj": width}, channels[2], "in", False)
+    taps = sum(channels), 1, spec.conv_width
+    yield Weight(f"{ours}/conv", {f"{theirs}.conv1d.weight": taps}, "out", channels)
+    yield Weight(f"{ours}/a_log", {f"{theirs}.A_log": (heads,)}, "out")
+    yield Weight(f"{ours}/dt_bias", {f"{theirs}.dt_bias": (heads,)}, "out")
+    yield Weight(f"{ours}/norm/scale", {f"{theirs}.norm.weight": (spec.value_dim,)})
+
+
+def _linear(
+    path: str, outputs: dict[str, int], inputs: int, split: Literal["out", "in"], has_bias: bool
+) -> Iterator[Weight]:
+    kernels: dict[str, Shape] = {f"{name}.weight": (n, inputs) for name, n in outputs.items()}
+    yield Weight(f"{path}/kernel", kernels, split)
+    if has_bias:
+        biases: dict[str, Shape] = {f"{name}.bias": (n,) for name, n in outputs.items()}
+        yield Weight(f"{path}/bias", biases, "out" if split == "out" else None)
 
 
 def weight_specs(config: ModelConfig) -> PyTree[P]:
@@ -114,10 +172,7 @@ def load_weights(
 
         @functools.cache  # Once for all the devices of the data axis.
         def read(shard: int) -> np.ndarray:
-            piece = weight.read_shard(checkpoint, shard, shards)
-            if weight.is_kernel:
-                return piece
-            return piece.astype(jnp.float32) if piece.ndim == 1 else as_table(piece)
+            return weight.read_shard(checkpoint, shard, shards)
 
         def part(index: tuple[slice, ...] | None) -> np.ndarray:
             return read(((index and index[axis].start) or 0) * shards // shape[axis])

@@ -24,9 +24,7 @@ class CudnnBackend(Backend):
         cache: KVCache,
         metadata: AttentionMetadata,
     ) -> Float[Array, "batch time heads dim"]:
-        # An idle row gets a short context.
-        slots, start = cache.slots, jnp.where(metadata.counts > 0, metadata.start, 0)
-        metadata = AttentionMetadata(start, metadata.first)
+        slots, metadata = cache.slots, metadata.shortened()
         if slots is None:
             return _attend_in_order(queries, cache.keys, cache.values, metadata)
         if len(slots) == 1 or metadata.time >= LONG_ROW:

@@ -1,5 +1,7 @@
 """One flat array of tokens, and where each of them stands."""
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Int, Shaped
@@ -22,16 +24,24 @@ class AttentionMetadata:
     def causal(
         cls, start: Int[Array, " rows"], time: int, window: int | None = None
     ) -> "AttentionMetadata":
-        metadata = cls(start, jnp.zeros((len(start), time), jnp.int32))
-        if window is None:
-            return metadata
-        return cls(start, jnp.maximum(metadata.index - window + 1, 0))
+        return cls(start, jnp.zeros((len(start), time), jnp.int32)).within(window)
 
     @classmethod
     def ragged(
         cls, start: Int[Array, " rows"], count: Int[Array, " rows"], time: int, size: int
     ) -> "AttentionMetadata":
         return cls(start, jnp.zeros((len(start), time), jnp.int32), count.astype(jnp.int32), size)
+
+    def within(self, window: int | None) -> "AttentionMetadata":
+        """Each token sees only the last `window` positions."""
+        if window is None:
+            return self
+        return replace(self, first=jnp.maximum(self.first, self.index - window + 1))
+
+    def shortened(self) -> "AttentionMetadata":
+        """Rows without tokens move to position 0, where attention has little to read."""
+        has_tokens = self.counts > 0
+        return AttentionMetadata(self.start * has_tokens, self.first * has_tokens[:, None])
 
     @property
     def time(self) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +18,7 @@ from specformer_jax.ops.rope import Rotation
 
 # A weight matrix as `Backend.pack` laid it out, or a plain [in, out] array.
 Matrix = Any
+Activation = Literal["silu", "gelu_tanh"]
 
 # Accelerators multiply float32 with fewer bits unless told not to, which would change tokens.
 EXACT = lax.Precision.HIGHEST
@@ -34,8 +35,10 @@ class LayerWeights(NamedTuple):
     # For qkv, out, gate_up and down.
     matrices: list[Matrix]
     biases: list[Float[Array, " out"] | None]
-    # Of the norms before attention and the MLP, then those of queries and keys.
+    # Of the norms before attention and the MLP, of queries and keys, and after the two.
     scales: list[Float[Array, " dim"] | None]
+    epsilon: float
+    activation: Activation
 
 
 @struct.dataclass
@@ -59,7 +62,7 @@ class Backend:
     def compile(self, program: Lowered) -> Compiled:
         return program.compile()
 
-    def fused_layer(self, weights: LayerWeights, epsilon: float) -> FusedLayer | None:
+    def fused_layer(self, weights: LayerWeights) -> FusedLayer | None:
         """A whole decoder layer in one call, if this back end has one for such a layer."""
         return None
 
@@ -116,13 +119,17 @@ class Backend:
     def rotate(
         self, x: Float[Array, "*time heads dim"], by: Rotation
     ) -> Float[Array, "*time heads dim"]:
-        low, high = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-        turned = [low * by.cos - high * by.sin, high * by.cos + low * by.sin]
+        """The angles may cover only the start of each head."""
+        half = by.cos.shape[-1]
+        low, high, rest = jnp.split(x.astype(jnp.float32), [half, 2 * half], axis=-1)
+        turned = [low * by.cos - high * by.sin, high * by.cos + low * by.sin, rest]
         return jnp.concatenate(turned, axis=-1).astype(x.dtype)
 
-    def swiglu(self, gate_up: Float[Array, "*rows 2*hidden"]) -> Float[Array, "*rows hidden"]:
+    def swiglu(
+        self, gate_up: Float[Array, "*rows 2*hidden"], activation: Activation = "silu"
+    ) -> Float[Array, "*rows hidden"]:
         gate, up = jnp.split(gate_up, 2, axis=-1)
-        return nn.silu(gate) * up
+        return (nn.silu(gate) if activation == "silu" else nn.gelu(gate, approximate=True)) * up
 
     def new_cache(self, slots: int, length: int, heads: int, dim: int, dtype: DTypeLike) -> KVCache:
         shape = (slots, self.whole_blocks(length), heads, dim)
@@ -199,5 +206,5 @@ class Backend:
             own, slot, start, first = (x[None] for x in row)
             return self.attend(own, replace(cache, slots=slot), AttentionMetadata(start, first))[0]
 
-        start = jnp.where(metadata.counts > 0, metadata.start, 0)
-        return lax.map(attend, (queries, cache.slot_of_each_row(), start, metadata.first))
+        metadata = metadata.shortened()
+        return lax.map(attend, (queries, cache.slot_of_each_row(), metadata.start, metadata.first))

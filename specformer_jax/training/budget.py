@@ -15,15 +15,16 @@ from specformer_jax.drafters.initial import param_shapes, trainable
 from specformer_jax.engine.cache_size import CACHE_SHARE
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.chips import CHIPS, Chip
+from specformer_jax.models.compute import Compute
 from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.files import fetch_model
 from specformer_jax.models.loader import TargetModel
-from specformer_jax.models.memory import matrix_itemsize, weight_bytes
+from specformer_jax.models.memory import FLOAT32, count_bytes, matrix_itemsize, weight_bytes
 from specformer_jax.models.mesh import DATA, MODEL, parse_mesh
+from specformer_jax.models.transformer import Transformer
 from specformer_jax.ops import Backend
 from specformer_jax.training.config import TrainConfig
 
-FLOAT32 = 4
 # Assumed, for the hours: the shares of a chip's peaks that are reached, and the corpus's tokens
 # for each answer token.
 ARITHMETIC_SHARE, BANDWIDTH_SHARE, TOKENS_AN_ANSWER_TOKEN = 0.35, 0.5, 1.3
@@ -59,12 +60,12 @@ class Budget:
 
     @classmethod
     def of(cls, config: TrainConfig, model: TargetModel) -> "Budget":
-        sizes = model.compute.dtype.itemsize, matrix_itemsize(model.compute)
+        sizes = model.compute.dtype.itemsize, matrix_itemsize(model.config, model.compute)
         layout = model.mesh.size, model.compute.shards, jax.process_count()
         return cls(config, model.config, *layout, *sizes)
 
     def distillation(self) -> dict[str, float]:
-        cache = self._rows * (self._longest + Backend.prefill_chunk) * self._cache_bytes_a_token
+        cache = self._rows * self._slot_bytes(self._longest + Backend.prefill_chunk)
         return {**self._weights, "lower data.batch_size or data.max_length": cache / CACHE_SHARE}
 
     def training(self) -> dict[str, float]:
@@ -113,7 +114,7 @@ class Budget:
     def _distilling_seconds(self, chip: Chip, answers: int) -> float:
         """A step reads the weights and a cache that is half full, or is bound by arithmetic."""
         moved = self._base_weights * self.matrix_itemsize / self.shards
-        moved += self._rows * self._longest / 2 * self._cache_bytes_a_token
+        moved += self._rows * self._slot_bytes(self._longest // 2)
         flops = 2 * self._base_weights * self._rows * TOKENS_AN_ANSWER_TOKEN / self.shards
         step = max(
             moved / (chip.bytes_per_second * BANDWIDTH_SHARE),
@@ -158,11 +159,10 @@ class Budget:
         copies_a_host = max(self.devices // self.hosts // self.shards, 1)
         return math.ceil(self.config.data.batch_size / copies_a_host)
 
-    @property
-    def _cache_bytes_a_token(self) -> float:
-        model = self.model
-        values = sum(2 * spec.kv_heads * spec.head_dim for spec in model.layers)
-        return values * self.itemsize / self.shards
+    def _slot_bytes(self, length: int) -> int:
+        dtype = jnp.float32 if self.itemsize == FLOAT32 else jnp.bfloat16
+        model = Transformer(self.model, Compute(Backend(), dtype, self.shards))
+        return count_bytes(jax.eval_shape(lambda: model.new_caches(1, length)))
 
 
 def estimate(

@@ -60,9 +60,9 @@ def test_acceptance_alone_equals_the_engines_own_count(bench, tiny_model):
 def test_a_lossy_run_is_reported_and_fails(bench, monkeypatch):
     run = candidate.Candidate.run
 
-    def lossy(self, k, requests):
-        result = run(self, k, requests)
-        if k:
+    def lossy(self, requests):
+        result = run(self, requests)
+        if result.stats.verified_drafts:
             result.answers[0].tokens.pop()
         return result
 

@@ -6,9 +6,10 @@ import jax
 import numpy as np
 import pytest
 import safetensors.numpy
+import transformers
 
 from specformer_jax import SpecformerError
-from specformer_jax.models.families.registry import read_model_config
+from specformer_jax.models.families.registry import parse_model_config, read_model_config
 from specformer_jax.models.loader import TargetModel
 from tests.support.checkpoints import TURN_END, write_tiny_model
 
@@ -32,24 +33,44 @@ def edit_tensors(folder, edit):
         ("qwen3", {"model_type": "qwen3_moe", "architectures": None}, "qwen3_moe"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "awq"),
         ("llama", {"hidden_act": "gelu"}, "gelu"),
-        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4.0}}, "yarn"),
+        ("qwen2", {"rope_scaling": {"type": "longrope", "factor": 4.0}}, "longrope"),
+        ("mistral", {"rope_scaling": {"type": "yarn", "llama_4_scaling_beta": 1}}, "scaling_beta"),
+        ("qwen2", {"rope_scaling": {"type": "linear", "factor": 0}}, "RoPE factor"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"rope_scaling": {"rope_type": "llama3"}}, "'factor' is missing"),
-        (
-            "qwen2",
-            {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
-            "sliding window",
-        ),
-        ("qwen3", {"layer_types": ["full_attention", "sliding_attention"]}, "sliding window"),
+        ("llama", {"sliding_window": 8}, "sliding window"),
+        ("qwen3", {"layer_types": ["full_attention", "sliding_attention"]}, "sliding_window"),
+        ("qwen3", {"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
+        ("qwen3", {"layer_types": ["full_attention"]}, "lists 1 layers"),
+        ("mistral", {"num_local_experts": 8}, "num_local_experts"),
+        ("qwen3_5_text", {"model_type": "qwen3_5_moe", "architectures": None}, "qwen3_5_moe"),
+        ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate"),
+        ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("gemma3_text", {"text_config": {"use_bidirectional_attention": True}}, "bidirectional"),
         ("llama", {"hidden_size": "48"}, "hidden_size"),
         ("llama", {"num_hidden_layers": 0}, "num_hidden_layers"),
     ],
 )
 def test_what_cannot_run_exactly_is_refused_by_name(family, changes, named, tmp_path):
     edit_config(write_tiny_model(tmp_path, family), **changes)
+    (tmp_path / "model.safetensors").unlink()  # As before the download.
     with pytest.raises(SpecformerError, match=named):
         TargetModel.open(str(tmp_path))
+
+
+@pytest.mark.parametrize("family", ["mistral", "smollm3", "gemma3_text", "qwen3_5_text"])
+def test_a_key_that_is_left_out_means_what_it_does_to_transformers(family):
+    sizes = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"]
+    sizes += ["num_attention_heads", "max_position_embeddings", "eos_token_id"]
+    explicit = transformers.AutoConfig.for_model(family).to_dict()
+    sparse = {key: explicit[key] for key in ["model_type", *sizes * (family != "gemma3_text")]}
+    assert parse_model_config(sparse) == parse_model_config(explicit)
+
+
+def test_yarn_stretches_the_context(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 800}
+    assert read_model_config(write_tiny_model(tmp_path, rope_scaling=yarn)).context == 3200
 
 
 def test_end_tokens_come_from_the_generation_config_and_else_from_the_config(tmp_path):

@@ -6,8 +6,9 @@ from specformer_jax import SpecformerError
 from specformer_jax.models import loader, memory
 from specformer_jax.models.checkpoint import SafetensorsCheckpoint
 from specformer_jax.models.loader import TargetModel
-from specformer_jax.models.memory import weight_bytes
+from specformer_jax.models.memory import count_bytes, matrix_itemsize, weight_bytes
 from specformer_jax.models.weights import LM_HEAD
+from tests.support.checkpoints import write_tiny_model
 
 
 @pytest.fixture
@@ -35,6 +36,17 @@ def test_matrices_load_shard_by_shard_and_take_what_was_foreseen(sharded, reads)
     assert all(part < 0.34 * whole for name, whole, part in reads if "proj" in name)
     sizes = {name: whole for name, whole, _ in reads}
     assert sum(part for _, _, part in reads) == sum(sizes.values())
+
+
+@pytest.mark.parametrize("storage", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("config_lies", [False, True])
+def test_each_stored_type_takes_what_was_foreseen_on_a_cpu(storage, config_lies, tmp_path):
+    folder = write_tiny_model(
+        tmp_path, storage=storage, dtype="bfloat16" if config_lies else storage
+    )
+    model = TargetModel.open(str(folder), devices=jax.devices("cpu"))
+    foreseen = weight_bytes(model.config, 1, matrix_itemsize(model.config, model.compute))
+    assert foreseen == pytest.approx(count_bytes(model.params), rel=0.12)  # Panels are padded.
 
 
 def test_a_draft_vocabulary_is_read_in_blocks(sharded, reads, monkeypatch):

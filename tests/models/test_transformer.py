@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import transformers
 from jax.sharding import PartitionSpec as P
 
 from specformer_jax.models.loader import TargetModel
@@ -59,6 +60,31 @@ CHECKPOINTS = {
         "rms_norm_eps": 1e-2,
         "files": 2,
     },
+    "qwen2, a window from the second layer on, YaRN as Qwen's cards write it": {
+        "family": "qwen2",
+        "head_dim": 16,
+        "use_sliding_window": True,
+        "sliding_window": 9,
+        "max_window_layers": 1,
+        "rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256},
+    },
+    "mistral, YaRN with every parameter": {
+        "family": "mistral",
+        "head_dim": 16,
+        "rope_scaling": {
+            **{"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 128},
+            **{"beta_fast": 8, "beta_slow": 2, "mscale": 2, "mscale_all_dim": 1, "truncate": False},
+        },
+    },
+    "smollm3, a window where there is no RoPE": {
+        "family": "smollm3",
+        "no_rope_layers": None,
+        "no_rope_layer_interval": 2,
+        "use_sliding_window": True,
+        "sliding_window": 20,
+    },
+    "gemma 3, tied": {"family": "gemma3_text", "tie_word_embeddings": True},
+    "qwen3.5": {"family": "qwen3_5_text"},
 }
 TOKENS = np.random.default_rng(0).integers(0, 259, (2, 70)).astype(np.int32)
 
@@ -73,9 +99,10 @@ def forward(model, tokens, cuts=()):
             metadata = AttentionMetadata.causal(
                 jnp.full(len(tokens), start, jnp.int32), piece.shape[1]
             )
-            final, states, caches = module(params, piece.ravel(), caches, metadata, every_layer)
-            hidden_states.append(metadata.to_rows(states))
-            logits.append(metadata.to_rows(module.logits(params, final).values))
+            output = module(params, piece.ravel(), caches, metadata, every_layer)
+            caches = output.caches(metadata.counts)
+            hidden_states.append(metadata.to_rows(output.hidden_states))
+            logits.append(metadata.to_rows(module.logits(params, output.final).values))
         return jnp.concatenate(hidden_states, axis=1), jnp.concatenate(logits, axis=1)
 
     specs = {
@@ -87,8 +114,9 @@ def forward(model, tokens, cuts=()):
     return np.asarray(hidden_states), np.asarray(logits)[..., : model.config.vocab_size]
 
 
-def assert_matches_transformers(model):
-    expected_states, expected_logits = states_and_logits(load_reference(model.folder), TOKENS)
+def assert_matches_transformers(model, reference=None):
+    reference = reference or load_reference(model.folder)
+    expected_states, expected_logits = states_and_logits(reference, TOKENS)
     states, logits = forward(model, TOKENS)
     for layer in range(len(model.config.layers) + 1):
         found, expected = states[:, :, layer], expected_states[:, :, layer]
@@ -102,6 +130,42 @@ def test_layers_match_transformers(name, mesh, tmp_path):
     folder = write_tiny_model(tmp_path, **CHECKPOINTS[name])
     devices = jax.devices("cpu") if mesh else None
     assert_matches_transformers(TargetModel.open(str(folder), "float32", mesh, devices))
+
+
+GEMMA_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 32}
+QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 8, "out_hidden_size": 48}
+
+
+@pytest.mark.parametrize(
+    ("family", "vision"),
+    [("gemma3", {**GEMMA_VISION, "num_attention_heads": 2}), ("qwen3_5", QWEN_VISION)],
+)
+def test_the_text_model_of_a_multimodal_checkpoint_runs(family, vision, tmp_path):
+    text = load_reference(write_tiny_model(tmp_path / "text", f"{family}_text"))
+    config = transformers.AutoConfig.for_model(
+        family, text_config=text.config.to_dict(), vision_config=vision, tie_word_embeddings=False
+    )
+    whole = transformers.AutoModelForImageTextToText.from_config(config)
+    whole.model.language_model, whole.lm_head = text.model, text.lm_head
+    whole.save_pretrained(tmp_path / "whole")
+    assert_matches_transformers(TargetModel.open(str(tmp_path / "whole"), "float32"), text)
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_text"])
+def test_texts_in_one_pack_do_not_see_each_other(family, tmp_path):
+    model = TargetModel.open(str(write_tiny_model(tmp_path, family)), "float32")
+    texts = [TOKENS[0], TOKENS[1, :2], TOKENS[1]]
+    first = np.repeat([0, 70, 72], [70, 2, 70]).astype(np.int32)
+
+    @jax.jit
+    def run(params):
+        metadata = AttentionMetadata(jnp.zeros(1, jnp.int32), first[None])
+        caches = model.module.new_caches(1, len(first))
+        return model.module(params, np.concatenate(texts), caches, metadata).final
+
+    reference = load_reference(tmp_path)
+    expected = [states_and_logits(reference, [text])[0][0, :, -1] for text in texts]
+    np.testing.assert_allclose(run(model.params), np.concatenate(expected), atol=1e-4)
 
 
 def test_a_stored_lm_head_wins_over_a_config_that_says_tied(tmp_path):

@@ -22,6 +22,32 @@ ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "smollm3": "SmolLM3ForCausalLM",
+    "gemma3_text": "Gemma3ForCausalLM",
+    "qwen3_5_text": "Qwen3_5ForCausalLM",
+}
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
+# What makes each family differ from Llama, within two layers and a short text.
+FAMILY_CONFIG = {
+    "mistral": {"sliding_window": 11},
+    "smollm3": {"no_rope_layers": [1, 0], "pad_token_id": END_OF_TEXT},
+    "gemma3_text": {
+        "hidden_act": None,
+        "sliding_window": 11,
+        "sliding_window_pattern": 2,
+        "query_pre_attn_scalar": 3,
+        "rope_local_base_freq": 100.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    "qwen3_5_text": {
+        "layer_types": [LINEAR, FULL],
+        "head_dim": 16,
+        "linear_num_key_heads": 6,
+        "linear_num_value_heads": 12,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 4,
+    },
 }
 DEFAULT_CONFIG = {
     "vocab_size": 259,
@@ -49,6 +75,7 @@ def write_tiny_model(
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     named = {"model_type": family, "architectures": [ARCHITECTURES[family]], "dtype": storage}
+    named |= FAMILY_CONFIG.get(family, {})
     config = {**DEFAULT_CONFIG, **named, "eos_token_id": TURN_END, **config}
     config = {key: value for key, value in config.items() if value is not None}
     _write_json(folder / "config.json", config)
@@ -60,28 +87,10 @@ def write_tiny_model(
 
 
 def _random_tensors(config, rng):
-    width, hidden, family = config["hidden_size"], config["intermediate_size"], config["model_type"]
-    dim = config.get("head_dim", width // config["num_attention_heads"])
-    q, kv = config["num_attention_heads"] * dim, config["num_key_value_heads"] * dim
-    out_bias, mlp_bias = config.get("attention_bias"), config.get("mlp_bias")
-    qkv_bias = out_bias or family == "qwen2"
-    # Outputs, inputs, gain and bias. Sharp attention keeps greedy text from falling into loops.
-    linears = {
-        "self_attn.q_proj": (q, width, 2.5, qkv_bias),
-        "self_attn.k_proj": (kv, width, 1, qkv_bias),
-        "self_attn.v_proj": (kv, width, 1, qkv_bias),
-        "self_attn.o_proj": (width, q, 0.5, out_bias),
-        "mlp.gate_proj": (hidden, width, 1, mlp_bias),
-        "mlp.up_proj": (hidden, width, 1, mlp_bias),
-        "mlp.down_proj": (width, hidden, 1, mlp_bias),
-    }
-    norms = {"input_layernorm": width, "post_attention_layernorm": width}
-    if family == "qwen3":
-        norms |= {"self_attn.q_norm": dim, "self_attn.k_norm": dim}
-
+    width, family = config["hidden_size"], config["model_type"]
     table = (config["vocab_size"], width)
     tensors = {
-        "model.embed_tokens.weight": rng.normal(0, 0.5, table),
+        "model.embed_tokens.weight": rng.normal(0, 0.1 if "gemma" in family else 0.5, table),
         # Mixed signs keep a tied model from echoing its input.
         "model.norm.weight": rng.uniform(0.5, 1.5, width) * rng.choice([-1, 1], width),
     }
@@ -90,15 +99,61 @@ def _random_tensors(config, rng):
         rows = rng.normal(size=table)
         rows /= np.linalg.norm(rows, axis=1, keepdims=True)
         tensors["lm_head.weight"] = rows * np.where(likely, 3, 0.3)[:, None]
-    for layer in range(config["num_hidden_layers"]):
-        for name, (outputs, inputs, gain, has_bias) in linears.items():
-            path = f"model.layers.{layer}.{name}"
-            tensors[f"{path}.weight"] = rng.normal(0, gain / inputs**0.5, (outputs, inputs))
-            if has_bias:
-                tensors[f"{path}.bias"] = rng.normal(0, 0.1, outputs)
-        for name, size in norms.items():
-            tensors[f"model.layers.{layer}.{name}.weight"] = rng.uniform(0.5, 1.5, size)
+    kinds = config.get("layer_types") or [FULL] * config["num_hidden_layers"]
+    layers = {f"model.layers.{i}": kind for i, kind in enumerate(kinds)}
+    if config.get("mtp_num_hidden_layers"):
+        layers["mtp.layers.0"] = FULL
+        tensors["mtp.fc.weight"] = rng.normal(0, width**-0.5, (width, 2 * width))
+        for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
+            tensors[f"mtp.{name}.weight"] = rng.uniform(0.5, 1.5, width)
+    for path, kind in layers.items():
+        tensors |= {f"{path}.{name}": x for name, x in _random_layer(config, kind, rng).items()}
+    if family in ("gemma3_text", "qwen3_5_text"):  # They scale by one more than is stored.
+        tensors |= {k: x - 1 for k, x in tensors.items() if "norm" in k and "linear_attn" not in k}
     return tensors
+
+
+def _random_layer(config, kind, rng):
+    width, hidden, family = config["hidden_size"], config["intermediate_size"], config["model_type"]
+    dim = config.get("head_dim", width // config["num_attention_heads"])
+    q, kv = config["num_attention_heads"] * dim, config["num_key_value_heads"] * dim
+    out_bias, mlp_bias = config.get("attention_bias"), config.get("mlp_bias")
+    qkv_bias, tensors = out_bias or family == "qwen2", {}
+    norms = {"input_layernorm": width, "post_attention_layernorm": width}
+    if family == "gemma3_text":
+        norms |= {"pre_feedforward_layernorm": width, "post_feedforward_layernorm": width}
+    # Outputs, inputs, gain and bias. Sharp attention keeps greedy text from falling into loops.
+    if kind == LINEAR:
+        heads, value_dim = config["linear_num_value_heads"], config["linear_value_head_dim"]
+        keys = config["linear_num_key_heads"] * config["linear_key_head_dim"]
+        values = heads * value_dim
+        sizes = {"qkv": 2 * keys + values, "z": values, "b": heads, "a": heads}
+        linears = {f"linear_attn.in_proj_{x}": (n, width, 1, False) for x, n in sizes.items()}
+        linears["linear_attn.out_proj"] = width, values, 1, False
+        norms["linear_attn.norm"] = value_dim
+        tensors["linear_attn.conv1d.weight"] = rng.normal(0, 0.7, (sizes["qkv"], 1, 4))
+        # From heads that forget at once to heads that remember a whole test's text.
+        tensors["linear_attn.A_log"] = np.linspace(-5, 2, heads)
+        tensors["linear_attn.dt_bias"] = rng.normal(size=heads)
+    else:
+        linears = {
+            "self_attn.q_proj": (2 * q if family == "qwen3_5_text" else q, width, 2.5, qkv_bias),
+            "self_attn.k_proj": (kv, width, 1, qkv_bias),
+            "self_attn.v_proj": (kv, width, 1, qkv_bias),
+            "self_attn.o_proj": (width, q, 0.5, out_bias),
+        }
+        if family in ("qwen3", "gemma3_text", "qwen3_5_text"):
+            norms |= {"self_attn.q_norm": dim, "self_attn.k_norm": dim}
+    linears |= {
+        "mlp.gate_proj": (hidden, width, 1, mlp_bias),
+        "mlp.up_proj": (hidden, width, 1, mlp_bias),
+        "mlp.down_proj": (width, hidden, 1, mlp_bias),
+    }
+    for name, (outputs, inputs, gain, has_bias) in linears.items():
+        tensors[f"{name}.weight"] = rng.normal(0, gain / inputs**0.5, (outputs, inputs))
+        if has_bias:
+            tensors[f"{name}.bias"] = rng.normal(0, 0.1, outputs)
+    return tensors | {f"{name}.weight": rng.uniform(0.5, 1.5, n) for name, n in norms.items()}
 
 
 def _write_tensors(folder, tensors, files):

@@ -1,25 +1,24 @@
 """A smaller model with the same tokenizer drafts (Leviathan et al., arXiv:2211.17192)."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, Self
 
 import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
-from flax.traverse_util import unflatten_dict
 from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
 from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.drafters.base import Drafter, DrafterSettings, DraftStep, Observation, Text
-from specformer_jax.drafters.frozen_embeddings import place_matrix, replicate
+from specformer_jax.drafters.placement import place_weights
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.files import fetch_model
-from specformer_jax.models.layers.basic import as_table
 from specformer_jax.models.loader import TargetModel, choose_compute
 from specformer_jax.models.memory import free_bytes, matrix_itemsize, weight_bytes
-from specformer_jax.models.transformer import Transformer
+from specformer_jax.models.transformer import ModelOutput, Transformer
 from specformer_jax.models.weights import Weight, weight_table
 from specformer_jax.ops import AttentionMetadata, KVCache
 from specformer_jax.sampling.sampler import Draft
@@ -29,16 +28,24 @@ CATCH_UP_TOKENS = 16
 
 
 class DraftModelState(NamedTuple):
-    caches: tuple[KVCache, ...]
+    caches: tuple[PyTree, ...]
     # How many of the slot's positions hold true entries.
     read: Int[Array, " slot"]
+
+    def recurrent_part(self) -> "DraftModelState":
+        return self._replace(caches=tuple(() if isinstance(x, KVCache) else x for x in self.caches))
+
+    def with_recurrent_part(self, part: "DraftModelState") -> "DraftModelState":
+        pairs = zip(self.caches, part.caches, strict=True)
+        return part._replace(caches=tuple(x if isinstance(x, KVCache) else y for x, y in pairs))
 
 
 class DraftModel(Drafter):
     """It reads prompts along with the target, and answers only when it is asked to draft.
 
     So it costs nothing while no draft pays. After a step that accepted every draft it lags by one
-    token, which its next first pass reads too.
+    token, which its next first pass reads too. A recurrent state cannot unread a rejected draft, so
+    a chain works on a copy, and the accepted tokens are read again.
     """
 
     config: ModelConfig
@@ -54,9 +61,13 @@ class DraftModel(Drafter):
         start, end = seen.metadata.start, seen.metadata.start + seen.last + 1
         if not seen.is_prefill:
             return state._replace(read=jnp.minimum(state.read, end))
-        _, caches = self._forward(state.caches, seen.tokens, seen.metadata)
         # A reused prefix may end with an answer that was never read.
-        return DraftModelState(caches, jnp.where(state.read >= start, end, state.read))
+        read = self._rewound(state.read, start)
+        output = self._forward(state, seen.tokens, seen.metadata)
+        in_step = read == start
+        return DraftModelState(
+            output.caches(in_step * seen.metadata.counts), jnp.where(in_step, end, read)
+        )
 
     def begin(self, state: PyTree, text: Text, k: int) -> tuple[PyTree, PyTree]:
         def lag(state: DraftModelState) -> Int[Array, " rows"]:
@@ -68,33 +79,37 @@ class DraftModel(Drafter):
             return self._read(state, jnp.take_along_axis(text.tokens, index, axis=1), count)[1]
 
         state = state._replace(read=jnp.minimum(state.read, text.length - 1))
-        return lax.while_loop(lambda state: (lag(state) > 1).any(), catch_up, state), ()
+        state = lax.while_loop(lambda state: (lag(state) > 1).any(), catch_up, state)
+        return state, state.recurrent_part()
 
     def draft(self, state: PyTree, carry: PyTree, step: DraftStep) -> tuple[Draft, PyTree, PyTree]:
-        count = step.text.live * (step.text.length + step.number - state.read)
+        count = step.text.live * (step.text.length + step.number - carry.read)
         tokens = jnp.where(count[:, None] == 2, step.text.tail(2), step.previous[:, None])
-        final, state = self._read(state, tokens, count)
+        final, ahead = self._read(state.with_recurrent_part(carry), tokens, count)
         logits = Transformer(self.config, self.compute).logits(self.variables["params"], final)
-        return step.sample(logits), state, carry
+        state = ahead.with_recurrent_part(state) if self.config.is_recurrent else ahead
+        return step.sample(logits), state, ahead.recurrent_part()
+
+    def _rewound(
+        self, read: Int[Array, " rows"], start: Int[Array, " rows"]
+    ) -> Int[Array, " rows"]:
+        """How much of what it has read still holds, when the text changes from `start` on."""
+        return jnp.where(read <= start, read, 0 if self.config.is_recurrent else start)
 
     def _read(
         self, state: DraftModelState, tokens: Int[Array, "rows time"], count: Int[Array, " rows"]
     ) -> tuple[Float[Array, "rows width"], DraftModelState]:
         """The next `count` tokens of each row. Gives the final state of the last."""
         metadata = AttentionMetadata.ragged(state.read, count, tokens.shape[1], tokens.size)
-        final, caches = self._forward(state.caches, metadata.to_flat(tokens), metadata)
+        output = self._forward(state, metadata.to_flat(tokens), metadata)
         last = (metadata.offsets + count - 1).clip(min=0)
-        return final[last], DraftModelState(caches, state.read + count)
+        return output.final[last], DraftModelState(output.caches(count), state.read + count)
 
     def _forward(
-        self,
-        caches: tuple[KVCache, ...],
-        tokens: Int[Array, " tokens"],
-        metadata: AttentionMetadata,
-    ) -> tuple[Float[Array, "tokens width"], tuple[KVCache, ...]]:
+        self, state: DraftModelState, tokens: Int[Array, " tokens"], metadata: AttentionMetadata
+    ) -> ModelOutput:
         model = Transformer(self.config, self.compute)
-        output = model(self.variables["params"], tokens, caches, metadata)
-        return output.final, output.caches
+        return model(self.variables["params"], tokens, state.caches, metadata)
 
 
 class DraftModelSettings(DrafterSettings):
@@ -127,24 +142,22 @@ class DraftModelSource:
 
     def bind(self, model: TargetModel) -> tuple[Drafter, PyTree[Array]]:
         """As with a head, a model axis splits each matrix by columns, whatever its heads."""
-        config, shards = self.model.config, model.compute.shards
+        config = self.model.config
         compute = choose_compute(config, model.mesh, jnp.dtype(model.compute.precision).name)
         compute = replace(compute, backend=compute.backend.for_drafts(), shards=1)
-
-        def place(weight: Weight) -> PyTree[Array]:
-            x = weight.read_shard(self.model.checkpoint, 0, 1)
-            if weight.path == "lm_head/kernel":
-                x = x[: model.config.vocab_size]
-            if weight.is_kernel:
-                return place_matrix(model, x, compute, shards)
-            return replicate(model, x.astype(np.float32) if x.ndim == 1 else as_table(x))
-
-        params = unflatten_dict({w.path: place(w) for w in weight_table(config)}, sep="/")
+        params = place_weights(model, self._read_weights(model.config.vocab_size), compute)
         return DraftModel(self.settings, model.config, compute, config), {"params": params}
 
+    def _read_weights(self, vocab_size: int) -> Iterator[tuple[Weight, np.ndarray]]:
+        for weight in weight_table(self.model.config):
+            x = weight.read_shard(self.model.checkpoint, 0, 1)
+            yield weight, x[:vocab_size] if weight.path == "lm_head/kernel" else x
+
     def _check_fits_beside(self, target: TargetModel) -> None:
-        itemsize, shards = matrix_itemsize(target.compute), target.compute.shards
-        own, theirs = (weight_bytes(m.config, shards, itemsize) for m in (self.model, target))
+        own, theirs = (
+            weight_bytes(config, target.compute.shards, matrix_itemsize(config, target.compute))
+            for config in (self.model.config, target.config)
+        )
         if own > (free := free_bytes(target.mesh) - (0 if "params" in vars(target) else theirs)):
             raise SpecformerError(
                 f"The draft model {self.model.name} needs {own / 1e9:.1f} GB a device, and "

@@ -2,32 +2,53 @@
 
 from dataclasses import replace
 
+from specformer_jax.errors import SpecformerError
 from specformer_jax.models.config import LayerSpec
-from specformer_jax.models.families.keys import Json, count, read_rope
-
-
-def _plain_layer(raw: Json, head_dim: int | None = None) -> LayerSpec:
-    width, heads = count(raw, "hidden_size"), count(raw, "num_attention_heads")
-    return LayerSpec(
-        width=width,
-        mlp_width=count(raw, "intermediate_size"),
-        heads=heads,
-        kv_heads=count(raw, "num_key_value_heads", heads),
-        head_dim=count(raw, "head_dim", head_dim or width // heads),
-        norm_epsilon=float(raw.get("rms_norm_eps", 1e-6)),
-        rope=read_rope(raw),
-    )
+from specformer_jax.models.families.keys import Json, count, read_layer, read_window
 
 
 def llama(raw: Json, index: int) -> LayerSpec:
-    bias, mlp_bias = bool(raw.get("attention_bias")), bool(raw.get("mlp_bias"))
-    return replace(_plain_layer(raw), qkv_bias=bias, out_bias=bias, mlp_bias=mlp_bias)
+    is_set = bool(raw.get("use_sliding_window", True) and raw.get("sliding_window"))
+    if read_window(raw, index, is_set and index >= raw.get("max_window_layers", 0)):
+        # transformers ignores it in a prompt and honours it afterwards, so nothing can match it.
+        raise SpecformerError(
+            "a Llama has no sliding window. Remove sliding_window, or make the model a Mistral."
+        )
+    return _with_biases(read_layer(raw), raw)
+
+
+def mistral(raw: Json, index: int) -> LayerSpec:
+    raw = {"sliding_window": 4096, "num_key_value_heads": 8, **raw}
+    return replace(read_layer(raw), window=read_window(raw, index, bool(raw["sliding_window"])))
 
 
 def qwen2(raw: Json, index: int) -> LayerSpec:
-    return replace(_plain_layer(raw), qkv_bias=True)
+    return replace(read_layer(raw), qkv_bias=True, window=_qwen_window(raw, index))
 
 
 def qwen3(raw: Json, index: int) -> LayerSpec:
-    bias = bool(raw.get("attention_bias"))
-    return replace(_plain_layer(raw, head_dim=128), qkv_bias=bias, out_bias=bias, qk_norm=True)
+    bias, window = bool(raw.get("attention_bias")), _qwen_window(raw, index)
+    spec = read_layer(raw, head_dim=128)
+    return replace(spec, qkv_bias=bias, out_bias=bias, qk_norm=True, window=window)
+
+
+def smollm3(raw: Json, index: int) -> LayerSpec:
+    spec = _with_biases(read_layer({"rope_theta": 2e6, "num_key_value_heads": 4, **raw}), raw)
+    if raw.get("no_rope_layers"):
+        has_rope = raw["no_rope_layers"][index]  # Whatever its name says.
+    else:
+        has_rope = (index + 1) % count(raw, "no_rope_layer_interval", 4)
+    is_set = bool(raw.get("use_sliding_window") and raw.get("sliding_window"))
+    rope = spec.rope if has_rope else replace(spec.rope, fraction=0.0)
+    return replace(spec, rope=rope, window=read_window(raw, index, is_set and not has_rope))
+
+
+def _with_biases(spec: LayerSpec, raw: Json) -> LayerSpec:
+    bias, mlp_bias = bool(raw.get("attention_bias")), bool(raw.get("mlp_bias"))
+    return replace(spec, qkv_bias=bias, out_bias=bias, mlp_bias=mlp_bias)
+
+
+def _qwen_window(raw: Json, index: int) -> int | None:
+    window = raw.get("sliding_window", 4096) if raw.get("use_sliding_window") else None
+    is_late = index >= raw.get("max_window_layers", 28)
+    return read_window({**raw, "sliding_window": window}, index, bool(window) and is_late)

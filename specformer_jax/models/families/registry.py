@@ -1,19 +1,54 @@
 """The table of families, and the refusal of all else."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
+from types import MappingProxyType
+from typing import NamedTuple
 
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.storage import read_json
 from specformer_jax.models.config import LayerSpec, ModelConfig
-from specformer_jax.models.families import llama
+from specformer_jax.models.families import gemma, llama, qwen3_5
 from specformer_jax.models.families.keys import Json, count
+from specformer_jax.models.rope import YarnScaling
 
-# For each `model_type`: the class that it must name, and the spec of its layer at an index.
-FAMILIES: dict[str, tuple[str, Callable[[Json, int], LayerSpec]]] = {
-    "llama": ("LlamaForCausalLM", llama.llama),
-    "qwen2": ("Qwen2ForCausalLM", llama.qwen2),
-    "qwen3": ("Qwen3ForCausalLM", llama.qwen3),
+
+class Family(NamedTuple):
+    # Its classes in transformers begin so.
+    name: str
+    # The spec of the layer at an index.
+    layer: Callable[[Json, int], LayerSpec]
+    defaults: Json = MappingProxyType({})
+    scales_embedding: bool = False
+
+
+_GEMMA3 = Family("Gemma3", gemma.gemma3, gemma.DEFAULTS, scales_embedding=True)
+_QWEN3_5 = Family("Qwen3_5", qwen3_5.qwen3_5, qwen3_5.DEFAULTS)
+# By `model_type`. Of a multimodal checkpoint, the text model runs.
+FAMILIES = {
+    "llama": Family("Llama", llama.llama),
+    "mistral": Family("Mistral", llama.mistral),
+    "qwen2": Family("Qwen2", llama.qwen2),
+    "qwen3": Family("Qwen3", llama.qwen3),
+    "smollm3": Family("SmolLM3", llama.smollm3, {"tie_word_embeddings": True}),
+    "gemma3": _GEMMA3,
+    "gemma3_text": _GEMMA3,
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_text": _QWEN3_5,
+}
+# Keys that change the arithmetic in some model, each with the value at which it does not.
+NEUTRAL: dict[str, object] = {
+    **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 0),
+    **dict.fromkeys(["attn_logit_softcapping", "final_logit_softcapping", "clip_qkv"], 0),
+    **dict.fromkeys(["embedding_multiplier", "residual_multiplier", "scale_emb"], 1),
+    **dict.fromkeys(["logits_scaling", "logit_scale"], 1),
+    **dict.fromkeys(["attention_multiplier", "scale_depth", "llama_4_scaling"], None),
+    "attention_chunk_size": None,
+    "use_bidirectional_attention": False,
+    "is_causal": True,
+    "attn_output_gate": True,
+    "per_layer_config": {},
 }
 
 
@@ -22,55 +57,65 @@ def read_model_config(folder: Path) -> ModelConfig:
     raw = read_json(path)
     ends = read_json(generation).get("eos_token_id") if generation.exists() else None
     try:
-        return _parse(raw, raw.get("eos_token_id") if ends is None else ends)
+        return parse_model_config(raw if ends is None else {**raw, "eos_token_id": ends})
     except SpecformerError as error:
         raise SpecformerError(f"{path}: {error}") from None
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         problem = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         raise SpecformerError(f"{path}: {problem}. Restore the model's own config.") from None
 
 
-def _parse(raw: Json, ends: int | list[int] | None) -> ModelConfig:
-    _refuse_unsupported(raw)
-    _, layer = FAMILIES[raw["model_type"]]
+def parse_model_config(raw: Json) -> ModelConfig:
+    family = _family_of(raw)
+    if text := raw.get("text_config"):
+        shared = ("eos_token_id", "tie_word_embeddings", "quantization_config")
+        raw = {**raw, **text, **{key: raw[key] for key in shared if raw.get(key) is not None}}
+    raw = {**family.defaults, **raw}
+    _refuse_other_arithmetic(raw)
+    layers = tuple(family.layer(raw, index) for index in range(count(raw, "num_hidden_layers")))
+    if "partial_rotary_factor" not in family.defaults and any(
+        spec.rope.fraction not in (0, 1) for spec in layers
+    ):
+        raise SpecformerError("partial_rotary_factor is not supported in this family. Remove it.")
+    # Qwen's cards switch YaRN on, and leave the context as it was.
+    stretched = [
+        int(scaling.factor * scaling.original_context)
+        for spec in layers
+        if isinstance(scaling := spec.rope.scaling, YarnScaling)
+    ]
+    ends = raw.get("eos_token_id")
     return ModelConfig(
         vocab_size=count(raw, "vocab_size"),
-        context=count(raw, "max_position_embeddings"),
-        layers=tuple(layer(raw, index) for index in range(count(raw, "num_hidden_layers"))),
+        context=max([count(raw, "max_position_embeddings"), *stretched]),
+        layers=layers,
         tied=bool(raw.get("tie_word_embeddings")),
         end_tokens=tuple(map(int, [ends] if isinstance(ends, int) else ends or [])),
+        embedding_scale=math.sqrt(layers[0].width) if family.scales_embedding else 1.0,
+        stored_in_bfloat16=(raw.get("dtype") or raw.get("torch_dtype")) in ("bfloat16", None),
     )
 
 
-def _refuse_unsupported(raw: Json) -> None:
-    family = raw.get("model_type")
-    named = raw.get("architectures") or []
-    if family not in FAMILIES or (named and FAMILIES[family][0] not in named):
-        supported = ", ".join(name for name, _ in FAMILIES.values())
-        raise SpecformerError(
-            f"the architecture {named[0] if named else 'here'} (model_type {family}) is not "
-            f"supported. Choose a model of one of these: {supported}."
-        )
+def _family_of(raw: Json) -> Family:
+    kind, named = raw.get("model_type"), raw.get("architectures") or []
+    if family := FAMILIES.get(str(kind)):
+        classes = {f"{family.name}For{task}" for task in ("CausalLM", "ConditionalGeneration")}
+        if not named or classes.intersection(named):
+            return family
+    supported = ", ".join(dict.fromkeys(family.name for family in FAMILIES.values()))
+    raise SpecformerError(
+        f"the architecture {named[0] if named else 'here'} (model_type {kind}) is not "
+        f"supported. Choose a dense causal model of one of these families: {supported}."
+    )
+
+
+def _refuse_other_arithmetic(raw: Json) -> None:
     if quantisation := raw.get("quantization_config") or raw.get("quantization"):
         raise SpecformerError(
             f"quantised weights ({quantisation.get('quant_method', 'quantization')}) are not "
             "supported. Choose the model's unquantised release."
         )
-    if (activation := raw.get("hidden_act", "silu")) not in ("silu", "swish"):
-        raise SpecformerError(
-            f"hidden_act {activation} is not supported. Choose a model with silu."
-        )
-    if _uses_sliding_window(raw):
-        raise SpecformerError(
-            "sliding window attention is not supported. Choose a model with full attention."
-        )
-
-
-def _uses_sliding_window(raw: Json) -> bool:
-    if raw.get("layer_types"):
-        return any(kind != "full_attention" for kind in raw["layer_types"])
-    switched_on = raw.get("use_sliding_window", raw["model_type"] == "llama")
-    first_layer = raw.get("max_window_layers", 0)
-    return (
-        bool(switched_on and raw.get("sliding_window")) and first_layer < raw["num_hidden_layers"]
-    )
+    for key, neutral in NEUTRAL.items():
+        if raw.get(key) not in (None, neutral):
+            raise SpecformerError(
+                f"{key} is {raw[key]!r}, which is not supported. Choose a model without it."
+            )

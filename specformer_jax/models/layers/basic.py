@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from specformer_jax.models.compute import Compute
 from specformer_jax.models.mesh import MODEL
+from specformer_jax.ops import Activation
 
 
 def weight(module: nn.Module, name: str, init: Callable[..., Array], *shape: int) -> Array:
@@ -62,9 +63,10 @@ class SwiGLU(nn.Module):
     hidden: int
     compute: Compute
     use_bias: bool = False
+    activation: Activation = "silu"
 
     @nn.compact
     def __call__(self, x: Float[Array, "*rows in"]) -> Float[Array, "*rows out"]:
         gate_up = Dense(2 * self.hidden, self.compute, self.use_bias, name="gate_up")
         down = Dense(self.features, self.compute, self.use_bias, split_input=True, name="down")
-        return down(self.compute.backend.swiglu(gate_up(x)))
+        return down(self.compute.backend.swiglu(gate_up(x), self.activation))

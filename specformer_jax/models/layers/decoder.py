@@ -1,5 +1,6 @@
 """One layer of a decoder: fused where the back end can, and else op by op."""
 
+from collections.abc import Callable
 from functools import partial
 
 import flax.linen as nn
@@ -8,11 +9,13 @@ from jaxtyping import Array, Float, PyTree
 
 from specformer_jax.models.compute import Compute
 from specformer_jax.models.config import LayerSpec
-from specformer_jax.models.layers.attention import Attention
+from specformer_jax.models.layers.attention import Attention, new_cache
 from specformer_jax.models.layers.basic import RMSNorm, SwiGLU
+from specformer_jax.models.layers.delta_net import GatedDeltaNet, PendingState, RecurrentState
 from specformer_jax.ops import AttentionMetadata, KVCache, LayerWeights, Rotation
 
 States = Float[Array, "tokens width"]
+LayerCache = KVCache | RecurrentState
 
 
 class DecoderLayer(nn.Module):
@@ -23,34 +26,55 @@ class DecoderLayer(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: States, rotation: Rotation, cache: KVCache, metadata: AttentionMetadata
-    ) -> tuple[States, KVCache]:
+        self, x: States, rotation: Rotation, cache: PyTree, metadata: AttentionMetadata
+    ) -> tuple[States, KVCache | PendingState]:
         spec, compute = self.spec, self.compute
         norm = partial(RMSNorm, spec.norm_epsilon, compute)
-        attention = Attention(spec, compute, name="attention")
-        mlp = SwiGLU(spec.width, spec.mlp_width, compute, spec.mlp_bias, name="mlp")
-        attended, cache = attention(norm(name="attention_norm")(x), rotation, cache, metadata)
-        x += attended
-        return x + mlp(norm(name="mlp_norm")(x)), cache
+        y = norm(name="attention_norm")(x)
+        if delta_net := spec.delta_net:
+            y, cache = GatedDeltaNet(spec, delta_net, compute, name="delta_net")(y, cache, metadata)
+        else:
+            y, cache = Attention(spec, compute, name="attention")(y, rotation, cache, metadata)
+        x += norm(name="attention_post_norm")(y) if spec.post_norms else y
+        mlp = SwiGLU(
+            spec.width, spec.mlp_width, compute, spec.mlp_bias, spec.activation, name="mlp"
+        )
+        y = mlp(norm(name="mlp_norm")(x))
+        return x + (norm(name="mlp_post_norm")(y) if spec.post_norms else y), cache
 
 
 # Under its own jit a spec is traced once, not once for each layer that has it.
 @partial(jax.jit, static_argnums=(0, 1))
 def apply_layer(
-    spec: LayerSpec, compute: Compute, params: PyTree, *inputs: PyTree
-) -> tuple[States, KVCache]:
-    if (fused := compute.backend.fused_layer(_as_weights(params), spec.norm_epsilon)) is not None:
-        return fused(*inputs)
-    return DecoderLayer(spec, compute, parent=None).bind({"params": params})(*inputs)
+    spec: LayerSpec,
+    compute: Compute,
+    params: PyTree,
+    x: States,
+    rotation: Rotation,
+    cache: LayerCache,
+    metadata: AttentionMetadata,
+) -> tuple[States, KVCache | PendingState]:
+    layer: Callable[..., PyTree] | None = None
+    if not (spec.delta_net or spec.output_gate):
+        layer = compute.backend.fused_layer(_as_weights(params, spec))
+    layer = layer or DecoderLayer(spec, compute, parent=None).bind({"params": params})
+    return layer(x, rotation, cache, metadata.within(spec.window))
 
 
-def _as_weights(params: PyTree) -> LayerWeights:
+def new_layer_cache(spec: LayerSpec, compute: Compute, slots: int, length: int) -> LayerCache:
+    if spec.delta_net:
+        return RecurrentState.new(spec.delta_net, compute, slots)
+    return new_cache(spec, compute, slots, length)
+
+
+def _as_weights(params: PyTree, spec: LayerSpec) -> LayerWeights:
     attention, mlp = params["attention"], params["mlp"]
     denses = [attention["qkv"], attention["out"], mlp["gate_up"], mlp["down"]]
-    norms = [params["attention_norm"], params["mlp_norm"]]
-    norms += [attention.get("query_norm", {}), attention.get("key_norm", {})]
+    norms = ["attention", "mlp", "query", "key", "attention_post", "mlp_post"]
     return LayerWeights(
         matrices=[dense["kernel"] for dense in denses],
         biases=[dense.get("bias") for dense in denses],
-        scales=[norm.get("scale") for norm in norms],
+        scales=[(params | attention).get(f"{name}_norm", {}).get("scale") for name in norms],
+        epsilon=spec.norm_epsilon,
+        activation=spec.activation,
     )

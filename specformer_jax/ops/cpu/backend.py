@@ -20,7 +20,7 @@ from specformer_jax.ops.cpu.arena import ARENA
 from specformer_jax.ops.cpu.build import load_kernels
 from specformer_jax.ops.flat_batch import AttentionMetadata
 from specformer_jax.ops.rope import Rotation
-from specformer_jax.ops.xla import Backend, FusedLayer, LayerWeights, Matrix
+from specformer_jax.ops.xla import Activation, Backend, FusedLayer, LayerWeights, Matrix
 
 
 @struct.dataclass
@@ -52,9 +52,9 @@ class CpuBackend(Backend):
         except (jax.errors.JaxRuntimeError, ValueError):  # XLA renames its experimental options.
             return program.compile()
 
-    def fused_layer(self, weights: LayerWeights, epsilon: float) -> FusedLayer | None:
+    def fused_layer(self, weights: LayerWeights) -> FusedLayer | None:
         if all(isinstance(matrix, Panels) for matrix in weights.matrices):
-            return partial(self._decoder_layer, weights, epsilon)
+            return partial(self._decoder_layer, weights)
         return None
 
     @property
@@ -116,8 +116,11 @@ class CpuBackend(Backend):
             "rotate", x.shape, x, *(jnp.broadcast_to(a, (*x.shape[:-2], *a.shape[-2:])) for a in by)
         )
 
-    def swiglu(self, gate_up: Float[Array, "*rows 2*hidden"]) -> Float[Array, "*rows hidden"]:
-        return _call("swiglu", (*gate_up.shape[:-1], gate_up.shape[-1] // 2), gate_up)
+    def swiglu(
+        self, gate_up: Float[Array, "*rows 2*hidden"], activation: Activation = "silu"
+    ) -> Float[Array, "*rows hidden"]:
+        shape = *gate_up.shape[:-1], gate_up.shape[-1] // 2
+        return _call("swiglu", shape, gate_up, gelu=activation == "gelu_tanh")
 
     def new_cache(self, slots: int, length: int, heads: int, dim: int, dtype: DTypeLike) -> KVCache:
         # Both are panels, so that attention is two products of the kind that `linear` does.
@@ -175,7 +178,6 @@ class CpuBackend(Backend):
     def _decoder_layer(
         self,
         weights: LayerWeights,
-        epsilon: float,
         x: Float[Array, "tokens width"],
         rotation: Rotation,
         cache: KVCache,
@@ -195,7 +197,8 @@ class CpuBackend(Backend):
             *(matrix.data for matrix in weights.matrices),
             *map(_or_empty, units + weights.biases + weights.scales),
             qkv_width=np.int64(weights.matrices[0].columns),
-            epsilon=np.float32(epsilon),
+            epsilon=np.float32(weights.epsilon),
+            gelu=weights.activation == "gelu_tanh",
             may_round=self.may_round,
         )
         return y, replace(cache, keys=keys, values=values)

@@ -107,19 +107,20 @@ ffi::Error norm_rows(F32 x, F32 scale, ffi::Result<F32> y, float epsilon) {
 
 ffi::Error rotate_rows(F32 x, F32 cos, F32 sin, ffi::Result<F32> y) {
   const int64_t dim = x.dimensions().back(), rows = x.element_count() / dim;
-  const int64_t heads = x.element_count() / 2 / cos.element_count();
+  const int64_t heads = x.dimensions()[x.dimensions().size() - 2], half = cos.dimensions().back();
   pool->for_each_row(rows, dim, [&](int64_t row) {
-    const int64_t angles = row / heads * dim / 2;
-    rotate(x.typed_data() + row * dim, cos.typed_data() + angles, sin.typed_data() + angles,
-           y->typed_data() + row * dim, dim / 2);
+    const float* head = x.typed_data() + row * dim;
+    float* turned = y->typed_data() + row * dim;
+    rotate(head, rows_of(cos)[row / heads], rows_of(sin)[row / heads], turned, half);
+    std::copy(head + 2 * half, head + dim, turned + 2 * half);
   });
   return ffi::Error::Success();
 }
 
-ffi::Error swiglu_rows(F32 gate_up, ffi::Result<F32> y) {
+ffi::Error swiglu_rows(F32 gate_up, ffi::Result<F32> y, bool gelu) {
   const int64_t hidden = y->dimensions().back();
   pool->for_each_row(y->element_count() / hidden, kSwigluCost * hidden, [&](int64_t row) {
-    swiglu(gate_up.typed_data() + row * 2 * hidden, y->typed_data() + row * hidden, hidden);
+    swiglu(gate_up.typed_data() + row * 2 * hidden, y->typed_data() + row * hidden, hidden, gelu);
   });
   return ffi::Error::Success();
 }
@@ -154,7 +155,7 @@ ffi::Error attend_cache(F32 queries, Any keys, Any values, I32 slots, I32 start,
 // One that the layer lacks is empty. The results alias the first three arguments.
 ffi::Error run_layer(Any, Any, F32, F32 cos, F32 sin, I32 slots, I32 start, I32 first, I32 counts,
                      ffi::RemainingArgs weights, ffi::Result<Any> keys, ffi::Result<Any> values,
-                     ffi::Result<F32> y, int64_t qkv_width, float epsilon, bool may_round) {
+                     ffi::Result<F32> y, int64_t qkv_width, float epsilon, bool gelu, bool may_round) {
   const int64_t width = y->dimensions().back();
   const auto matrix = [&](int i, int64_t outputs) {
     return matrix_of(*weights.get<Any>(i), *weights.get<F32>(4 + i), outputs);
@@ -163,7 +164,8 @@ ffi::Error run_layer(Any, Any, F32, F32 cos, F32 sin, I32 slots, I32 start, I32 
   const Matrix down = matrix(3, width);
   const Layer layer{matrix(0, qkv_width), matrix(1, width), matrix(2, 2 * down.inputs), down,
                     vector(0), vector(1), vector(2), vector(3),
-                    vector(4), vector(5), vector(6), vector(7), epsilon, may_round};
+                    vector(4), vector(5), vector(6), vector(7), vector(8), vector(9),
+                    epsilon, gelu, may_round};
   const Runs runs = runs_of(slots, start, first, counts.typed_data());
   if (!runs.empty() && runs.back().token + runs.back().count > y->dimensions()[0]) {
     return ffi::Error::InvalidArgument("the rows have more tokens than the flat batch");
@@ -219,7 +221,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specformer_rms_norm, norm_rows,
                                   .Attr<float>("epsilon"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specformer_rotate, rotate_rows,
                               ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(specformer_swiglu, swiglu_rows, ffi::Ffi::Bind().Arg<F32>().Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specformer_swiglu, swiglu_rows,
+                              ffi::Ffi::Bind().Arg<F32>().Ret<F32>().Attr<bool>("gelu"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specformer_write, write_cache,
                               ffi::Ffi::Bind().Arg<Any>().Arg<Any>().Arg<F32>().Arg<F32>()
                                   .Arg<I32>().Arg<I32>().Arg<I32>().Ret<Any>().Ret<Any>());
@@ -230,7 +233,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specformer_layer, run_layer,
                               ffi::Ffi::Bind().Arg<Any>().Arg<Any>().Arg<F32>().Arg<F32>().Arg<F32>()
                                   .Arg<I32>().Arg<I32>().Arg<I32>().Arg<I32>().RemainingArgs()
                                   .Ret<Any>().Ret<Any>().Ret<F32>().Attr<int64_t>("qkv_width")
-                                  .Attr<float>("epsilon").Attr<bool>("may_round"));
+                                  .Attr<float>("epsilon").Attr<bool>("gelu").Attr<bool>("may_round"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specformer_sample, sample_rows,
                               ffi::Ffi::Bind().Arg<F32>().Arg<I32>().Arg<I32>().Arg<F32>()
                                   .Arg<ffi::Buffer<ffi::U32>>().Ret<I32>().Ret<F32>()

@@ -5,16 +5,17 @@
 #include "attention.h"
 #include "linear.h"
 
-// Biases, and the scales of queries and keys, are null where the model has none.
+// Biases, and all but the first two scales, are null where the model has none.
 struct Layer {
   Matrix qkv, out, gate_up, down;
   const float *qkv_bias, *out_bias, *gate_up_bias, *down_bias;
   const float *attention_scale, *mlp_scale, *query_scale, *key_scale;
+  const float *attention_post_scale, *mlp_post_scale;
   float epsilon;
-  bool may_round;
+  bool gelu, may_round;
 };
 
-// One row for each token of the batch.
+// One row for each token of the batch. It may cover only the start of a head, or none of it.
 struct Angles {
   Rows<> cos, sin;
 };
@@ -39,7 +40,7 @@ void place_heads(Pool& pool, const Layer& layer, const Cache<Word>& cache, const
       };
       const auto turned = [&](float* x, const float* scale) {
         if (scale) rms_norm(x, scale, x, dim, layer.epsilon);
-        rotate(x, angles.cos[run.token + t], angles.sin[run.token + t], x, dim / 2);
+        rotate(x, angles.cos[run.token + t], angles.sin[run.token + t], x, angles.cos.stride);
         return x;
       };
       for (int64_t q = 0; q < group; ++q) turned(biased(kv_head * group + q), layer.query_scale);
@@ -60,6 +61,11 @@ void decoder_layer(Pool& pool, const Layer& layer, const Cache<Word>& cache, con
   const Rows<> in = scratch[0].rows(rows, std::max({width, layer.out.inputs, hidden}));
   const Rows<> out = scratch[1].rows(rows, widest);
   const auto project = [&](Matrix matrix) { multiply(pool, in, rows, matrix, out, layer.may_round); };
+  const auto add_to_residual = [&](int64_t row, const float* bias, const float* post_scale) {
+    add(out[row], bias, width);
+    if (post_scale) rms_norm(out[row], post_scale, out[row], width, layer.epsilon);
+    add(y[row], out[row], width);
+  };
 
   pool.for_each_row(rows, width, [&](int64_t row) {
     rms_norm(y[row], layer.attention_scale, in[row], width, layer.epsilon);
@@ -69,18 +75,16 @@ void decoder_layer(Pool& pool, const Layer& layer, const Cache<Word>& cache, con
   attend(pool, cache, runs, layer.out.inputs / cache.dim, out, in);
   project(layer.out);
   pool.for_each_row(rows, width, [&](int64_t row) {
-    add(out[row], layer.out_bias, width);
-    add(y[row], out[row], width);
+    add_to_residual(row, layer.out_bias, layer.attention_post_scale);
     rms_norm(y[row], layer.mlp_scale, in[row], width, layer.epsilon);
   });
   project(layer.gate_up);
   pool.for_each_row(rows, kSwigluCost * hidden, [&](int64_t row) {
     add(out[row], layer.gate_up_bias, 2 * hidden);
-    swiglu(out[row], in[row], hidden);
+    swiglu(out[row], in[row], hidden, layer.gelu);
   });
   project(layer.down);
   pool.for_each_row(rows, width, [&](int64_t row) {
-    add(out[row], layer.down_bias, width);
-    add(y[row], out[row], width);
+    add_to_residual(row, layer.down_bias, layer.mlp_post_scale);
   });
 }

@@ -76,11 +76,13 @@ inline void rotate(const float* x, const float* cos, const float* sin, float* y,
 
 constexpr int kSwigluCost = 4;  // For each value, against a norm.
 
-inline void swiglu(const float* gate_up, float* y, int64_t hidden) {
+// GELU's tanh form is x * sigmoid(cubic), where SiLU is x * sigmoid(x).
+inline void swiglu(const float* gate_up, float* y, int64_t hidden, bool gelu) {
   along(hidden, [&](int64_t d, int n) {
     const Floats gate = load(gate_up + d, n);
-    const Ints negative = gate < 0;
-    const Floats decay = exp_nonpositive(select(negative, gate, -gate));
+    const Floats z = gelu ? 1.59576912f * gate * (1 + 0.044715f * gate * gate) : gate;
+    const Ints negative = z < 0;
+    const Floats decay = exp_nonpositive(select(negative, z, -z));
     const Floats sigmoid = select(negative, decay, splat(1)) / (1 + decay);
     store(y + d, gate * sigmoid * load(gate_up + hidden + d, n), n);
   });
