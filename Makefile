@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --requirement requirements.txt
 
-.PHONY: references tpu-compile bench-gpu bench-tpu peers demo test lint
+.PHONY: references check-exports tpu-compile bench-gpu bench-tpu peers demo test lint
 
 demo: .venv/has-run-time
 	$(BIN)/python decode.py --compare --batch-size 1 --max-new-tokens 128 \
@@ -43,6 +43,7 @@ tpu-compile: .venv-tpu/has-libtpu
 # Records tests/references/outputs.zip anew. DEEPSPEC and EAGLE name your checkouts of
 # deepseek-ai/DeepSpec and SafeAILab/EAGLE. Each runs on the transformers that it asks for.
 REFERENCES := $(CURDIR)/build/references
+REFERENCE_INSTALL := $(REFERENCES)/bin/pip install --quiet --no-compile
 REFERENCE = HF_HUB_OFFLINE=1 $(REFERENCES)/bin/python tests/references/run_$(1).py $(REFERENCES)/out
 references: .venv/has-development $(REFERENCES)/has-packages
 	rm -rf $(REFERENCES)/out
@@ -54,17 +55,27 @@ references: .venv/has-development $(REFERENCES)/has-packages
 	$(BIN)/python -m zipfile --create tests/references/outputs.zip $(REFERENCES)/out/*
 	$(BIN)/pytest -m "" tests/drafters/test_references.py
 
+# Gives an export of each kind to the model files of vLLM and SGLang. It needs no GPU.
+check-exports: .venv/has-development $(REFERENCES)/has-engines
+	rm -rf $(REFERENCES)/random
+	$(BIN)/python -m tests.references.exports $(REFERENCES)/random
+	$(REFERENCES)/bin/python tests/references/check_loaders.py $(REFERENCES)/engines \
+		$(REFERENCES)/random/exports/*
+
+$(REFERENCES)/has-engines: $(REFERENCES)/has-packages
+	$(REFERENCE_INSTALL) --no-deps --target $(REFERENCES)/engines vllm==0.36.0 sglang==1.0.1
+	touch $@
+
 ifneq ($(and $(filter references,$(MAKECMDGOALS)),$(if $(and $(DEEPSPEC),$(EAGLE)),,missing)),)
 $(error Name both checkouts: make references DEEPSPEC=DIR EAGLE=DIR)
 endif
 
-$(REFERENCES)/has-packages: INSTALL = $(REFERENCES)/bin/pip install --quiet --no-compile
 $(REFERENCES)/has-packages: tests/references/requirements.txt
 	$(PYTHON) -m venv --clear $(REFERENCES)
-	$(INSTALL) --requirement $<
-	$(INSTALL) --no-deps dflash==0.1.0 speculators==0.9.0 hs-connectors==0.9.0
-	$(INSTALL) --no-deps --target $(REFERENCES)/deepspec transformers==5.10.2
-	$(INSTALL) --target $(REFERENCES)/eagle transformers==4.53.1
+	$(REFERENCE_INSTALL) --requirement $<
+	$(REFERENCE_INSTALL) --no-deps dflash==0.1.0 speculators==0.9.0 hs-connectors==0.9.0
+	$(REFERENCE_INSTALL) --no-deps --target $(REFERENCES)/deepspec transformers==5.10.2
+	$(REFERENCE_INSTALL) --target $(REFERENCES)/eagle transformers==4.53.1
 	touch $@
 
 .venv/pyvenv.cfg:

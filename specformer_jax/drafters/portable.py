@@ -9,7 +9,15 @@ from specformer_jax.drafters.base import TrainedDrafter, TrainedSettings
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.settings import Settings
 from specformer_jax.models.config import LayerSpec
-from specformer_jax.models.rope import Rope
+from specformer_jax.models.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
+
+
+class RopeSettings(Settings):
+    """Fields of a `Rope`. Were only the base class of scalings named, only it would be stored."""
+
+    theta: PositiveFloat
+    scaling: Llama3Scaling | YarnScaling | LinearScaling | None = None
+    attention_factor: PositiveFloat = 1.0
 
 
 class LayerSettings(Settings):
@@ -20,7 +28,7 @@ class LayerSettings(Settings):
     kv_heads: PositiveInt | None = None
     head_dim: Annotated[int, Field(gt=0, multiple_of=2)] | None = None
     norm_epsilon: PositiveFloat | None = None
-    rope: Rope | None = None
+    rope: RopeSettings | None = None
     qk_norm: bool | None = None
     qkv_bias: bool | None = None
     out_bias: bool | None = None
@@ -51,6 +59,8 @@ class PortableDrafter(TrainedDrafter):
     @property
     def spec(self) -> LayerSpec:
         given = {key: value for key, value in self.settings.layer if value is not None}
+        if "rope" in given:
+            given["rope"] = Rope(**dict(given["rope"]))
         return replace(self.default_spec, **given)
 
     def check_settings(self) -> None:

@@ -63,6 +63,13 @@ def test_the_authors_own_head_comes_out_as_they_wrote_it(case, export, reference
     assert Head.load(tmp_path / "out").settings.layer == Head.load(case).settings.layer
 
 
+def test_a_trained_dspark_gets_the_targets_embedding_and_lm_head(export, references, tmp_path):
+    assert export(saved(tmp_path, "dspark", layers=1))[0] == 0
+    (_, ours), (_, theirs) = read(tmp_path / "out"), read(references / "deepspec-dspark")
+    for name in ("embed_tokens.weight", "lm_head.weight"):
+        np.testing.assert_array_equal(ours[name], theirs[name], strict=True)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "settings"),

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -44,6 +45,7 @@ def changed(references, tmp_path):
         ("zlab", {"dflash_config": {"mask_token_id": 259}}, "mask token 259 is beyond"),
         ("zlab", {"hidden_size": "wide"}, "'hidden_size' should be a valid integer"),
         ("zlab", {"rope_parameters": {"rope_type": "odd"}}, "RoPE type odd"),
+        ("zlab", {"partial_rotary_factor": 0.5}, "partial_rotary_factor is not supported"),
         ("zlab", {"rope_parameters": "odd"}, "RoPE keys cannot be read"),
         ("zlab", {"intermediate_size": 32}, r"down_proj.weight .* has the shape \[16, 24\]"),
         ("zlab", {"layer_types": ["linear_attention"] * 2}, "linear_attention is not supported"),
@@ -81,6 +83,12 @@ def test_sglangs_key_for_the_layers_counts_outputs_and_vllms_inputs(changed):
     assert Head.load(folder).settings.aux_layers == (1, 3, 6)
     shutil.rmtree(folder)
     assert Head.load(changed("eagle", {key: [0, 2, 5]})).settings.aux_layers == (0, 2, 5)
+
+
+@pytest.mark.parametrize("case", ["speculators-eagle3", "zlab-causal-yarn", "zlab-sliding"])
+def test_its_keys_survive_in_our_own_layout(case, references, tmp_path):
+    replace(Head.load(case), base_fingerprint="trained").save(tmp_path)
+    assert Head.load(tmp_path).settings == Head.load(case).settings
 
 
 def test_a_head_finds_the_model_that_it_names_or_asks_for_one(changed, tiny_model):

@@ -160,8 +160,14 @@ def test_so_they_are_in_training(case, references, target, monkeypatch):
     """Training is given the true tokens, so a draft counts while those before it were right."""
     (drafter, params, frozen, batch), stored = learner(case, target), np.load(f"{case}/drafts.npz")
     monkeypatch.setattr(Logits, "best", lambda self, scores: scores)
-    module, anchors = drafter.bind({"params": params, "frozen": frozen}), stored["length"] - 2
-    logits = module.score(module.encode(batch), batch, jnp.array(anchors)).drafts[:, :DRAFTS]
+    anchors = stored["length"] - 2
+
+    @jax.jit
+    def score(variables):
+        module = drafter.bind(variables)
+        return module.score(module.encode(batch), batch, jnp.array(anchors)).drafts
+
+    logits = np.asarray(score({"params": params, "frozen": frozen}))[:, :DRAFTS]
     kept = logits[..., np.searchsorted(frozen["tokens"], stored["columns"])]
     counts = np.arange(DRAFTS) < np.diff(stored["length"], append=anchors[-1] + 3)[:, None]
     np.testing.assert_allclose(kept[counts], stored["logits"][counts], atol=2e-5)

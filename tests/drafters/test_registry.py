@@ -20,7 +20,10 @@ from tests.support.engines import lively_head, unrounded_heads
 DEPTH, BEFORE, LENGTH, TOP = 3, 7, 40, 8
 
 
-@pytest.mark.parametrize("kind", KINDS)
+# The references cover these two in every run.
+@pytest.mark.parametrize(
+    "kind", [pytest.param(k, marks=[pytest.mark.slow] * (k in ("dflash", "dspark"))) for k in KINDS]
+)
 def test_decoding_drafts_what_training_scores(kind, tiny_model):
     """An off-by-one between the two would be silent: output stays right, and only gets slow."""
     model, rng = TargetModel.open(str(tiny_model), "float32"), np.random.default_rng(0)

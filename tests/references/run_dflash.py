@@ -11,12 +11,23 @@ SLIDING = {
     "use_sliding_window": True,
     "sliding_window": 6,
 }
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 100.0,
+    "factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
 CASES = {
     "zlab": {**BLOCK, "dflash_config": KEYS, "rope_theta": 1e6},
     "zlab-default-layers": {"dflash_config": {**BLOCK, "mask_token_id": 0}, "attention_bias": True},
     "zlab-sliding": {**BLOCK, "dflash_config": KEYS, **SLIDING},
     "zlab-sliding-bidirectional": {**BLOCK, "dflash_config": KEYS, **SLIDING, "is_causal": False},
-    "zlab-causal": {**BLOCK, "dflash_config": KEYS, "is_causal": True},
+    "zlab-causal-yarn": {
+        **BLOCK,
+        "dflash_config": KEYS,
+        "is_causal": True,
+        "rope_parameters": YARN,
+    },
 }
 
 

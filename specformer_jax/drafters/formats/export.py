@@ -152,6 +152,7 @@ def _config(head: Head, drafter: TrainedDrafter, model: str) -> dict[str, Any]:
         "use_sliding_window": False,
         "sliding_window": None,
         "is_causal": False,
+        "input_embedding_scale": 1.0,
         "block_size": settings.block_size,
         "sample_from_anchor": settings.sample_from_anchor,
     }
@@ -196,16 +197,16 @@ def _tensors(head: Head, model: TargetModel) -> dict[str, np.ndarray]:
         ends = np.cumsum([shape[0] for shape in parts.values()])
         tensors |= dict(zip(parts, np.split(x, ends[:-1]), strict=True))
 
-    def of_model(path: str) -> np.ndarray:
-        [weight] = (weight for weight in weight_table(model.config) if weight.path == path)
-        return head.copies.get(path, weight.read_shard(model.checkpoint, 0, 1))
-
-    if kind == "dspark" or (kind == "eagle3" and "embedding" in head.copies):
-        tensors[EMBEDDING] = of_model("embedding")
+    borrowed = {weight.path: weight for weight in weight_table(model.config)}
+    if "embedding" in head.copies and kind != "dflash":
+        tensors[EMBEDDING] = head.copies["embedding"]
+    elif kind == "dspark":
+        [(name, shape)] = borrowed["embedding"].tensors.items()
+        tensors[EMBEDDING] = model.checkpoint.read(name, shape, (slice(None),))
     if kind != "dflash" and LM_HEAD not in tensors:
         tensors[LM_HEAD] = head.copies.get("lm_head", model.lm_head_rows(head.vocabulary))
     if "norm.weight" not in tensors:
-        tensors["norm.weight"] = of_model("norm/scale")
+        tensors["norm.weight"] = borrowed["norm/scale"].read_shard(model.checkpoint, 0, 1)
     # vLLM refuses a `d2t` that it has no use for.
     if len(head.vocabulary) < model.config.vocab_size:
         tensors["d2t"] = (head.vocabulary - np.arange(len(head.vocabulary))).astype(np.int64)

@@ -133,7 +133,7 @@ class Head:
         tensors["vocabulary"] = self.vocabulary.astype(np.int32)
         config = _StoredConfig(
             format_version=FORMAT_VERSION,
-            base_model=self.base_model,
+            base_model=self.trained_for or "",
             base_fingerprint=self.base_fingerprint or "",
             template_options=dict(self.template_options),
             head=self.settings.model_dump(),

@@ -9,11 +9,11 @@ from pydantic import ConfigDict, Field, PositiveInt
 from specformer_jax.drafters.base import TrainedSettings
 from specformer_jax.drafters.formats.public_tensors import LM_HEAD
 from specformer_jax.drafters.methods.dflash import spread_aux_layers
+from specformer_jax.drafters.portable import RopeSettings
 from specformer_jax.drafters.registry import parse_head_settings
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.settings import Settings, validate
 from specformer_jax.models.families.keys import Json, read_rope
-from specformer_jax.models.rope import Rope
 
 ANOTHER_HEAD = "Choose a plain EAGLE-3, DFlash or DSpark head, or train one with specformer train."
 # An EAGLE-3 head drafts any number of tokens. This is as many as `auto` asks for.
@@ -43,6 +43,7 @@ _ONLY = {
     "is_neox_style": True,
     "rope_is_neox_style": True,
     "use_swa": False,
+    "use_gemma_norm": False,
     "parallel_drafting": False,
     "dspark_bonus_anchor": False,
 }
@@ -77,7 +78,7 @@ class PublicConfig(_Keys):
 
     kind: str
     is_speculators: bool
-    rope: Rope
+    rope: RopeSettings
 
     model_type: str = "llama"
     vocab_size: PositiveInt
@@ -143,13 +144,15 @@ class PublicConfig(_Keys):
             if keys.get(key, only) != only:
                 raise _variant(origin, f"{key} {json.dumps(keys[key])[:80]}")
         try:
-            rope = read_rope(keys)
+            rope = dict(vars(read_rope(keys)))
         except SpecformerError as error:
             raise SpecformerError(f"{origin}: {error}") from None
-        except (KeyError, TypeError, ValueError) as error:
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise SpecformerError(
                 f"{origin}: its RoPE keys cannot be read ({error}). Restore the head's own config."
             ) from None
+        if rope.pop("fraction") != 1:
+            raise _variant(origin, "a partial_rotary_factor")
         found = {"kind": kind, "is_speculators": is_speculators, "rope": rope}
         config = validate(cls, keys | found, origin)
         config._check(origin)
