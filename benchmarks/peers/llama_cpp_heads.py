@@ -33,9 +33,9 @@ def run(*command: object) -> subprocess.CompletedProcess[str]:
     return done
 
 
-def convert(source: Path, folder: Path, file: Path, *flags: object) -> None:
-    script = source / "convert_hf_to_gguf.py"
-    run(sys.executable, script, folder, "--outtype", "f32", "--outfile", file, *flags)
+def convert(options: argparse.Namespace, folder: Path, file: Path, *flags: object) -> None:
+    script = options.source / "convert_hf_to_gguf.py"
+    run(options.python, script, folder, "--outtype", "f32", "--outfile", file, *flags)
 
 
 def accepted_by_llama_cpp(
@@ -65,8 +65,8 @@ def compare(name: str, prompts: list[Prompt], work: Path, options: argparse.Name
         answers.append(engine.generate(prompts, Sampling(options.tokens)))
     target = work / f"{engine.model.fingerprint}.gguf"
     if not target.exists():
-        convert(options.source, engine.model.folder, target)
-    convert(options.source, export, work / "head.gguf", "--target-model-dir", engine.model.folder)
+        convert(options, engine.model.folder, target)
+    convert(options, export, work / "head.gguf", "--target-model-dir", engine.model.folder)
     command = [
         *(options.program, "-m", target, "-md", work / "head.gguf", "--temp", 0, "-c", 2048),
         *("--spec-type", f"draft-{settings.kind}", "--spec-draft-n-max", settings.depth),
@@ -98,6 +98,7 @@ def main() -> None:
     parser.add_argument("heads", nargs="+", help="folders of trained heads")
     parser.add_argument("--source", type=Path, required=True)
     parser.add_argument("--program", type=Path, required=True)
+    parser.add_argument("--python", default=sys.executable, help="with torch and sentencepiece")
     parser.add_argument("--input", nargs="+", default=[BUILT_IN], help="prompt files or folders")
     parser.add_argument("--limit", type=int, default=4, help="prompts from each file")
     parser.add_argument("--tokens", type=int, default=128, help="the longest answer")

@@ -24,14 +24,19 @@ def replicate(model: TargetModel, tree: PyTree[np.ndarray]) -> PyTree[Array]:
 
 
 def place_matrix(
-    model: TargetModel, matrix: Float[np.ndarray, "out in"], compute: Compute, shards: int
+    model: TargetModel,
+    matrix: Float[np.ndarray, "out in"],
+    compute: Compute,
+    shards: int,
+    rounds: bool = True,
 ) -> Matrix:
     """Split over the model axis where it divides, or a draft would cost each device all of it."""
+    pack = compute.backend.pack_int8 if rounds else compute.backend.pack
     if shards == 1 or len(matrix) % shards:
-        return compute.backend.pack_int8(replicate(model, matrix), compute.dtype)
+        return pack(replicate(model, matrix), compute.dtype)
     by_rows = NamedSharding(model.mesh, P(MODEL))
     parts = jax.make_array_from_callback(matrix.shape, by_rows, matrix.__getitem__)
-    return Columns(compute.backend.pack_int8(parts, compute.dtype), MODEL)
+    return Columns(pack(parts, compute.dtype), MODEL)
 
 
 def drafter_specs(variables: PyTree[Array]) -> PyTree[P]:

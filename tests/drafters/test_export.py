@@ -18,7 +18,7 @@ from specformer_jax.drafters.formats.head import Head
 from specformer_jax.drafters.registry import KINDS
 from specformer_jax.models.loader import TargetModel
 from tests.support.checkpoints import write_tiny_model
-from tests.support.engines import lively_head, ragged_prompts, unrounded_heads
+from tests.support.engines import lively_head, ragged_prompts
 
 
 @pytest.fixture
@@ -89,9 +89,8 @@ def test_loaded_back_it_drafts_as_before(kind, settings, export, tmp_path, monke
     monkeypatch.setattr(KINDS[kind], "draft", watched)
     for name in ("head", "out"):
         drafts.append([])
-        with unrounded_heads():
-            engine = Engine.load(head=tmp_path / name, k=3, batch_size=1)
-            engine.generate(ragged_prompts((5, 40)), Sampling(20))
+        engine = Engine.load(head=tmp_path / name, k=3, batch_size=1)
+        engine.generate(ragged_prompts((5, 40)), Sampling(20))
         jax.effects_barrier()
     assert len(set(drafts[0])) > 50
     assert sorted(drafts[0]) == sorted(drafts[1])

@@ -183,9 +183,13 @@ class Head:
         """The module and its variables, laid out for decoding. It runs alike on a model axis."""
         compute, shards = replace(model.compute, shards=1), model.compute.shards
 
+        # Uncentred hidden states have outliers, beside which 8 bits would keep little of the rest.
+        reads_outliers = self.params.get("standardise", {}).keys() == {"scale"}
+
         def place(name: str, x: np.ndarray) -> PyTree[Array]:
             if name.endswith("kernel"):
-                return place_matrix(model, x.T, compute, shards)
+                rounds = not (reads_outliers and name == "fusion/kernel")
+                return place_matrix(model, x.T, compute, shards, rounds)
             return replicate(model, x.astype(np.float32))
 
         flat = {name: place(name, x) for name, x in flatten_dict(self.params, sep="/").items()}
