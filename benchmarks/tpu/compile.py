@@ -35,6 +35,8 @@ SLICE_CHIPS, K, BATCHES = 8, 4, (1, 128)
 COMPARED_MODEL, MOST_BYTES = "qwen3-8b", 1.2
 # A shared budget against the fixed k that verifies as many drafts.
 DRAFT_BUDGET, MOST_ARITHMETIC = 2, 1.1
+# Each config's chips. Training a DSpark head of a billion weights takes more than a v5e has.
+CHIPS_OF = {**dict.fromkeys(PRESETS, ("v5e", "v6e")), "qwen3-8b-dspark": ("v6e",)}
 
 
 @dataclass(frozen=True)
@@ -50,11 +52,13 @@ class Case:
 
     @property
     def config(self) -> TrainConfig:
-        return load_train_config(CONFIGS / f"{self.model}.yaml")
+        changes = ["head.aux_layers=null"] if self.layers and "dspark" in self.model else []
+        return load_train_config(CONFIGS / f"{self.model}.yaml", changes)
 
     @property
     def base(self) -> ModelConfig:
-        return replace(PRESETS[self.model], layers=PRESETS[self.model].layers[: self.layers])
+        whole = PRESETS[self.model.removesuffix("-dspark")]
+        return replace(whole, layers=whole.layers[: self.layers])
 
 
 def bytes_a_chip(tree: PyTree) -> int:
@@ -182,7 +186,7 @@ def _gb(size: float) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", default=list(PRESETS), choices=PRESETS)
+    parser.add_argument("--models", nargs="+", default=list(CHIPS_OF), choices=CHIPS_OF)
     parser.add_argument("--chips", nargs="+", default=["v5e", "v6e"], choices=["v5e", "v6e"])
     parser.add_argument("--layers", type=int, help="fewer than the model's, for a quick look")
     parser.add_argument("--generate-code", action="store_true", help="compile to the very end")
@@ -196,7 +200,7 @@ def main() -> None:
     print("|", " | ".join(titles), "|\n" + "|---" * len(titles) + "|", flush=True)
     table = Table(options.rows)
     for model in options.models:
-        for chip in options.chips:
+        for chip in (chip for chip in options.chips if chip in CHIPS_OF[model]):
             case = Case(model, chip, options.layers, options.generate_code)
             print("|", " | ".join(table.cells(case)), "|", flush=True)
     for chip in options.chips if COMPARED_MODEL in options.models else ():

@@ -116,7 +116,7 @@ class Steps:
         return Transformer(self.base, choose_compute(self.base, self.mesh, DTYPE.name))
 
     def _frozen(self, matrix: Callable[..., PyTree]) -> PyTree:
-        weights, size = self.base_weights(), self.config.head.vocabulary
+        weights, size = self.base_weights(), self.config.head.vocabulary or self.base.vocab_size
         return {
             "embedding": weights["embedding"],
             "norm": weights["norm"]["scale"],
