@@ -74,7 +74,8 @@ def main() -> None:
     if options.random_head:
         setup.drafter = Head.random(setup.drafter.settings, setup.model)
     print("Medians of the rounds' ratios, with their quartiles.")
-    print(table([measure(setup, size, options) for size in options.batch_sizes]))
+    for size in options.batch_sizes:
+        print(table([measure(setup, size, options)]), flush=True)
 
 
 if __name__ == "__main__":

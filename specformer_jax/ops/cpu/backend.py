@@ -1,6 +1,8 @@
 """The Python side of the CPU kernels: layouts and calls."""
 
+import contextlib
 import ctypes
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -46,11 +48,7 @@ class CpuBackend(Backend):
     may_round: bool = False
 
     def compile(self, program: Lowered) -> Compiled:
-        # YNNPACK would wake XLA's own threads, which then take the cores from the kernels'.
-        try:
-            return program.compile({"xla_cpu_experimental_ynn_fusion_type": ""})
-        except (jax.errors.JaxRuntimeError, ValueError):  # XLA renames its experimental options.
-            return program.compile()
+        return program.compile(_compiler_options())
 
     def fused_layer(self, weights: LayerWeights) -> FusedLayer | None:
         if all(isinstance(matrix, Panels) for matrix in weights.matrices):
@@ -202,6 +200,23 @@ class CpuBackend(Backend):
             may_round=self.may_round,
         )
         return y, replace(cache, keys=keys, values=values)
+
+
+@functools.cache
+def _compiler_options() -> dict[str, str | bool]:
+    """Those that this XLA knows, since it renames them."""
+    wanted: dict[str, str | bool] = {
+        # YNNPACK would wake XLA's own threads, which then take the cores from the kernels'.
+        "xla_cpu_experimental_ynn_fusion_type": "",
+        # Little is left for XLA to run, and the older emitters compile it a quarter sooner.
+        "xla_cpu_use_fusion_emitters": False,
+    }
+    known = {}
+    for name, value in wanted.items():
+        with contextlib.suppress(jax.errors.JaxRuntimeError, ValueError):
+            jax.jit(lambda: 0).lower().compile({name: value})
+            known[name] = value
+    return known
 
 
 def _rows_used(x: Float[Array, "*rows size"], used: Int[Array, ""] | None) -> Int[Array, ""]:
