@@ -149,12 +149,19 @@ def hold(contest: Contest, options: argparse.Namespace) -> list[dict]:
     runs = interleave(trials, contest.workloads, options.rounds, options.pause)
     speeds = {name: [SPEEDS[contest.unit](total(part)) for part in runs[name]] for name in runs}
     ours = [name for name in runs if name.startswith("ours")]
+    by_prompt = {name: [SPEEDS[contest.unit](run.stats) for run in runs[name][0]] for name in runs}
+
+    def over(own: str, name: str) -> Spread:
+        """One round has no spread of its own, so it gets that of its prompts."""
+        spread, prompts = ratio(speeds[own], speeds[name]), ratio(by_prompt[own], by_prompt[name])
+        return spread if options.rounds > 1 else dataclasses.replace(prompts, median=spread.median)
+
     return [
         {
             "name": name,
             "speed": Spread.of(speeds[name]),
             "speed_by_round": speeds[name],
-            "ratios": {own: ratio(speeds[own], speeds[name]) for own in ours if own != name},
+            "ratios": {own: over(own, name) for own in ours if own != name},
             "tokens_per_step": total(runs[name][0]).tokens_per_step,
             "same_tokens": agreement(runs[PLAIN][0], runs[name][0]),
         }

@@ -1,6 +1,9 @@
-"""Converts a Llama checkpoint to llama.cpp's format, into the user's cache."""
+"""Converts a Llama or SmolLM3 checkpoint to llama.cpp's format, into the user's cache."""
 
+import itertools
+import operator
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -8,19 +11,12 @@ import numpy as np
 
 from specformer_jax.files.cache import cache_dir
 from specformer_jax.models.loader import TargetModel
+from specformer_jax.models.rope import Rope
 from specformer_jax.models.weights import weight_table
 
 
 def gguf_file(model: TargetModel, kind: str) -> Path:
     """`kind` is F16 or Q8_0. The file has no tokenizer: prompts are given as token ids."""
-    config = model.config
-    if (
-        config.layers[0].rope.scaling
-        or config.layers[0].qk_norm
-        or config.layers[0].qkv_bias
-        or config.layers[0].mlp_bias
-    ):
-        raise SystemExit(f"Only plain Llama models are converted, and {model.name} is not one.")
     path = cache_dir("gguf") / f"{model.fingerprint}-{kind}.gguf"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -29,8 +25,18 @@ def gguf_file(model: TargetModel, kind: str) -> Path:
     return path
 
 
+def _architecture(model: TargetModel) -> str:
+    first = model.config.layers[0]
+    llama = replace(first.plain(), qk_norm=False, rope=Rope(first.rope.theta))
+    without_rope = replace(llama, rope=Rope(first.rope.theta, fraction=0.0))
+    for name, pattern in {"llama": [llama], "smollm3": [llama] * 3 + [without_rope]}.items():
+        if all(map(operator.eq, model.config.layers, itertools.cycle(pattern))):
+            return name
+    raise SystemExit(f"Only plain Llama and SmolLM3 models are converted, and not {model.name}.")
+
+
 def _write(model: TargetModel, kind: gguf.GGMLQuantizationType, path: Path) -> None:
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+    config, writer = model.config, gguf.GGUFWriter(path, _architecture(model))
     writer.add_tokenizer_model("no_vocab")
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(config.context)
