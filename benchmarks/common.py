@@ -1,10 +1,10 @@
 """What the scripts in this folder share."""
 
 import argparse
+import copy
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 
 from specformer_jax.bench.prompts import BUILT_IN, find_sets, mix, read_sets
 from specformer_jax.bench.runs import Answer, Run
@@ -52,12 +52,11 @@ class Setup:
         )
         print(self.description, flush=True)
 
-    @cached_property
-    def endless_model(self) -> TargetModel:
-        """The same weights without end tokens, so that every answer runs to its cap."""
-        model = replace(self.model, config=replace(self.model.config, end_tokens=()))
-        vars(model)["params"] = self.model.params
-        return model
+    def endless(self) -> tuple[TargetModel, Tokenizer]:
+        """Without end tokens, so that every answer runs to its cap."""
+        tokenizer = copy.copy(self.tokenizer)
+        tokenizer.end_tokens = ()
+        return self.model.ending_at(()), tokenizer
 
     def prompts(self, count: int) -> list[list[int]]:
         """From each file in turn, and from the start again if there are too few."""
@@ -65,8 +64,8 @@ class Setup:
         return [self.tokenizer.encode_prompt(prompt) for prompt in prompts]
 
     def engine(self, k: DraftLength, batch_size: int = 1, endless: bool = False) -> Engine:
-        model = self.endless_model if endless else self.model
-        return Engine(model, self.tokenizer, EngineConfig(self.drafter, k, batch_size=batch_size))
+        model, tokenizer = self.endless() if endless else (self.model, self.tokenizer)
+        return Engine(model, tokenizer, EngineConfig(self.drafter, k, batch_size=batch_size))
 
 
 def as_requests(prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Request]:

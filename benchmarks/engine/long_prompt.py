@@ -27,7 +27,7 @@ def random_tokens(count: int, seed: int) -> list[int]:
 
 def waits(setup: Setup, options: argparse.Namespace) -> None:
     config = EngineConfig(setup.drafter, batch_size=4, max_length=options.long + 64)
-    engine = Engine(setup.endless_model, setup.tokenizer, config)
+    engine = Engine(*setup.endless(), config)
     engine.reserve_for_serving()
     shares, gaps = [], []
     for seed in range(0, 3 * options.rounds, 3):

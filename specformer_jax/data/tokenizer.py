@@ -83,6 +83,15 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder() if self._backend else {}
         return {index: token.content for index, token in added.items() if token.special}
 
+    @functools.cached_property
+    def end_tokens(self) -> tuple[int, ...]:
+        """Its own, and the special token with which the template ends an answer."""
+        spellings = [self._description.special_tokens.get("eos_token")]
+        # In a template that does not close turns, an answer is followed by the next one's opening.
+        if (marks := self._turn_marks) and marks.answer_end not in marks.openings:
+            spellings.append(marks.answer_end)
+        return tuple(sorted(i for i, token in self.special_tokens.items() if token in spellings))
+
     @property
     def fingerprint(self) -> str:
         """Changes with the vocabulary, the template or its options, and with nothing else."""

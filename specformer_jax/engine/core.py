@@ -14,7 +14,7 @@ from specformer_jax.engine.config import EngineConfig
 from specformer_jax.engine.model_runner import ModelRunner
 from specformer_jax.engine.programs import Programs
 from specformer_jax.engine.scheduler import Scheduler
-from specformer_jax.engine.sequence import Request, Sequence
+from specformer_jax.engine.sequence import NotFiniteError, Request, Sequence
 from specformer_jax.engine.speculation.auto_policy import AutoPolicy
 from specformer_jax.engine.speculation.policy import FixedPolicy, Policy
 from specformer_jax.engine.state import NO_TOKEN, Weights
@@ -23,6 +23,7 @@ from specformer_jax.engine.step import MOST_STEPS, Decoder
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.ops.machine import machine_key, remember_compilations, thread_count
+from specformer_jax.sampling.sampler import NOT_FINITE
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,10 @@ class EngineCore:
     def __init__(self, model: TargetModel, tokenizer: Tokenizer, config: EngineConfig) -> None:
         config.check_length(model.config.context)
         remember_compilations()
-        self.model, self.tokenizer, self.stats = model, tokenizer, Stats()
+        # Many fine-tunes end a turn with a token that their configs do not name.
+        self.model = model.ending_at((*model.config.end_tokens, *tokenizer.end_tokens))
+        self.tokenizer, self.stats = tokenizer, Stats()
+        self._failed: list[Sequence] = []
         self.latest_k = 0  # The most drafts that a row verified in the latest step.
         self._scheduler = Scheduler(model.compute.backend.prefill_chunk)
         self._rows_asked, self._step_seconds = 0, MULTI_STEP_SECONDS
@@ -54,7 +58,12 @@ class EngineCore:
         return sequence
 
     def step(self) -> list[Sequence]:
-        """Prefills a chunk, or decodes briefly. Returns the sequences that gained tokens."""
+        """Prefills a chunk, or decodes briefly. Returns the sequences that gained tokens.
+
+        A sequence that failed is raised by the next call, so that the others lose nothing.
+        """
+        if self._failed:
+            raise NotFiniteError(self._failed.pop())
         can_admit = self._fit_cache()
         began = time.perf_counter()
         try:
@@ -69,6 +78,7 @@ class EngineCore:
         except BaseException:
             self.release()  # An interrupted call may have consumed the donated cache.
             raise
+        gained = [sequence for sequence in gained if sequence not in self._failed]
         for sequence in gained:
             if sequence.finish_reason:
                 self._scheduler.remove(sequence)
@@ -77,9 +87,11 @@ class EngineCore:
 
     def abort(self, sequence: Sequence) -> None:
         self._scheduler.remove(sequence)
+        if sequence in self._failed:
+            self._failed.remove(sequence)
 
     def abort_all(self) -> None:
-        for sequence in [*self._scheduler.waiting, *self._cache.running.values()]:
+        for sequence in [*self._scheduler.waiting, *self._cache.running.values(), *self._failed]:
             self.abort(sequence)
 
     @property
@@ -92,7 +104,7 @@ class EngineCore:
 
     @property
     def busy(self) -> bool:
-        return bool(self.waiting or self.running)
+        return bool(self.waiting or self.running or self._failed)
 
     @property
     def most_rows(self) -> int:
@@ -206,7 +218,11 @@ class EngineCore:
         )
         prefixes.cached[slots] += counts
         for slot, token in zip(slots, first_tokens.tolist(), strict=True):
-            if slot in chunk and not cache.unread(slot):
+            if slot not in chunk or cache.unread(slot):
+                continue
+            if token == NOT_FINITE:
+                self._fail(slot)
+            else:
                 prefixes.tokens[slot, prefixes.cached[slot]] = token
                 cache.running[slot].take([token])
                 started.append(cache.running[slot])
@@ -237,10 +253,21 @@ class EngineCore:
         sequence = self._cache.running[slot]
         for block, drafts in zip(blocks, verified, strict=True):
             tokens = [token for token in block if token != NO_TOKEN]
+            if NOT_FINITE in tokens:
+                sequence.take(tokens[:-1])
+                self._fail(slot)
+                break
             self._cache.prefixes.append(slot, tokens)
             if sequence.finish_reason is None:
                 self.stats.count_step(drafts, sequence.take(tokens, drafts) - 1)
         return sequence
+
+    def _fail(self, slot: int) -> None:
+        """A NaN is never merely stale: it would spoil the slot's next row too."""
+        self._runner.clear_slot(slot)
+        self._cache.prefixes.forget(slot)
+        if not self._cache.running[slot].finish_reason:  # A stop string may have come first.
+            self._failed.append(self._cache.running.pop(slot))
 
 
 def _make_policy(model: TargetModel, config: EngineConfig) -> Policy:

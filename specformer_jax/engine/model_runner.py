@@ -40,6 +40,7 @@ class ModelRunner:
     ) -> None:
         self.size, self._weights = size, weights
         self._cache: CacheState | None = None
+        self._clear_slot = programs.clear_slot()  # Only a damaged model needs it compiled.
         layout = programs.cache_layout(size.slots, size.capacity)
         compile_ = programs.decoder.model.compute.backend.compile
         # Tracing needs the interpreter and compiling does not, so the two overlap.
@@ -86,3 +87,8 @@ class ModelRunner:
         pairs = np.zeros((self.size.shards, 2), np.int32)
         pairs[target // self.size.slots] = source % self.size.slots, target % self.size.slots
         self._cache = self._copy_slot(self._cache, pairs)
+
+    def clear_slot(self, slot: int) -> None:
+        slots = np.full(self.size.shards, self.size.slots, np.int32)
+        slots[slot // self.size.slots] = slot % self.size.slots
+        self._cache = self._clear_slot(self._cache, slots)

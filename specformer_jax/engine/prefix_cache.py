@@ -51,5 +51,8 @@ class PrefixCache:
         self.tokens[slot, start : start + len(tokens)] = tokens
         self.cached[slot] += len(tokens)
 
+    def forget(self, slot: int) -> None:
+        self.tokens[slot], self.cached[slot] = 0, 0
+
     def reset(self) -> None:
         self.cached[:] = 0

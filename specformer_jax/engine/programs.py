@@ -49,6 +49,10 @@ class Programs:
 
         return jax.jit(self._map(copy_slot, (CACHE, ROWS), CACHE), donate_argnums=0)
 
+    def clear_slot(self) -> Wrapped:
+        clear = self._map(lambda cache, slot: cache.clear_slot(slot[0]), (CACHE, ROWS), CACHE)
+        return jax.jit(clear, donate_argnums=0)
+
     def _over_batch(self, function: Callable[..., PyTree], rest_spec: P, result: P) -> Wrapped:
         def program(
             weights: Weights, cache: CacheState, batch: BatchState, *rest: PyTree

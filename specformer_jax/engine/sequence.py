@@ -6,6 +6,7 @@ from typing import Literal
 
 from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.engine.detokenizer import Detokenizer
+from specformer_jax.errors import SpecformerError
 from specformer_jax.sampling.params import Sampling
 
 FinishReason = Literal["stop", "length"]
@@ -106,3 +107,15 @@ class Sequence:
             rejected_drafts=self._drafted - self._accepted,
         )
         return Delta(request.index, text, completion)
+
+
+class NotFiniteError(SpecformerError):
+    """One sequence has failed. The engine and its other rows can go on."""
+
+    def __init__(self, sequence: Sequence) -> None:
+        self.sequence = sequence
+        super().__init__(
+            f"The model's logits are NaN or infinite at token {len(sequence.tokens) + 1} of answer "
+            f"{sequence.request.id!r}. Its weights are damaged, or its training diverged: download "
+            "them again, or use an earlier checkpoint."
+        )

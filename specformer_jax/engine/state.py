@@ -90,6 +90,9 @@ class CacheState(NamedTuple):
     def copy_slot(self, source: Int[Array, ""], target: Int[Array, ""]) -> "CacheState":
         return jax.tree.map(lambda x: x.at[target].set(x[source]), self)
 
+    def clear_slot(self, slot: Int[Array, ""]) -> "CacheState":
+        return jax.tree.map(lambda x: x.at[slot].set(0, mode="drop"), self)
+
 
 def _is_cache(x: PyTree) -> bool:
     return isinstance(x, KVCache)

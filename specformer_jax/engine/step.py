@@ -19,7 +19,7 @@ from specformer_jax.models.mesh import DATA
 from specformer_jax.models.transformer import ModelOutput, Transformer
 from specformer_jax.ops import AttentionMetadata
 from specformer_jax.sampling.penalties import penalise
-from specformer_jax.sampling.sampler import sample
+from specformer_jax.sampling.sampler import NOT_FINITE, sample
 
 # Of one call.
 MOST_STEPS = 32
@@ -54,6 +54,7 @@ class Decoder:
 
         picked = metadata.to_rows(sampled)
         ends = self.model.config.is_end(picked) | (metadata.index + 2 >= batch.limit[:, None])
+        ends |= picked == NOT_FINITE
         kept = verify(drafts, verified, picked, ends) & batch.live[:, None]
         count = kept.sum(axis=1, dtype=jnp.int32)
 

@@ -1,8 +1,8 @@
 """A target model, from its name to its weights on the devices."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -91,6 +91,15 @@ class TargetModel:
     @cached_property
     def fingerprint(self) -> str:
         return fingerprint(self.checkpoint, self.config)
+
+    def ending_at(self, tokens: Iterable[int]) -> "TargetModel":
+        """The same weights, with other end tokens."""
+        ends = tuple(dict.fromkeys(tokens))
+        if ends == self.config.end_tokens:
+            return self
+        model = replace(self, config=replace(self.config, end_tokens=ends))
+        vars(model)["params"] = self.params
+        return model
 
     def lm_head_rows(self, tokens: Int[np.ndarray, " count"]) -> Float[np.ndarray, "count width"]:
         """`tokens` rise. The matrix is read a block at a time, and never held whole."""

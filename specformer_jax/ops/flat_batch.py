@@ -74,6 +74,12 @@ class AttentionMetadata:
             return x.reshape(*self.first.shape, *x.shape[1:])
         return x.at[self.offsets[:, None] + jnp.arange(self.time)].get(mode="clip")
 
+    def zero_padding(self, x: Shaped[Array, "rows time ..."]) -> Shaped[Array, "rows time ..."]:
+        if self.count is None:
+            return x
+        is_token = jnp.arange(self.time) < self.count[:, None]
+        return jnp.where(jnp.expand_dims(is_token, range(2, x.ndim)), x, 0)
+
     def to_flat(self, x: Shaped[Array, "rows time ..."]) -> Shaped[Array, "tokens ..."]:
         if self._is_rectangular:
             return x.reshape(-1, *x.shape[2:])

@@ -15,6 +15,8 @@ from specformer_jax.sampling.noise import gumbel, noise_key
 
 # About how far a drafter's logits lie from the target's. A draft that leads by much more is safe.
 LOGIT_ERROR = 0.5
+# In place of a token, where a logit is NaN or overflows. sample.h has it too.
+NOT_FINITE = -2
 _COLDEST = 1e-20  # Dividing by less could overflow.
 
 
@@ -35,11 +37,12 @@ def sample(
     """The token at each `position`. Past the first `used` rows it may be any."""
     if kernel := backend.fused_sampler:
         return kernel(*_kernel_inputs(logits, sampling, position), used)[0]
-    return lax.cond(
+    token = lax.cond(
         (sampling.temperature > 0).any(),
         lambda: _filter_and_draw(logits, sampling, position),
         lambda: logits.best(logits.values),
     )
+    return jnp.where(logits.sum(~(logits.values < jnp.inf))[:, 0] > 0, NOT_FINITE, token)
 
 
 def sample_draft(

@@ -4,9 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from specformer_jax import Sampling
+from specformer_jax import Engine, Sampling
+from tests.support.checkpoints import spoil_token, write_tiny_model
 from tests.support.engines import watch_compiler
-from tests.support.server import fetch, read_metrics, wait_until
+from tests.support.server import fetch, read_metrics, serving, wait_until
 
 
 def complete(client, prompt="Hello", **options):
@@ -90,3 +91,15 @@ def test_an_engine_failure_fails_the_requests_in_flight_and_no_later_one(
     wait_until(lambda: fetch(client, "/health")[0] == 200)
     assert complete(client).choices == expected
     assert "The device is gone." in caplog.text
+
+
+def test_logits_that_are_not_finite_fail_that_request_alone(offline, tmp_path):
+    folder = spoil_token(write_tiny_model(tmp_path), 200)
+    [expected] = offline.generate(["Hello"], Sampling(30), raw=True)
+    engine = Engine.load(folder, "lookup", k=2, batch_size=4, max_length=300)
+    with serving(engine, max_queue=4) as client, complete(client, stream=True) as running:
+        with pytest.raises(openai.InternalServerError, match="NaN or infinite"):
+            complete(client, [65, 200])
+        assert "".join(chunk.choices[0].text for chunk in running) == expected.text
+        assert fetch(client, "/health")[0] == 200
+        assert complete(client).choices[0].text == expected.text

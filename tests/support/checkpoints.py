@@ -86,6 +86,14 @@ def write_tiny_model(
     return folder
 
 
+def spoil_token(folder, token):
+    """Puts a NaN in its embedding, so that only the texts that hold it fail."""
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    tensors["model.embed_tokens.weight"][token, 0] = np.nan
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
 def _random_tensors(config, rng):
     width, family = config["hidden_size"], config["model_type"]
     table = (config["vocab_size"], width)

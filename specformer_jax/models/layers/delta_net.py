@@ -59,8 +59,7 @@ class GatedDeltaNet(nn.Module):
         qkv, gate, b, a = jnp.split(projected, np.cumsum(sizes[:-1]), axis=-1)
 
         def by_rows(x: Array) -> Array:
-            is_token = jnp.arange(metadata.time) < metadata.counts[:, None]
-            return jnp.where(is_token[..., None], metadata.to_rows(x), 0)
+            return metadata.zero_padding(metadata.to_rows(x))
 
         # A text begins anew at position 0, be it in a refilled slot or within a pack.
         position = metadata.index - metadata.first

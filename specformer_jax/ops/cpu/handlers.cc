@@ -186,6 +186,10 @@ ffi::Error sample_rows(F32 logits, I32 used, I32 tokens, F32 settings, ffi::Buff
     const Settings own = load<Settings>(settings.typed_data() + 4 * row);
     const float* values = logits.typed_data() + row * size;
     const uint32_t* key = keys.typed_data() + 2 * row;
+    if (has_nan_or_overflow(values, size)) {
+      picked->typed_data()[row] = kNotFinite;
+      return;
+    }
     const int64_t column = sample(values, names, size, own, key);
     picked->typed_data()[row] = names[column];
     if (softness > 0) {

@@ -22,6 +22,15 @@ inline Floats uniform(Bits tokens, const uint32_t* key) {
   return (__builtin_convertvector((Ints)(bits >> 1), Floats) + .5f) * 0x1p-31f;
 }
 
+constexpr int32_t kNotFinite = -2;
+
+// Minus infinity only rules a token out.
+inline bool has_nan_or_overflow(const float* x, int64_t size) {
+  Ints found{};
+  along(size, [&](int64_t i, int n) { found |= ~(load(x + i, n) < INFINITY); });
+  return any(found);
+}
+
 inline int64_t first_largest(const float* x, int64_t size) {
   const int64_t whole = size / kLanes * kLanes;
   Floats peaks = splat(-INFINITY);
