@@ -9,8 +9,8 @@ from specformer_jax.drafters.base import DrafterSource, TrainedSettings
 from specformer_jax.errors import SpecformerError
 
 DraftLength = int | Literal["auto"]
-# Longer chains are right too seldom to be worth a wider program.
-LONGEST_AUTO_CHAIN = 8
+# With its last token, a row then fills one tile of the AVX-512 kernels. Longer chains seldom pay.
+LONGEST_AUTO_CHAIN = 11
 
 
 @dataclass(frozen=True)

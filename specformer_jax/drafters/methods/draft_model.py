@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.drafters.base import Drafter, DrafterSettings, DraftStep, Observation, Text
+from specformer_jax.drafters.layers.lookahead import GUESSES, Lookahead
 from specformer_jax.drafters.placement import place_weights
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.config import ModelConfig
@@ -19,6 +20,7 @@ from specformer_jax.models.files import fetch_model
 from specformer_jax.models.loader import TargetModel, choose_compute
 from specformer_jax.models.memory import free_bytes, matrix_itemsize, weight_bytes
 from specformer_jax.models.transformer import ModelOutput, Transformer
+from specformer_jax.models.vocabulary import Logits
 from specformer_jax.models.weights import Weight, weight_table
 from specformer_jax.ops import AttentionMetadata, KVCache
 from specformer_jax.sampling.sampler import Draft
@@ -80,15 +82,44 @@ class DraftModel(Drafter):
 
         state = state._replace(read=jnp.minimum(state.read, text.length - 1))
         state = lax.while_loop(lambda state: (lag(state) > 1).any(), catch_up, state)
+        # A pass is saved only if every row's guess is right, so guesses pay for one row alone.
+        if len(text.live) == 1 and not self.config.is_recurrent:
+            return state, Lookahead.begin(text, min(self.config.vocab_size, self.target.vocab_size))
         return state, state.recurrent_part()
 
     def draft(self, state: PyTree, carry: PyTree, step: DraftStep) -> tuple[Draft, PyTree, PyTree]:
-        count = step.text.live * (step.text.length + step.number - carry.read)
-        tokens = jnp.where(count[:, None] == 2, step.text.tail(2), step.previous[:, None])
-        final, ahead = self._read(state.with_recurrent_part(carry), tokens, count)
-        logits = Transformer(self.config, self.compute).logits(self.variables["params"], final)
+        if isinstance(carry, Lookahead):
+            return self._draft_with_guesses(state, carry, step)
+        final, ahead = self._read(state.with_recurrent_part(carry), *_unread(carry.read, step))
         state = ahead.with_recurrent_part(state) if self.config.is_recurrent else ahead
-        return step.sample(logits), state, ahead.recurrent_part()
+        return step.sample(self._logits(final)), state, ahead.recurrent_part()
+
+    def _draft_with_guesses(
+        self, state: DraftModelState, lookahead: Lookahead, step: DraftStep
+    ) -> tuple[Draft, PyTree, PyTree]:
+        unread, due = _unread(state.read, step)
+
+        def read(_: Array, loop: tuple[PyTree, Lookahead]) -> tuple[PyTree, Lookahead]:
+            new = loop[1].guessed_anew(step.text)
+            guesses, size = (new.guesses >= 0).sum(), 2 + GUESSES
+            tokens = jnp.concatenate([unread[0], jnp.zeros(GUESSES, jnp.int32)])
+            tokens = lax.dynamic_update_slice(tokens, new.guesses[:GUESSES].clip(min=0), due)
+            metadata = AttentionMetadata.ragged(state.read, due + guesses, size, size)
+            output = self._forward(state._replace(caches=loop[0]), tokens, metadata)
+            final = lax.dynamic_slice_in_dim(output.final, (due[0] - 1).clip(min=0), GUESSES + 1)
+            return output.written, new._replace(logits=self._logits(final, guesses + 1).values)
+
+        lookahead, was_guessed = lookahead.advanced(step)
+        # A loop of at most one turn, since XLA would copy the caches for a conditional.
+        caches, lookahead = lax.fori_loop(0, 1 - was_guessed, read, (state.caches, lookahead))
+        values = lookahead.logits[lookahead.confirmed, None]
+        draft = step.sample(Logits(values, jnp.arange(values.shape[1])))
+        return draft, DraftModelState(caches, state.read + due), lookahead
+
+    def _logits(
+        self, final: Float[Array, "tokens width"], used: Int[Array, ""] | None = None
+    ) -> Logits:
+        return Transformer(self.config, self.compute).logits(self.variables["params"], final, used)
 
     def _rewound(
         self, read: Int[Array, " rows"], start: Int[Array, " rows"]
@@ -110,6 +141,14 @@ class DraftModel(Drafter):
     ) -> ModelOutput:
         model = Transformer(self.config, self.compute)
         return model(self.variables["params"], tokens, state.caches, metadata)
+
+
+def _unread(
+    read: Int[Array, " rows"], step: DraftStep
+) -> tuple[Int[Array, "rows 2"], Int[Array, " rows"]]:
+    """The one or two tokens that come before this draft, and how many they are."""
+    count = step.text.live * (step.text.length + step.number - read)
+    return jnp.where(count[:, None] == 2, step.text.tail(2), step.previous[:, None]), count
 
 
 class DraftModelSettings(DrafterSettings):
@@ -138,7 +177,7 @@ class DraftModelSource:
 
     @property
     def settings(self) -> DrafterSettings:
-        return DraftModelSettings(kind="draft model", depth=32, model=self.model.name)
+        return DraftModelSettings(kind="draft model", depth=24, model=self.model.name)
 
     def bind(self, model: TargetModel) -> tuple[Drafter, PyTree[Array]]:
         """As with a head, a model axis splits each matrix by columns, whatever its heads."""

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import math
-import statistics
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -20,7 +19,7 @@ from specformer_jax.files.storage import read_json, write_atomically
 
 FORMAT_VERSION = 2
 CONTEXT = 256
-DRAFTS_A_ROW = (0.5, 1, 2, 3, 4, 6, 8)
+DRAFTS_A_ROW = (0.5, 1, 2, 3, 4, 6, 8, 11)
 # The rounds are spread over the first few starts, so that one busy moment cannot decide them.
 ROUNDS_KEPT, ROUNDS_A_START, SECONDS_A_START = 9, 3, 5.0
 
@@ -65,10 +64,8 @@ class StepCosts:
                 write_atomically(record, text.encode())
             if time.perf_counter() - began > SECONDS_A_START:
                 break
-        # Each round is scaled to one pace, since the machine's speed drifts between them.
-        paced = np.array(rounds) / np.exp(np.log(rounds).mean(axis=1, keepdims=True))
-        pace = statistics.median(map(statistics.geometric_mean, rounds))
-        return cls(dict(zip(trials, (np.median(paced, axis=0) * pace).tolist(), strict=True)))
+        # Whatever else the machine does only adds time, and often more than a step takes.
+        return cls(dict(zip(trials, np.min(rounds, axis=0).tolist(), strict=True)))
 
     def step(self, shape: StepShape, running: int, chain: int = 0) -> float:
         """With chains of this length, of which nothing is verified."""
