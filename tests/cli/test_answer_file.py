@@ -38,13 +38,13 @@ def interrupted(decode, prompts, monkeypatch):
 
 @pytest.fixture
 def submitted(monkeypatch):
-    submit, indices = Engine.submit, []
+    submit, indices = Engine.add_request, []
 
-    def note(engine, request):
+    def note(engine, request, *rest):
         indices.append(request.index)
-        return submit(engine, request)
+        return submit(engine, request, *rest)
 
-    monkeypatch.setattr(Engine, "submit", note)
+    monkeypatch.setattr(Engine, "add_request", note)
     return indices
 
 
