@@ -141,7 +141,8 @@ class Sweep:
         }
         for place, tokens in sorted(answers):
             name, request = self._order[place]
-            if difference := first_difference(self.model, request, expected[place].tokens, tokens):
+            pair = expected[place].tokens, tokens
+            if difference := first_difference(self.model, request, *pair, same_model=True):
                 key = f"{name} {request.id}"
                 if key not in found or not difference.within_rounding:
                     found[key] = difference

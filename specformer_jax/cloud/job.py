@@ -129,7 +129,7 @@ def find_job(name: str, gcloud: Gcloud) -> Job:
     """The job with this name, if this machine submitted it, or with this output folder."""
     output_dir = name.rstrip("/")
     if re.fullmatch(_NAME, name) and (pointer := cache_dir("jobs") / name).exists():
-        output_dir = pointer.read_text()
+        output_dir = pointer.read_text(errors="replace")
     if re.fullmatch(_FOLDER, output_dir) and (job := read_job(output_dir, gcloud)):
         return job
     raise SpecformerError(

@@ -1,6 +1,5 @@
 """Text as editors, shells and spreadsheets save it."""
 
-import codecs
 import functools
 import logging
 import re
@@ -9,47 +8,23 @@ from specformer_jax.errors import SpecformerError
 
 logger = logging.getLogger(__name__)
 
-# UTF-32 comes first because its little-endian mark starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 
 
 def detect_encoding(sample: bytes, origin: str) -> str:
-    """The encoding of a file that begins with `sample`: UTF-8 unless it shows otherwise.
+    """Of the file that `sample` is a part of. If none fits, UTF-8 refuses it where it fails."""
+    import chardet  # charset-normalizer takes some valid UTF-8, such as `x→y`, for Windows-1252.
 
-    Unicode is not left to charset-normalizer. It takes some valid UTF-8, such as `x→y`, for
-    Windows-1252, and likewise a file in which one damaged byte should spoil only its record.
-    """
-    for mark, encoding in _MARKS:
-        if sample.startswith(mark):
-            return encoding
-    # UTF-16 with no mark shows in the zero half of each ASCII character.
-    start = sample[:1024]
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if max(even, odd) > len(start) / 8:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return detect_byte_encoding(sample, origin)
-
-
-def detect_byte_encoding(sample: bytes, origin: str) -> str:
-    """UTF-8 or Windows-1252, from any part of a file."""
-    valid = len(sample.decode(errors="ignore").encode())
-    if len(sample) - valid <= valid - len(sample.decode("ascii", "ignore")):  # Mostly UTF-8.
-        return "utf-8"
-
-    from charset_normalizer import from_bytes
-
-    # The library samples, so it gets the telling lines. By default it refuses `£5 or ¥6`.
-    lines = b"\n".join(line for line in sample.splitlines() if not line.isascii())
-    if not from_bytes(lines, cp_isolation=["cp1252"], threshold=0.8):
-        return "utf-8"  # Its bad bytes are then refused where they stand.
-    _tell_of_windows_1252(origin)
-    return "cp1252"
+    encoding = chardet.detect(
+        sample,
+        max_bytes=len(sample) + 1,
+        include_encodings=_ENCODINGS,
+        no_match_encoding="utf-8",
+        compat_names=False,
+    )["encoding"]
+    if encoding == "cp1252":
+        _tell_of_windows_1252(origin)
+    return "utf-8" if encoding is None or encoding == "ascii" else encoding
 
 
 @functools.cache  # A file is checked before it is read, and one notice is enough.

@@ -119,7 +119,7 @@ def _overlay(adapter: Path, base: Path) -> Path:
         digest.update(ascii((name, len(data))).encode() + data)
     folder = cache_dir("adapters") / digest.hexdigest()[:32]
     for name, data in files.items():
-        if not (folder / name).exists():
+        if not (folder / name).is_file() or (folder / name).read_bytes() != data:
             write_atomically(folder / name, data)
     return folder
 

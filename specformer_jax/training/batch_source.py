@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import itertools
+import zlib
 from pathlib import Path
 
 import jax
@@ -33,15 +34,23 @@ class BatchCache:
     def get(self, key: str) -> TrainingBatch | None:
         with contextlib.suppress(OSError, KeyError, safetensors.SafetensorError):
             arrays: dict = safetensors.numpy.load_file(self._folder / f"{key}.safetensors")
-            return TrainingBatch._make(arrays[name] for name in STORED_NAMES)
+            batch = TrainingBatch._make(arrays[name] for name in STORED_NAMES)
+            # Version 0.1.0 wrote none.
+            if "checksum" not in arrays or arrays["checksum"] == _checksum(batch):
+                return batch
         return None
 
     def put(self, key: str, batch: TrainingBatch) -> None:
-        data = safetensors.numpy.save(dict(zip(STORED_NAMES, map(np.asarray, batch), strict=True)))
+        arrays = dict(zip(STORED_NAMES, map(np.asarray, batch), strict=True))
+        data = safetensors.numpy.save(arrays | {"checksum": _checksum(batch)})
         if len(data) <= self._room:
             self._room -= len(data)
             with contextlib.suppress(SpecformerError):  # Training goes on without it.
                 write_atomically(self._folder / f"{key}.safetensors", data)
+
+
+def _checksum(batch: TrainingBatch) -> np.ndarray:
+    return np.array(zlib.crc32(b"".join(x.tobytes() for x in batch)), np.uint32)
 
 
 class BatchSource:

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from specformer_jax.data.reader import check_prompts, read_prompts
 from specformer_jax.errors import SpecformerError
+from specformer_jax.files.text import decode_text
 from tests.support.prompt_files import parquet_bytes, save, texts
 from tests.support.stand_in_bucket import serve_buckets_from
 
@@ -57,7 +58,9 @@ def test_each_encoding_and_line_end(tmp_path, name):
             assert texts(save(tmp_path / name, content)) == PROMPTS, (encoding, line_end)
 
 
-@pytest.mark.parametrize("text", ["Où est le café ?", "£5 or ¥6", "„Gruß“ für 5 €", "café"])
+@pytest.mark.parametrize(
+    "text", ["Où est le café ?", "£5 or ¥6", "„Gruß“ für 5 €", "café", "BMW é", "è vero"]
+)
 @pytest.mark.parametrize("plain_rows", [0, 70])
 def test_excels_windows_csv_is_read_with_one_notice(tmp_path, caplog, text, plain_rows):
     prompts = ["a" * 1000] * plain_rows + [text]
@@ -73,9 +76,24 @@ def test_utf8_is_never_taken_for_windows_1252(tmp_path, before):
     assert texts(save(tmp_path / "a.txt", "\n".join(prompts))) == prompts
 
 
-def test_a_damaged_byte_in_utf8_spoils_only_its_record(tmp_path):
-    path = save(tmp_path / "a.txt", b"caf\xe9\n" + "café".encode())
-    assert texts(path, on_bad=lambda error: None) == ["café"]
+@given(st.text(st.characters(categories=["L", "N", "P", "S"]), min_size=1, max_size=12))
+def test_any_short_utf8_is_read_as_utf8(text):
+    for content in (text, f'<meta charset="windows-1252">{text}'):
+        assert decode_text(content.encode(), "here") == content
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Почему небо голубое?".encode("cp1251"),
+        "为什么天空是蓝色的".encode("gbk"),
+        b"\xe9\n\xc3\xa9",
+    ],
+)
+def test_another_code_page_or_damaged_utf8_never_passes_in_silence(tmp_path, caplog, content):
+    refusals = []
+    texts(save(tmp_path / "a.csv", b"prompt\nWhy?\n" + content), on_bad=refusals.append)
+    assert "as UTF-8" in caplog.text + "".join(map(str, refusals))
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.tsv"])

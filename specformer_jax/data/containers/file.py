@@ -17,7 +17,7 @@ from specformer_jax.data.containers.parquet import read_parquet_records
 from specformer_jax.data.containers.raw_record import RawRecord, read_lines
 from specformer_jax.data.containers.table import Header, find_header, read_table_records
 from specformer_jax.errors import SpecformerError
-from specformer_jax.files.text import detect_byte_encoding, detect_encoding
+from specformer_jax.files.text import detect_encoding
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _TABLE_SUFFIXES = (".csv", ".tsv")
@@ -98,14 +98,13 @@ class _AsUtf8(_Borrowed):
 
 def _utf8_blocks(stream: IO[bytes], name: str) -> Iterator[bytes]:
     blocks = iter(lambda: stream.read(_START_BYTES), b"")
-    for number, block in enumerate(blocks):
-        if block.isascii() and (number or b"\0" not in block):
+    for block in blocks:
+        if block.isascii() and b"\0" not in block:  # It is UTF-8 already, and tells nothing.
             yield block
         else:
             sample = block + stream.read(4)  # The block may end inside its only accent.
-            encoding = (detect_byte_encoding if number else detect_encoding)(sample, name)
             rest = itertools.chain([sample], blocks)
-            for text in codecs.iterdecode(rest, encoding, "specformer.mark"):
+            for text in codecs.iterdecode(rest, detect_encoding(sample, name), "specformer.mark"):
                 yield text.encode(errors="surrogateescape")
 
 

@@ -1,6 +1,5 @@
 """What a step costs on this machine, timed on an empty cache and kept between runs."""
 
-import contextlib
 import json
 import math
 import time
@@ -14,10 +13,9 @@ from jaxtyping import Float
 
 from specformer_jax.engine.model_runner import ModelRunner, dummy_batch
 from specformer_jax.engine.speculation.budget import DraftBudget, StepShape
-from specformer_jax.errors import SpecformerError
-from specformer_jax.files.storage import read_json, write_atomically
+from specformer_jax.files.cache import read_cached, write_cached
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CONTEXT = 256
 DRAFTS_A_ROW = (0.5, 1, 2, 3, 4, 6, 8, 11)
 # The rounds are spread over the first few starts, so that one busy moment cannot decide them.
@@ -55,13 +53,11 @@ class StepCosts:
         cls, runner: ModelRunner, shapes: Sequence[StepShape], skips_padding: bool, record: Path
     ) -> "StepCosts":
         trials = list(dict.fromkeys(_trials(shapes, runner.size.batch_sizes, skips_padding)))
-        rounds, began = _read_rounds(record, len(trials)), time.perf_counter()
+        rounds, began = json.loads(read_cached(record) or "[]"), time.perf_counter()
         context = max(min(CONTEXT, runner.size.length // 2), 2)
         for _ in range(min(ROUNDS_A_START, ROUNDS_KEPT - len(rounds))):
             rounds.append([trial.seconds(runner, context) for trial in trials])
-            text = json.dumps({"format_version": FORMAT_VERSION, "rounds": rounds})
-            with contextlib.suppress(SpecformerError):  # They can be measured again.
-                write_atomically(record, text.encode())
+            write_cached(record, json.dumps(rounds).encode())
             if time.perf_counter() - began > SECONDS_A_START:
                 break
         # Whatever else the machine does only adds time, and often more than a step takes.
@@ -103,11 +99,3 @@ def _trials(shapes: Sequence[StepShape], sizes: list[int], skips_padding: bool) 
         if shape.drafts and skips_padding:
             counts = (min(math.ceil(shape.rows * each), shape.drafts) for each in DRAFTS_A_ROW)
             yield from (Trial(shape, shape.rows, shape.k, count) for count in counts)
-
-
-def _read_rounds(record: Path, trials: int) -> list[list[float]]:
-    """Those that are whole. What is damaged is measured again."""
-    with contextlib.suppress(SpecformerError, KeyError, TypeError, ValueError):
-        rounds = [list(map(float, seconds)) for seconds in read_json(record)["rounds"]]
-        return [r for r in rounds if len(r) == trials and all(0 < s < math.inf for s in r)]
-    return []

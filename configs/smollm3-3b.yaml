@@ -1,0 +1,27 @@
+# A head for a model of the paper's size, on two CPU cores. It has not been run to its end.
+model: HuggingFaceTB/SmolLM3-3B
+output_dir: runs/smollm3-3b
+template_options: {enable_thinking: false}
+
+data:
+  answer_tokens: 100000
+  max_new_tokens: 192
+  max_length: 512
+  validation_prompts: 16
+  shard_prompts: 128
+  batch_size: 16
+
+head:
+  kind: specformer-plus
+  depth: 4
+  vocabulary: 4096
+  mlp_width: 2048
+  chooser_width: 1024
+
+train:
+  epochs: 2
+  batch_size: 4
+  learning_rate: 1.5e-3
+  checkpoint_every: 20
+  validate_every: 50
+  cache_gb: 4
