@@ -60,6 +60,7 @@ def first_difference(
     """
     # The CPU kernels round alike in every batch, so they have no use for bfloat16's tolerance.
     is_exact = same_model and isinstance(model.compute.backend, CpuBackend)
+    is_exact &= not model.config.is_recurrent  # The delta rule runs in XLA.
     rounding = RELATIVE_ROUNDING["float32" if is_exact else jnp.dtype(model.compute.precision).name]
     for position, pair in enumerate(zip_longest(expected, actual)):
         if None in pair:  # No rounding explains why one ended and the other did not.

@@ -190,14 +190,19 @@ class EngineCore:
         return True
 
     def _allocate(self, rows: int, length: int) -> None:
-        began, rows = time.perf_counter(), max(min(rows, self.most_rows), self._rows_asked)
+        began, rows = time.perf_counter(), min(rows, self.most_rows)
+        if length <= self._cache.size.length:  # An earlier call's rows may not fit a longer cache.
+            rows = max(rows, self._rows_asked)
         self.release()  # The old cache must go before the new is measured and made.
         size = self._size_for(rows, length)
         if size not in self._runners:
             shapes = self._policy.shapes(size)
             self._runners[size] = ModelRunner(self._programs, self._weights, size, shapes)
-        self._runners[size].allocate()
-        self._policy.prepare(self._runners[size])
+        runner = self._runners[size]
+        runner.allocate()
+        self._policy.prepare(runner)
+        runner.release()  # A NaN from the policy's trials would not be merely stale.
+        runner.allocate()
         self._scheduler.cache = CacheManager(size, self.model.config.is_recurrent)
         self._rows_asked = max(rows, size.rows)
         self.stats.compile_seconds += time.perf_counter() - began
@@ -218,11 +223,9 @@ class EngineCore:
         )
         prefixes.cached[slots] += counts
         for slot, token in zip(slots, first_tokens.tolist(), strict=True):
-            if slot not in chunk or cache.unread(slot):
-                continue
-            if token == NOT_FINITE:
+            if slot in chunk and token == NOT_FINITE:
                 self._fail(slot)
-            else:
+            elif slot in chunk and not cache.unread(slot):
                 prefixes.tokens[slot, prefixes.cached[slot]] = token
                 cache.running[slot].take([token])
                 started.append(cache.running[slot])
@@ -253,13 +256,11 @@ class EngineCore:
         sequence = self._cache.running[slot]
         for block, drafts in zip(blocks, verified, strict=True):
             tokens = [token for token in block if token != NO_TOKEN]
-            if NOT_FINITE in tokens:
-                sequence.take(tokens[:-1])
-                self._fail(slot)
-                break
             self._cache.prefixes.append(slot, tokens)
-            if sequence.finish_reason is None:
-                self.stats.count_step(drafts, sequence.take(tokens, drafts) - 1)
+            if (sound := [t for t in tokens if t != NOT_FINITE]) and not sequence.finish_reason:
+                self.stats.count_step(drafts, sequence.take(sound, drafts) - 1)
+            if NOT_FINITE in tokens:
+                self._fail(slot)
         return sequence
 
     def _fail(self, slot: int) -> None:

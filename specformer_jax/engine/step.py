@@ -119,6 +119,7 @@ class Decoder:
             lambda: self._sample(weights, final, batch, batch.tokens, at_the_end),
             lambda: jnp.zeros_like(start),
         )
+        first_token = jnp.where(jnp.isfinite(final).all(axis=-1), first_token, NOT_FINITE)
         text = batch.followed_by(first_token[:, None])
         following = metadata.to_flat(jnp.take_along_axis(text, metadata.index + 1, axis=1))
         seen = Observation(output.hidden_states, tokens, following, metadata, last, is_prefill=True)

@@ -7,7 +7,7 @@ import numpy as np
 
 from specformer_jax.engine.cache_size import CacheSize
 from specformer_jax.engine.model_runner import ModelRunner
-from specformer_jax.engine.speculation.acceptance import AcceptanceEstimator
+from specformer_jax.engine.speculation.acceptance_estimator import AcceptanceEstimator
 from specformer_jax.engine.speculation.budget import DraftBudget, StepShape
 from specformer_jax.engine.speculation.policy import Plan
 from specformer_jax.engine.speculation.step_costs import FORMAT_VERSION, StepCosts

@@ -37,7 +37,7 @@ class Attention(nn.Module):
         """Only here is the batch laid out by rows, since the cost is reading each row's cache."""
         backend, (heads, gate) = self.compute.backend, self._project(x, rotation)
         queries, keys, values = map(metadata.to_rows, heads)
-        values = metadata.zero_padding(values)  # Or one row's NaN would spoil its neighbour's sum.
+        keys, values = map(metadata.zero_padding, (keys, values))  # A neighbour's NaN stays out.
         cache = backend.write(cache, keys, values, metadata)
         mixed = metadata.to_flat(backend.attend(queries, cache, metadata))
         return self.combine(mixed if gate is None else mixed * nn.sigmoid(gate)), cache
