@@ -77,15 +77,18 @@ class CacheState(NamedTuple):
 
     def merge(self, view: "CacheState", batch: BatchState) -> "CacheState":
         """Takes back an updated view, for the rows that were live when it was taken."""
+        is_whole, capacity = len(batch.slot) == self.slots, batch.tokens.shape[1]
 
         def merge(whole: PyTree, part: PyTree) -> PyTree:
             if _is_cache(part):
                 return part.replace(slots=None)
+            if is_whole and part.ndim > 2 and part.shape[1] == capacity:
+                return part  # As in a KV cache, an idle row only wrote entries that are stale.
             return whole.at[jnp.where(batch.live, batch.slot, self.slots)].set(part, mode="drop")
 
         merged = jax.tree.map(merge, self, view, is_leaf=_is_cache)
         # The target leaves idle rows as they were, so its whole state needs no second copy.
-        return merged._replace(target=view.target) if len(batch.slot) == self.slots else merged
+        return merged._replace(target=view.target) if is_whole else merged
 
     def copy_slot(self, source: Int[Array, ""], target: Int[Array, ""]) -> "CacheState":
         return jax.tree.map(lambda x: x.at[target].set(x[source]), self)
