@@ -9,6 +9,8 @@ from specformer_jax.errors import SpecformerError
 logger = logging.getLogger(__name__)
 
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+# Offered only so that text in other scripts does not pass for Windows-1252.
+_REFUSED = ["cp1251", "cp932", "gb18030"]
 
 
 def detect_encoding(sample: bytes, origin: str) -> str:
@@ -18,13 +20,13 @@ def detect_encoding(sample: bytes, origin: str) -> str:
     encoding = chardet.detect(
         sample,
         max_bytes=len(sample) + 1,
-        include_encodings=_ENCODINGS,
+        include_encodings=_ENCODINGS + _REFUSED,
         no_match_encoding="utf-8",
         compat_names=False,
     )["encoding"]
     if encoding == "cp1252":
         _tell_of_windows_1252(origin)
-    return "utf-8" if encoding is None or encoding == "ascii" else encoding
+    return "utf-8" if encoding in (None, "ascii", *_REFUSED) else str(encoding)
 
 
 @functools.cache  # A file is checked before it is read, and one notice is enough.

@@ -92,9 +92,9 @@ def test_random_weights_give_a_speedup_marked_as_modelled(
     ("flags", "message"),
     [
         (["--k", "2,many"], "--k has 'many'"),
-        (["--k", 0], "Add a depth"),
+        (["--k", 0], "Add a length"),
         (["--head", "none"], "Add a head"),
-        (["--head", "lookup", "--k", 99], "beyond this head's depth"),
+        (["--head", "lookup", "--k", 99], "beyond this drafter's depth"),
         (["--batch-size", 0], "--batch-size has '0'"),
         (["--batch-size", "1,9000000"], "Lower --batch-size"),
         (["--suite", "paper"], "lacks ultrachat, mt_bench"),

@@ -59,7 +59,7 @@ def test_each_encoding_and_line_end(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "text", ["Où est le café ?", "£5 or ¥6", "„Gruß“ für 5 €", "café", "BMW é", "è vero"]
+    "text", ["Où est le café ?", "£5 or ¥6", "„Gruß“ für 5 €", "café", "BMW é", "¿Qué día es?"]
 )
 @pytest.mark.parametrize("plain_rows", [0, 70])
 def test_excels_windows_csv_is_read_with_one_notice(tmp_path, caplog, text, plain_rows):
