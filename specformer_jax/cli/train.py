@@ -18,14 +18,14 @@ from specformer_jax.progress import Progress
 if TYPE_CHECKING:
     from specformer_jax.training.config import TrainConfig
 
-ConfigFile = Annotated[str, flag("FILE", "A YAML config, such as configs/quickstart.yaml.")]
+ConfigFile = Annotated[str | None, flag("FILE", "A YAML config, such as configs/quickstart.yaml.")]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Changes to it, such as train.steps=100."),
 ]
 
 
-def train(config: ConfigFile, overrides: Overrides = None) -> None:
+def train(config: ConfigFile = None, overrides: Overrides = None) -> None:
     """Go from prompts to a trained head. Run again, it resumes."""
     with _resumable_run(config, overrides) as (settings, progress):
         from specformer_jax.training import run
@@ -42,19 +42,19 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
     print(_command("decode", *flags, "--prompt", "Why is the sky blue?", "--compare"))
 
 
-def distill(config: ConfigFile, overrides: Overrides = None) -> None:
+def distill(config: ConfigFile = None, overrides: Overrides = None) -> None:
     """Only write the corpus: the model's own answers, which many heads can share."""
     with _resumable_run(config, overrides) as (settings, progress):
         from specformer_jax.training import run
 
         run.distill(settings, progress)
     say("The corpus is ready. Train a head on it:")
-    print(_command("train", "--config", config, *(overrides or ())))
+    print(_command("train", *(["--config", config] if config else []), *(overrides or ())))
 
 
 @contextlib.contextmanager
 def _resumable_run(
-    config: str, overrides: list[str] | None
+    config: str | None, overrides: list[str] | None
 ) -> Iterator[tuple["TrainConfig", Progress]]:
     from specformer_jax.cli.progress import show_progress
     from specformer_jax.training.config import load_train_config

@@ -7,7 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from specformer_jax import Engine
+from specformer_jax.drafters.formats.head import Head
 from specformer_jax.training import run
+from specformer_jax.training.config import load_train_config
 from specformer_jax.training.interrupts import Interrupted
 
 
@@ -48,3 +51,22 @@ def test_a_misspelt_key_is_refused_before_anything_is_written(specformer):
     result = specformer("train", "--config", "run.yaml", "train.step=9")
     assert result.code == 1 and "train.steps" in result.last_line
     assert not Path("runs").exists()
+
+
+def test_the_command_that_decode_suggests_needs_no_config(
+    specformer, tiny_model, monkeypatch, caplog
+):
+    with caplog.at_level("INFO"):
+        Engine.load(tiny_model)
+    configs = []
+    monkeypatch.setattr(
+        run, "train", lambda config, _: configs.append(config) or run.TrainResult("head", 1, 1.5)
+    )
+    assert specformer(*shlex.split(caplog.text.partition("run: specformer ")[2])).code == 0
+    assert (configs[0].model, configs[0].data.answer_tokens) == (str(tiny_model), 100_000)
+
+
+def test_a_run_from_the_shipped_head_takes_its_keys():
+    config = load_train_config(None, ["output_dir=run", "train.init_from=shipped"])
+    assert config.head == Head.load("shipped").settings
+    assert config.head.vocabulary == 8192
