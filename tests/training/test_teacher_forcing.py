@@ -59,7 +59,7 @@ def model(tmp_path_factory):
 def decode(model):
     """For a name in `HEADS`: the head, the engine's counts, and what it wrote."""
     rng = np.random.default_rng(0)
-    # Some metadata two prompt chunks.
+    # Some span two prompt chunks.
     prompts = [rng.integers(65, 123, length).tolist() for length in rng.integers(1, 50, 64)]
 
     @functools.cache
