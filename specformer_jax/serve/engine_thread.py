@@ -39,9 +39,9 @@ class EngineThread:
     """Making one compiles everything. `submit` and `cancel` are for the event loop."""
 
     def __init__(self, engine: Engine, max_queue: int) -> None:
+        self.metrics = Metrics(engine)  # First, so that it counts the compilations.
         engine.reserve_for_serving()
         self.engine, self.rows, self.max_length = engine, engine.most_rows, engine.longest
-        self.metrics = Metrics(self.engine)
         self.healthy = True
         self._capacity, self._taken = self.rows + max_queue, 0
         self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()

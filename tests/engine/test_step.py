@@ -27,7 +27,7 @@ END_TOKENS = (TURN_END, *b"HJg")
 
 class Scripted(Drafter):
     def draft(self, state, carry, step):
-        position = (step.text.length + step.index)[:, None]
+        position = (step.text.length + step.number)[:, None]
         script = Draft(*(self.get_variable("script", name) for name in Draft._fields))
         return Draft(*(jnp.take_along_axis(x, position, 1)[:, 0] for x in script)), state, carry
 
