@@ -11,7 +11,7 @@ demo: .venv/has-run-time
 		--prompt "Give me three tips for keeping basil alive indoors."
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/has-development
 	$(BIN)/ruff check .

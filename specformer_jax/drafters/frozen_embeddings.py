@@ -2,50 +2,13 @@
 
 from collections.abc import Mapping
 
-import jax
 import numpy as np
-from jax.sharding import NamedSharding
-from jax.sharding import PartitionSpec as P
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Int
 
+from specformer_jax.drafters.placement import place_matrix, replicate
 from specformer_jax.models.compute import Compute
 from specformer_jax.models.layers.basic import as_table
 from specformer_jax.models.loader import TargetModel
-from specformer_jax.models.mesh import MODEL
-from specformer_jax.ops.xla import Columns, Matrix
-
-
-def replicate(model: TargetModel, tree: PyTree[np.ndarray]) -> PyTree[Array]:
-    """Puts host arrays, equal on every host, on each of the model's devices."""
-    everywhere = NamedSharding(model.mesh, P())
-    return jax.tree.map(
-        lambda x: jax.make_array_from_callback(x.shape, everywhere, lambda _: np.asarray(x)), tree
-    )
-
-
-def place_matrix(
-    model: TargetModel,
-    matrix: Float[np.ndarray, "out in"],
-    compute: Compute,
-    shards: int,
-    rounds: bool = True,
-) -> Matrix:
-    """Split over the model axis where it divides, or a draft would cost each device all of it."""
-    pack = compute.backend.pack_int8 if rounds else compute.backend.pack
-    if shards == 1 or len(matrix) % shards:
-        return pack(replicate(model, matrix), compute.dtype)
-    by_rows = NamedSharding(model.mesh, P(MODEL))
-    parts = jax.make_array_from_callback(matrix.shape, by_rows, matrix.__getitem__)
-    return Columns(pack(parts, compute.dtype), MODEL)
-
-
-def drafter_specs(variables: PyTree[Array]) -> PyTree[P]:
-    def is_split(x: PyTree) -> bool:
-        return isinstance(x, Columns)
-
-    return jax.tree.map(
-        lambda x: P(None, MODEL) if is_split(x) else P(), variables, is_leaf=is_split
-    )
 
 
 def frozen_embeddings(

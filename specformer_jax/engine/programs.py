@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 from jax.stages import Wrapped
 from jaxtyping import Array, Int, PyTree
 
-from specformer_jax.drafters.frozen_embeddings import drafter_specs
+from specformer_jax.drafters.placement import drafter_specs
 from specformer_jax.engine.speculation.budget import StepShape
 from specformer_jax.engine.state import BatchState, CacheState, Weights
 from specformer_jax.engine.step import Decoder

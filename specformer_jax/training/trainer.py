@@ -15,8 +15,9 @@ from specformer_jax.data.corpus import Corpus, Sequences
 from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.drafters.formats.target_traits import TargetTraits
-from specformer_jax.drafters.frozen_embeddings import frozen_embeddings, replicate
+from specformer_jax.drafters.frozen_embeddings import frozen_embeddings
 from specformer_jax.drafters.initial import initial_params, param_shapes, trainable
+from specformer_jax.drafters.placement import replicate
 from specformer_jax.drafters.training_batch import TrainingBatch
 from specformer_jax.engine.stats import Stats
 from specformer_jax.errors import SpecformerError

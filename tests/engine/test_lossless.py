@@ -30,8 +30,17 @@ SAMPLED = [
         48, temperature=0.9, top_k=20, top_p=0.9, min_p=0.02, repetition_penalty=1.3, seed=2**40
     ),
 ]
-# Each engine takes seconds to compile, so other kinds share a budget only in a slow test.
-AT_EVERY_DEPTH = ["lookup", DRAFT_MODEL, "eagle3", DEFAULT_KIND]
+
+
+def quick_for(*names):
+    """Each engine takes seconds to compile, so the other drafters get a slow test."""
+    return [
+        pytest.param(name, marks=[] if name in names else pytest.mark.slow) for name in DRAFTERS
+    ]
+
+
+AT_EVERY_DEPTH = quick_for("lookup", DRAFT_MODEL, DEFAULT_KIND)
+IN_A_BATCH = quick_for("lookup", DRAFT_MODEL, DEFAULT_KIND, "specformer", "eagle3", "dspark")
 SCRIPTS = [(0,), (1,), (2,), (3,), (0, 3, 1, 0, 2)]
 
 
@@ -42,7 +51,7 @@ def truth(reference):
     return answers
 
 
-@pytest.mark.parametrize("drafter", ["none", *DRAFTERS])
+@pytest.mark.parametrize("drafter", ["none", *IN_A_BATCH])
 def test_greedy_tokens_are_those_of_transformers_at_batch_1_to_8(
     drafter, plain, wide_engine, truth
 ):
@@ -61,13 +70,7 @@ def test_greedy_tokens_are_those_of_transformers_at_any_k(drafter, narrow_engine
         assert {k for k, _ in engine.stats.outcomes} == set(script)
 
 
-@pytest.mark.parametrize(
-    "drafter",
-    [
-        pytest.param(name, marks=[] if name in ("lookup", DRAFT_MODEL) else pytest.mark.slow)
-        for name in DRAFTERS
-    ],
-)
+@pytest.mark.parametrize("drafter", quick_for("lookup", DRAFT_MODEL))
 def test_a_shared_budget_changes_no_token_and_is_kept(drafter, shared_engine, plain, truth):
     engine = shared_engine(drafter)
     for sampling in (GREEDY, *SAMPLED):
@@ -78,7 +81,7 @@ def test_a_shared_budget_changes_no_token_and_is_kept(drafter, shared_engine, pl
         assert len(stats.as_dict()["steps_by_k"]) > 3, "Rows should get unequal shares."
 
 
-@pytest.mark.parametrize("drafter", DRAFTERS)
+@pytest.mark.parametrize("drafter", IN_A_BATCH)
 def test_a_seed_gives_the_same_tokens_with_any_head_batch_and_order(drafter, plain, wide_engine):
     engine = wide_engine(drafter)
     for sampling in SAMPLED:

@@ -64,3 +64,21 @@ def test_the_shipped_head_knows_its_models_architecture_and_tokenizer():
 @pytest.mark.parametrize("size", ["360M", "1.7B"])
 def test_larger_models_with_their_default_draft_model(size):
     assert assert_lossless(SMOLLM.replace("135M", size), k=3, batch_size=3).tokens_per_step > 2
+
+
+@pytest.mark.slow
+def test_smollm3_thinking_and_not():
+    """transformers needs 13 GB for it in float32."""
+    name, chat = "HuggingFaceTB/SmolLM3-3B", [Message("user", PROMPTS[1])]
+    folder = TargetModel.open(name).folder
+    prompts = [
+        Tokenizer.load(folder, {"enable_thinking": thinks}).encode_chat(chat)
+        for thinks in (True, False)
+    ]
+    reference = load_reference(name)
+    expected = [greedy_tokens(reference, ids, SAMPLING.max_new_tokens) for ids in prompts]
+    del reference
+    gc.collect()
+    engine = Engine.load(name, k=3, batch_size=1, dtype="float32")
+    assert tokens_of(engine.generate(prompts, SAMPLING)) == expected
+    assert expected[0] != expected[1]

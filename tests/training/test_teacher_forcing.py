@@ -89,7 +89,13 @@ def teacher_forced(model, head, written):
     return trainer.validate(trainer.initial_state())
 
 
-@pytest.mark.parametrize("name", HEADS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.slow if name in ("dflash", "ablations") else [])
+        for name in HEADS
+    ],
+)
 def test_teacher_forced_acceptance_is_what_decoding_measures(model, decode, name):
     head, decoded, written = decode(name)
     forced = teacher_forced(model, head, written)

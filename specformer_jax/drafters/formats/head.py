@@ -19,8 +19,9 @@ from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.drafters.base import TrainedDrafter, TrainedSettings
 from specformer_jax.drafters.formats.public import read_public_head
 from specformer_jax.drafters.formats.target_traits import TargetTraits
-from specformer_jax.drafters.frozen_embeddings import frozen_embeddings, place_matrix, replicate
+from specformer_jax.drafters.frozen_embeddings import frozen_embeddings
 from specformer_jax.drafters.initial import param_shapes
+from specformer_jax.drafters.placement import place_matrix, replicate
 from specformer_jax.drafters.registry import KINDS, parse_head_settings
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.hub import fetch, fetch_folder, is_hub_name
