@@ -78,6 +78,8 @@ class AutoPolicy:
 
     def learn(self, plan: Plan, running: int, output: StepOutput, seconds: float) -> None:
         steps = len(output.tokens)
+        if not plan.single_step:
+            self._costs.observe(plan.shape, running, output, seconds)
         if not plan.shape.k:
             self._probe_seconds += PROBE_SHARE * steps * seconds
             return
@@ -104,7 +106,8 @@ class AutoPolicy:
             chain_price=speeds[shape] * self._costs.longer_chains(shape),
             calibration=self._acceptance.calibration,
         )
-        gain = speeds[shape] * self._costs.step(plain, running) / running
+        plain_seconds = self._costs.step(plain, running) + self._costs.context_cost(running)
+        gain = speeds[shape] * plain_seconds / running
         return Plan(plain, DraftBudget.of(plain)), Plan(shape, budget), gain
 
     def _speed(self, shape: StepShape, running: int) -> float:
@@ -113,5 +116,6 @@ class AutoPolicy:
         for chain, (drafts, gained) in enumerate(self._gains, 1):
             fits = drafts * running <= shape.drafts
             seconds = step(chain) + self._costs.verifying(shape, running, drafts[fits] * running)
+            seconds += self._costs.context_cost(running)
             best = max(best, (running * (1 + gained[fits]) / seconds).max())
         return best

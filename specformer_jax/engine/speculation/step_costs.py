@@ -2,7 +2,9 @@
 
 import json
 import math
+import statistics
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -13,6 +15,7 @@ from jaxtyping import Float
 
 from specformer_jax.engine.model_runner import ModelRunner, dummy_batch
 from specformer_jax.engine.speculation.budget import DraftBudget, StepShape
+from specformer_jax.engine.state import NO_TOKEN, StepOutput
 from specformer_jax.files.cache import read_cached, write_cached
 
 FORMAT_VERSION = 3
@@ -20,6 +23,7 @@ CONTEXT = 256
 DRAFTS_A_ROW = (0.5, 1, 2, 3, 4, 6, 8, 11)
 # The rounds are spread over the first few starts, so that one busy moment cannot decide them.
 ROUNDS_KEPT, ROUNDS_A_START, SECONDS_A_START = 9, 3, 5.0
+CALLS_KEPT = 15
 
 
 class Trial(NamedTuple):
@@ -42,6 +46,7 @@ class StepCosts:
 
     def __init__(self, seconds: dict[Trial, float]) -> None:
         self._seconds = seconds
+        self._excess: deque[float] = deque(maxlen=CALLS_KEPT)
         widest = max(trial.shape for trial in seconds if not trial.shape.k)
         rows, plain = np.array(
             sorted((t.running, s) for t, s in seconds.items() if t.shape == widest)
@@ -63,12 +68,27 @@ class StepCosts:
         # Whatever else the machine does only adds time, and often more than a step takes.
         return cls(dict(zip(trials, np.min(rounds, axis=0).tolist(), strict=True)))
 
-    def step(self, shape: StepShape, running: int, chain: int = 0) -> float:
+    def step(self, shape: StepShape, running: int, chain: float = 0) -> float:
         """With chains of this length, of which nothing is verified."""
         full = self._seconds[Trial(shape, shape.rows, shape.k)]
         saved = self._plain(shape.rows) - self._plain(running)
         cost = full - saved - (shape.k - chain) * self.longer_chains(shape)
         return float(max(cost, self._plain(running) if shape.k else self._plain(1) / 2))
+
+    def observe(self, shape: StepShape, running: int, output: StepOutput, seconds: float) -> None:
+        chain = (output.drafts != NO_TOKEN).sum(axis=-1).max(axis=-1).mean()
+        expected = self.step(shape, running, chain)
+        if shape.k:
+            live = output.tokens[..., 0] != NO_TOKEN
+            expected += float(
+                self.verifying(shape, running, output.verified[live].mean() * running)
+            )
+        self._excess.append((seconds - expected) / running)
+
+    def context_cost(self, running: int) -> float:
+        """What real contexts add to every step, over the trials'. Short ones make it negative."""
+        excess = running * statistics.median(self._excess) if self._excess else 0.0
+        return max(excess, -float(self._plain(running)) / 2)
 
     def longer_chains(self, shape: StepShape) -> float:
         """What one more draft for every row costs the drafter."""
