@@ -13,7 +13,7 @@ from specformer_jax.drafters.layers.matching import (
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.sampling.sampler import Draft
 
-# How often a match of each length goes on rightly, in SmolLM2's greedy answers.
+# A guess at how often a match of each length goes on rightly. `auto` calibrates it as it runs.
 CONFIDENCE = (0.01, 0.25, 0.45, 0.55, 0.65, 0.7, 0.75, 0.8, 0.9)
 
 

@@ -17,8 +17,8 @@ from specformer_jax.ops import Backend
 
 # Up to four batch sizes. Each further one adds a program.
 MOST_PROGRAMS = 7
-# Drafting must promise this much more than plain decoding, since its costs are measured with noise.
-LEAST_GAIN = 1.03
+# Drafting must promise this much more than plain decoding, since the promise is of the best case.
+LEAST_GAIN = 1.08
 # While drafts do not pay, this share of the time goes to steps that would show if they do again.
 PROBE_SHARE = 0.003
 # Plans are made anew after so many more chains.
