@@ -76,13 +76,11 @@ class StepCosts:
         return float(max(cost, self._plain(running) if shape.k else self._plain(1) / 2))
 
     def observe(self, shape: StepShape, running: int, output: StepOutput, seconds: float) -> None:
-        chain = (output.drafts != NO_TOKEN).sum(axis=-1).max(axis=-1).mean()
+        chain = float((output.drafts != NO_TOKEN).sum(axis=-1).max(axis=-1).mean())
         expected = self.step(shape, running, chain)
         if shape.k:
-            live = output.tokens[..., 0] != NO_TOKEN
-            expected += float(
-                self.verifying(shape, running, output.verified[live].mean() * running)
-            )
+            drafts = output.verified[output.tokens[..., 0] != NO_TOKEN].mean() * running
+            expected += float(self.verifying(shape, running, np.asarray(drafts)))
         self._excess.append((seconds - expected) / running)
 
     def context_cost(self, running: int) -> float:
