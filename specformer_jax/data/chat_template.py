@@ -10,6 +10,7 @@ import jinja2
 from jinja2 import ext, nodes, parser, sandbox
 
 from specformer_jax.data.prompt import ChatOptions, Message
+from specformer_jax.data.tool_calls import HERMES, ToolFormat, write_hermes_calls
 from specformer_jax.errors import SpecformerError
 
 # Stands for the end of a started answer. Its space shows whether the template trims turns.
@@ -29,6 +30,9 @@ class ChatTemplate:
         environment.globals["raise_exception"] = _refuse
         self._variables = {"tools": None, "documents": None, **variables}
         self._words = frozenset(re.findall(r"\w+", source))
+        self.tool_format = ToolFormat.of(source)
+        # SmolLM3's asks for calls, but drops those of earlier turns.
+        self._drops_calls = self.tool_format is HERMES and "tool_calls" not in self._words
         try:
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
@@ -39,6 +43,8 @@ class ChatTemplate:
 
     def reads(self, name: str) -> bool:
         """Whether it names this variable, or this key of a message."""
+        if name == "tool_calls" and self._drops_calls:
+            return True
         return not self._words.isdisjoint(_REASONING_KEYS if name in _REASONING_KEYS else [name])
 
     def render(
@@ -46,6 +52,8 @@ class ChatTemplate:
     ) -> str:
         """`date` is what the template takes for now."""
         turns = [_as_turn(message) for message in messages]
+        for turn in turns if self._drops_calls else ():
+            turn["content"] = write_hermes_calls(turn["content"], turn.get("tool_calls", ()))
         continues = options.continue_final_message
         if continues:
             turns[-1]["content"] += _ANSWER_GOES_ON

@@ -77,6 +77,9 @@ class Tokenizer:
         templates = self._description.template, self._description.tool_template
         return any("strftime_now" in (template or "") for template in templates)
 
+    def template_has(self, text: str) -> bool:
+        return text in (self._description.template or "")
+
     @functools.cached_property
     def special_tokens(self) -> dict[int, str]:
         """The spelling of each token that `decode` leaves out."""
@@ -107,6 +110,9 @@ class Tokenizer:
         vocabulary = self._backend.get_vocab(with_added) if self._backend else {}
         return {index: token for token, index in vocabulary.items()}
 
+    def as_json(self) -> str:
+        return self._backend.to_str() if self._backend else ""
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """A text that already begins with the start token does not get a second."""
         if self._backend is None:
@@ -128,7 +134,17 @@ class Tokenizer:
         """The conversation as the text that the model reads."""
         if not add_generation_prompt:
             options = replace(options, add_generation_prompt=False)
-        return self._template_for(options).render(messages, options, self.date)
+        return self.template_for(options).render(messages, options, self.date)
+
+    def template_for(self, options: ChatOptions) -> ChatTemplate:
+        has_tools = options.variables.get("tools") is not None
+        source = (has_tools and self._description.tool_template) or self._description.template
+        if not source:
+            raise SpecformerError("The model has no chat template. Give the prompt as plain text.")
+        if source not in self._templates:
+            variables = {**self._description.special_tokens, **self.template_options}
+            self._templates[source] = ChatTemplate(source, variables)
+        return self._templates[source]
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
         """The conversation, ready for the assistant's turn. The template adds special tokens."""
@@ -176,13 +192,13 @@ class Tokenizer:
             names += turn.details if turn.role != "tool" else ()
         if not (names and self.uses_template(prompt, raw)):
             return names
-        return [name for name in names if not self._template_for(prompt.options).reads(name)]
+        return [name for name in names if not self.template_for(prompt.options).reads(name)]
 
-    def decode(self, ids: Iterable[int]) -> str:
-        """The text, without special tokens and ids that only pad the model's vocabulary."""
+    def decode(self, ids: Iterable[int], with_special: bool = False) -> str:
+        """The text. Ids that only pad the model's vocabulary have none."""
         if self._backend is None:
             return ""
-        return self._backend.decode([int(token) for token in ids], skip_special_tokens=True)
+        return self._backend.decode([int(token) for token in ids], not with_special)
 
     def decode_stream(self) -> Callable[[int], str | None]:
         """`decode`, a token at a time. The function gives None until a character is whole."""
@@ -221,16 +237,6 @@ class Tokenizer:
             logger.warning("The model has no chat template, so it reads prompts as they are.")
             self._told_of_raw_mode = True
         return prompt.text
-
-    def _template_for(self, options: ChatOptions) -> ChatTemplate:
-        has_tools = options.variables.get("tools") is not None
-        source = (has_tools and self._description.tool_template) or self._description.template
-        if not source:
-            raise SpecformerError("The model has no chat template. Give the prompt as plain text.")
-        if source not in self._templates:
-            variables = {**self._description.special_tokens, **self.template_options}
-            self._templates[source] = ChatTemplate(source, variables)
-        return self._templates[source]
 
     @functools.cached_property
     def _turn_marks(self) -> TurnMarks | None:

@@ -43,8 +43,11 @@ class CacheManager:
         )
         return [slot for shard in ranked for slot in sorted(shard[:rows])]
 
+    def rows(self, slots: list[int], live: Collection[int]) -> list[Sequence | None]:
+        return [self.running[slot] if slot in live else None for slot in slots]
+
     def batch(self, slots: list[int], live: Collection[int]) -> BatchState:
-        requests = [self.running[slot].request if slot in live else None for slot in slots]
+        requests = [row.request if row else None for row in self.rows(slots, live)]
         cached = self.prefixes.cached[slots].tolist()
         # A drafter writes from two before the length, which for the others must be past the cache.
         lengths = [

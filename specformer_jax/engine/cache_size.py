@@ -105,6 +105,10 @@ class CacheSizer:
             )
         return CacheSize(self._shards, slots, length, self._spare)
 
+    def fits_twice(self, size: CacheSize) -> bool:
+        needed = 2 * size.slots * self.slot_bytes(size.length)
+        return needed <= free_bytes(self.model.mesh) * CACHE_SHARE
+
     def serving_limits(self) -> tuple[int, int]:
         """The batch size and the max length for a server, which cannot see its job ahead."""
         length = self.max_length or min(self._defaults.server_length, self.longest)

@@ -20,6 +20,8 @@ from specformer_jax.models.transformer import Transformer
 from specformer_jax.models.weights import weight_specs
 from specformer_jax.ops import AttentionMetadata
 from specformer_jax.ops.cpu import CpuBackend
+from specformer_jax.sampling.grammar import Matcher
+from specformer_jax.sampling.guidance import Guidance
 from specformer_jax.sampling.metadata import SamplingMetadata
 from specformer_jax.sampling.noise import gumbel
 from specformer_jax.sampling.params import Sampling
@@ -67,9 +69,9 @@ def first_difference(
             return Difference(position, math.inf, 0.0)
         if pair[0] != pair[1]:
             text = [*request.prompt, *expected[:position]]
-            logits = _penalised(next_logits(model, text), text, request.sampling)
+            logits = _adjusted(next_logits(model, text), request, expected[:position])
             margin = _margin(logits, pair, len(text), request.sampling)
-            first = Difference(position, margin, rounding * float(np.abs(logits).max()))
+            first = Difference(position, margin, rounding * _magnitude(logits))
             if request.sampling.temperature or not first.within_rounding:
                 return first
             later = greedy_margins(model, request, actual, position + 1, rounding)
@@ -86,9 +88,9 @@ def greedy_margins(
         ends = np.minimum(offset + first + np.arange(LENGTH_STEP), len(text))
         block = _logits_after(model, text, ends)
         for position, row in zip(range(first, len(answer)), block, strict=False):
-            logits = _penalised(row, text[: offset + position], request.sampling)
+            logits = _adjusted(row, request, answer[:position])
             margin = float(logits.max() - logits[answer[position]])
-            yield Difference(position, margin, rounding * float(np.abs(logits).max()))
+            yield Difference(position, margin, rounding * _magnitude(logits))
 
 
 def next_logits(model: TargetModel, text: Sequence[int]) -> Scores:
@@ -122,10 +124,23 @@ def _logits_at(
     return mapped(params, tokens, index)
 
 
-def _penalised(logits: Scores, text: Sequence[int], sampling: Sampling) -> Scores:
-    penalised, seen, penalty = logits.copy(), logits[text], sampling.repetition_penalty
-    penalised[text] = np.where(seen < 0, seen * penalty, seen / penalty)
-    return penalised
+def _adjusted(logits: Scores, request: Request, answer: Sequence[int]) -> Scores:
+    """As the sampler sees them after `answer`."""
+    sampling, text = request.sampling, [*request.prompt, *answer]
+    adjusted, seen, penalty = logits.copy(), logits[text], sampling.repetition_penalty
+    adjusted[text] = np.where(seen < 0, seen * penalty, seen / penalty)
+    counts = np.bincount(np.array(answer, int), minlength=len(logits))
+    adjusted -= sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
+    if request.grammar:
+        masks = np.asarray(Guidance.none(0, 1, len(logits)).masks)
+        Matcher(request.grammar, answer).fill_masks([], masks)
+        allowed = np.unpackbits(masks.view(np.uint8), count=len(logits), bitorder="little")
+        adjusted[allowed == 0] = -np.inf
+    return adjusted
+
+
+def _magnitude(logits: Scores) -> float:
+    return float(np.abs(logits[np.isfinite(logits)]).max())
 
 
 def _margin(logits: Scores, pair: Sequence[int], position: int, sampling: Sampling) -> float:

@@ -1,20 +1,25 @@
 """The one way into the engine: `add_request`, `step` and `abort`."""
 
+import contextlib
 import itertools
 import logging
 import time
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.engine.cache_manager import CacheManager
-from specformer_jax.engine.cache_size import CacheSize, CacheSizer
+from specformer_jax.engine.cache_size import PREFILL_ROWS, CacheSize, CacheSizer
 from specformer_jax.engine.config import EngineConfig
+from specformer_jax.engine.guided import guided_step, prefill_guidance
 from specformer_jax.engine.model_runner import ModelRunner
 from specformer_jax.engine.programs import Programs
 from specformer_jax.engine.scheduler import Scheduler
-from specformer_jax.engine.sequence import NotFiniteError, Request, Sequence
+from specformer_jax.engine.sequence import Request, Sequence, SequenceError, TokenLogprob
 from specformer_jax.engine.speculation.auto_policy import AutoPolicy
 from specformer_jax.engine.speculation.policy import FixedPolicy, Policy
 from specformer_jax.engine.state import NO_TOKEN, Weights
@@ -23,6 +28,8 @@ from specformer_jax.engine.step import MOST_STEPS, Decoder
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.ops.machine import machine_key, remember_compilations, thread_count
+from specformer_jax.sampling.grammar import GrammarCompiler
+from specformer_jax.sampling.logprobs import Logprobs
 from specformer_jax.sampling.sampler import NOT_FINITE
 
 log = logging.getLogger(__name__)
@@ -49,6 +56,7 @@ class EngineCore:
         self.latest_k = 0  # The most drafts that a row verified in the latest step.
         self._scheduler = Scheduler(model.compute.backend.prefill_chunk)
         self._rows_asked, self._step_seconds = 0, MULTI_STEP_SECONDS
+        self._is_prepared = False  # Whether the policy and its programs are ready for this cache.
         self._configure(config)
 
     def add_request(self, request: Request, is_streamed: bool = False) -> Sequence:
@@ -63,18 +71,18 @@ class EngineCore:
         A sequence that failed is raised by the next call, so that the others lose nothing.
         """
         if self._failed:
-            raise NotFiniteError(self._failed.pop())
+            raise SequenceError(self._failed.pop())
         can_admit = self._fit_cache()
-        began = time.perf_counter()
+        began = self._seconds_at_work()
         try:
             if can_admit:
                 self._admit()
             if chunk := self._scheduler.next_chunk():
                 gained = self._prefill(chunk)
-                self.stats.prompt_seconds += time.perf_counter() - began
+                self.stats.prompt_seconds += self._seconds_at_work() - began
             else:
                 gained = self._decode()
-                self.stats.decode_seconds += time.perf_counter() - began
+                self.stats.decode_seconds += self._seconds_at_work() - began
         except BaseException:
             self.release()  # An interrupted call may have consumed the donated cache.
             raise
@@ -115,10 +123,24 @@ class EngineCore:
         """The most tokens of a prompt and its answer."""
         return self._sizer.longest
 
-    def reserve(self, rows: int, length: int) -> None:
-        """Allocates and compiles for this much, unless that is there. No row may be running."""
+    @cached_property
+    def grammars(self) -> GrammarCompiler:
+        """Any thread may use it."""
+        config = self.model.config
+        return GrammarCompiler(self.tokenizer, config.vocab_size, config.end_tokens)
+
+    def reserve(self, rows: int, length: int, lazily: bool = False) -> None:
+        """Allocates and compiles for this much, unless that is there. No row may be running.
+
+        `lazily`: for a few rows, `step` compiles each program once it is needed. The first tokens
+        then wait for the prefill program alone.
+        """
         if length > self._cache.size.length or min(rows, self.most_rows) > self._rows_asked:
             self._allocate(rows, max(length, self._cache.size.length))
+        if not lazily:
+            with self._compiling():
+                self._runner.compile_prefill()
+                self._prepare_decode(self._runner)
 
     def reserve_for_serving(self) -> None:
         """Settles on one size for good, so that nothing is compiled later."""
@@ -126,6 +148,9 @@ class EngineCore:
         self.config = replace(self.config, batch_size=rows, max_length=length)
         self._sizer = replace(self._sizer, batch_size=rows, max_length=length)
         self.reserve(rows, length)
+        with self._compiling():
+            self._runner.compile_prefill(is_guided=True)
+            self._runner.compile_guided_decode()
 
     def check_fits(self, rows: int, length: int) -> None:
         self._sizer.size_for(rows, length)
@@ -186,26 +211,43 @@ class EngineCore:
         if shrinks:
             self._allocate(len(waiting), length)
         else:
-            self.reserve(len(waiting), length)
+            self.reserve(len(waiting), length, lazily=True)
         return True
 
     def _allocate(self, rows: int, length: int) -> None:
-        began, rows = time.perf_counter(), min(rows, self.most_rows)
+        rows = min(rows, self.most_rows)
         if length <= self._cache.size.length:  # An earlier call's rows may not fit a longer cache.
             rows = max(rows, self._rows_asked)
         self.release()  # The old cache must go before the new is measured and made.
-        size = self._size_for(rows, length)
-        if size not in self._runners:
-            shapes = self._policy.shapes(size)
-            self._runners[size] = ModelRunner(self._programs, self._weights, size, shapes)
-        runner = self._runners[size]
-        runner.allocate()
-        self._policy.prepare(runner)
-        runner.release()  # A NaN from the policy's trials would not be merely stale.
-        runner.allocate()
+        with self._compiling():
+            size = self._size_for(rows, length)
+            if size not in self._runners:
+                shapes = self._policy.shapes(size)
+                self._runners[size] = ModelRunner(self._programs, self._weights, size, shapes)
+            runner, self._is_prepared = self._runners[size], False
+            # Later, the policy's trials would need a second cache.
+            if size.rows > PREFILL_ROWS or not self._sizer.fits_twice(size):
+                self._prepare_decode(runner)
+            runner.allocate()
         self._scheduler.cache = CacheManager(size, self.model.config.is_recurrent)
         self._rows_asked = max(rows, size.rows)
+
+    def _prepare_decode(self, runner: ModelRunner) -> None:
+        if not self._is_prepared:
+            runner.compile_decode()
+            with runner.cache_set_aside():  # A NaN from the trials would not be merely stale.
+                self._policy.prepare(runner)
+            self._is_prepared = True
+
+    @contextlib.contextmanager
+    def _compiling(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
         self.stats.compile_seconds += time.perf_counter() - began
+
+    def _seconds_at_work(self) -> float:
+        """A clock that stands still while programs are compiled."""
+        return time.perf_counter() - self.stats.compile_seconds
 
     def _admit(self) -> None:
         for admission in self._scheduler.admit():
@@ -217,57 +259,93 @@ class EngineCore:
     def _prefill(self, chunk: dict[int, int]) -> list[Sequence]:
         cache, prefixes, started = self._cache, self._cache.prefixes, []
         slots = cache.pad(chunk, cache.size.prefill_rows)
+        rows = cache.rows(slots, chunk)
+        is_guided = any(sequence and sequence.is_guided for sequence in rows)
+        with self._compiling():
+            self._runner.compile_prefill(is_guided)
         counts = np.array([chunk.get(slot, 0) for slot in slots], np.int32)
-        first_tokens = self._runner.prefill(
-            cache.batch(slots, chunk), prefixes.cached[slots], counts
-        )
+        guidance = prefill_guidance(rows, self.model.config.vocab_size) if is_guided else None
+        batch = cache.batch(slots, chunk)
+        output = self._runner.prefill(batch, prefixes.cached[slots], counts, guidance)
         prefixes.cached[slots] += counts
-        for slot, token in zip(slots, first_tokens.tolist(), strict=True):
-            if slot in chunk and token == NOT_FINITE:
+        for row, (slot, sequence) in enumerate(zip(slots, rows, strict=True)):
+            if sequence is None:
+                continue
+            if (token := int(output.first_token[row])) == NOT_FINITE or sequence.failure:
                 self._fail(slot)
-            elif slot in chunk and not cache.unread(slot):
+                continue
+            if sequence.request.scores_prompt:
+                # The last position's are those of the answer's first token.
+                read = np.s_[row, : counts[row] - (not cache.unread(slot))]
+                sequence.prompt_logprobs += self._spell(sequence, output.prompt_logprobs, read)
+            if not cache.unread(slot):
                 prefixes.tokens[slot, prefixes.cached[slot]] = token
-                cache.running[slot].take([token])
-                started.append(cache.running[slot])
+                logprobs = self._spell(sequence, output.first_logprobs, np.s_[row : row + 1])
+                sequence.take([token], logprobs=logprobs)
+                started.append(sequence)
         return started
 
     def _decode(self) -> list[Sequence]:
-        cache = self._cache
+        cache, logprobs = self._cache, None
         by_shard = [cache.decoding(shard) for shard in cache.shards]
         if not (live := set(itertools.chain(*by_shard))):
             return []
-        running = max(map(len, by_shard))
+        runner, running = self._runner, max(map(len, by_shard))
+        is_guided = any(cache.running[slot].is_guided for slot in live)
+        with self._compiling():
+            self._prepare_decode(runner)
+            if is_guided:
+                runner.compile_guided_decode()
         plan = self._policy.plan(running)
-        steps = int(np.clip(MULTI_STEP_SECONDS / self._step_seconds, 1, MOST_STEPS))
-        if plan.single_step or len(live) < self.running:  # A prompt waits for its next chunk.
-            steps = 1
-        slots = cache.pad(live, plan.shape.rows)
-        output, self._step_seconds = self._runner.decode(
-            plan.shape, cache.batch(slots, live), plan.budget, steps
-        )
+        shape = runner.guided_shape(running) if is_guided and not plan.shape.k else plan.shape
+        slots = cache.pad(live, shape.rows)
+        batch, rows = cache.batch(slots, live), cache.rows(slots, live)
+        if is_guided:
+            output, logprobs, self._step_seconds = guided_step(runner, plan, shape, batch, rows)
+        else:
+            steps = int(np.clip(MULTI_STEP_SECONDS / self._step_seconds, 1, MOST_STEPS))
+            if plan.single_step or len(live) < self.running:  # A prompt waits for its next chunk.
+                steps = 1
+            output, self._step_seconds = runner.decode(shape, batch, plan.budget, steps)
         self._policy.learn(plan, running, output, self._step_seconds)
         self.latest_k = int(output.verified[-1].max())
-        rows = zip(
-            slots, output.tokens.swapaxes(0, 1).tolist(), output.verified.T.tolist(), strict=True
-        )
-        return [self._absorb(*row) for row in rows if row[0] in live]
+        for row, (slot, sequence) in enumerate(zip(slots, rows, strict=True)):
+            if sequence:
+                blocks, verified = output.tokens[:, row].tolist(), output.verified[:, row].tolist()
+                kept = np.s_[row, : sum(token >= 0 for token in blocks[0])]
+                self._absorb(slot, blocks, verified, self._spell(sequence, logprobs, kept))
+        return [sequence for sequence in rows if sequence]
 
-    def _absorb(self, slot: int, blocks: list[list[int]], verified: list[int]) -> Sequence:
+    def _absorb(
+        self, slot: int, blocks: list[list[int]], verified: list[int], logprobs: list[TokenLogprob]
+    ) -> None:
         sequence = self._cache.running[slot]
+        if sequence.failure:
+            self._fail(slot)
+            return
         for block, drafts in zip(blocks, verified, strict=True):
             tokens = [token for token in block if token != NO_TOKEN]
             self._cache.prefixes.append(slot, tokens)
             if (sound := [t for t in tokens if t != NOT_FINITE]) and not sequence.finish_reason:
-                self.stats.count_step(drafts, sequence.take(sound, drafts) - 1)
+                self.stats.count_step(drafts, sequence.take(sound, drafts, logprobs) - 1)
             if NOT_FINITE in tokens:
                 self._fail(slot)
-        return sequence
+
+    def _spell(
+        self, sequence: Sequence, logprobs: Logprobs | None, positions: Any
+    ) -> list[TokenLogprob]:
+        if logprobs is None or (top := sequence.request.sampling.logprobs) is None:
+            return []
+        tokens, values = (x[positions][:, : 1 + top].tolist() for x in logprobs)
+        spell = self.grammars.token_text
+        return [TokenLogprob.of(*position, spell) for position in zip(tokens, values, strict=True)]
 
     def _fail(self, slot: int) -> None:
         """A NaN is never merely stale: it would spoil the slot's next row too."""
-        self._runner.clear_slot(slot)
+        if not (sequence := self._cache.running[slot]).failure:
+            self._runner.clear_slot(slot)
         self._cache.prefixes.forget(slot)
-        if not self._cache.running[slot].finish_reason:  # A stop string may have come first.
+        if not sequence.finish_reason:  # A stop string may have come first.
             self._failed.append(self._cache.running.pop(slot))
 
 

@@ -30,11 +30,11 @@ class Detokenizer:
         self.text = ""
         self.stopped = False
 
-    def push(self, token: int) -> None:
+    def push(self, token: int, may_stop: bool = True) -> None:
         """Sets `stopped`, and cuts `text`, if the token completes a stop string."""
         before = len(self.text)
         self.text += self._next_piece(int(token))
-        if not self._stops:
+        if not (self._stops and may_stop):
             return
         # A token that ends inside a character is held, yet its start may complete a stop.
         text = self.text + self._held_text().rstrip(UNFINISHED)
@@ -42,10 +42,11 @@ class Detokenizer:
             self._special.append((len(text), spelling))
         readings = self._readings(text, max(before - max(map(len, self._stops)), 0))
         starts = [
-            places[reading.index(stop)]
+            places[start]
             for reading, places in readings
             for stop in self._stops
-            if stop in reading
+            for start in _occurrences(stop, reading)
+            if places[start + len(stop) - 1] >= before  # Else it came when it could not stop.
         ]
         if starts:
             self.text, self.stopped = text[: min(starts)], True
@@ -106,3 +107,7 @@ class Detokenizer:
             if any(stop.startswith(reading[index:]) for stop in self._stops)
         )
         return min([*starts, len(self.text)])
+
+
+def _occurrences(part: str, text: str) -> Iterator[int]:
+    return (start for start in range(len(text)) if text.startswith(part, start))

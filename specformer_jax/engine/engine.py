@@ -9,6 +9,7 @@ from typing import Any
 
 from specformer_jax.data.prompt import Prompt
 from specformer_jax.data.records import each_prompt, parse_record
+from specformer_jax.data.thinking import Thinking
 from specformer_jax.data.tokenizer import PromptTooLongError, Tokenizer
 from specformer_jax.data.unused_fields import UnusedFields
 from specformer_jax.drafters.formats.head import Head
@@ -22,6 +23,8 @@ from specformer_jax.errors import SpecformerError
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.mesh import MeshShape
 from specformer_jax.models.pin import Revision
+from specformer_jax.sampling.answer_grammar import answer_grammar
+from specformer_jax.sampling.grammar import Grammar
 from specformer_jax.sampling.params import Sampling
 
 # A text, a list of chat messages, a list of token ids, or a record as in an input file.
@@ -126,9 +129,10 @@ class Engine(EngineCore):
         cap = min(prompt.max_new_tokens or sampling.max_new_tokens, longest - len(ids))
         try:
             own = replace(sampling, **prompt.sampling, seed=seed, max_new_tokens=cap)
+            grammar = self._grammar(own, ids)
         except SpecformerError as error:
             raise SpecformerError(f"{prompt.origin}: {error}") from None
-        return Request(index, index if prompt.id is None else prompt.id, ids, own)
+        return Request(index, index if prompt.id is None else prompt.id, ids, own, grammar)
 
     def run(self, requests: Iterable[Request], is_streamed: bool = False) -> Iterator[Delta]:
         if self.busy:
@@ -165,3 +169,12 @@ class Engine(EngineCore):
             while awaited and awaited.index in finished:
                 yield finished.pop(awaited.index)
                 awaited = next(order, None)
+
+    def _grammar(self, sampling: Sampling, prompt: Sequence[int]) -> Grammar | None:
+        if sampling.json_schema is None and sampling.logprobs is None:
+            return None
+        compiler = self.grammars  # It spells tokens too, and may refuse the tokenizer.
+        if sampling.json_schema is None:
+            return None
+        thinking = Thinking.after(prompt, self.tokenizer)
+        return answer_grammar(compiler, thinking, sampling.json_schema)

@@ -38,10 +38,17 @@ class Programs:
         return jax.tree.map(lambda x: x.update(sharding=NamedSharding(self.mesh, CACHE)), shapes)
 
     def prefill(self) -> Wrapped:
-        return self._over_batch(self.decoder.prefill, ROWS, ROWS)
+        return self._over_batch(self.decoder.prefill, ROWS)
 
     def decode(self, shape: StepShape) -> Wrapped:
-        return self._over_batch(partial(self.decoder.multi_step, shape=shape), P(), P(None, DATA))
+        multi_step = partial(self.decoder.multi_step, shape=shape)
+        return self._over_batch(multi_step, P(None, DATA), shared=2)
+
+    def propose(self, shape: StepShape) -> Wrapped:
+        return self._over_batch(partial(self.decoder.propose, shape=shape), ROWS, shared=1)
+
+    def verify(self, shape: StepShape) -> Wrapped:
+        return self._over_batch(partial(self.decoder.verify, shape=shape), ROWS)
 
     def copy_slot(self) -> Wrapped:
         def copy_slot(cache: CacheState, pair: Int[Array, "1 2"]) -> CacheState:
@@ -53,12 +60,14 @@ class Programs:
         clear = self._map(lambda cache, slot: cache.clear_slot(slot[0]), (CACHE, ROWS), CACHE)
         return jax.jit(clear, donate_argnums=0)
 
-    def _over_batch(self, function: Callable[..., PyTree], rest_spec: P, result: P) -> Wrapped:
+    def _over_batch(self, function: Callable[..., PyTree], result: P, shared: int = 0) -> Wrapped:
+        """After the batch come so many inputs that all rows share, and then the rows' own."""
+
         def program(
             weights: Weights, cache: CacheState, batch: BatchState, *rest: PyTree
         ) -> PyTree:
             specs = Weights(weight_specs(self.decoder.model.config), drafter_specs(weights.drafter))
-            inputs = specs, CACHE, ROWS, *[rest_spec] * len(rest)
+            inputs = specs, CACHE, ROWS, *[P()] * shared, *[ROWS] * (len(rest) - shared)
             return self._map(function, inputs, (CACHE, result))(weights, cache, batch, *rest)
 
         return jax.jit(program, donate_argnums=1)

@@ -49,12 +49,15 @@ class Scheduler:
             if self._still_follows(sequence):
                 continue
             shared = cache.prefixes.shared(prompt, shard)
+            if sequence.request.scores_prompt:  # The cache keeps no logits.
+                shared = dict.fromkeys(shared, 0)
             if self._starts_following(sequence, shared, shard):
                 continue
             slot, donor = cache.prefixes.place(prompt, shared, cache.free(shard))
             self.remove(sequence)
             cache.running[slot] = sequence
-            admitted.append(Admission(slot, donor, len(prompt), len(prompt) - cache.unread(slot)))
+            sequence.cached_tokens = len(prompt) - cache.unread(slot)
+            admitted.append(Admission(slot, donor, len(prompt), sequence.cached_tokens))
         return admitted
 
     def next_chunk(self) -> dict[int, int]:

@@ -1,15 +1,33 @@
 """One prompt on its way to an answer."""
 
 from collections import abc
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal, Self
 
 from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.engine.detokenizer import Detokenizer
 from specformer_jax.errors import SpecformerError
+from specformer_jax.sampling.grammar import Grammar, Matcher
 from specformer_jax.sampling.params import Sampling
 
 FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    """The model's own, before any penalty, mask or temperature. `top` has the likeliest first."""
+
+    token_id: int
+    token: str
+    logprob: float
+    top: tuple["TokenLogprob", ...] = ()
+
+    @classmethod
+    def of(cls, tokens: list[int], values: list[float], spell: abc.Callable[[int], str]) -> Self:
+        """From one position of `Logprobs`."""
+        own, *top = (cls(t, spell(t), value) for t, value in zip(tokens, values, strict=True))
+        return replace(own, top=tuple(top))
 
 
 @dataclass(frozen=True)
@@ -24,6 +42,8 @@ class Completion:
     steps: int
     accepted_drafts: int
     rejected_drafts: int
+    # One for each of `token_ids`, if `Sampling.logprobs` asks for them.
+    logprobs: list[TokenLogprob] | None = None
 
 
 @dataclass(frozen=True)
@@ -33,6 +53,8 @@ class Delta:
     index: int
     text: str
     completion: Completion | None = None
+    # Of the tokens since the last delta that had text.
+    logprobs: tuple[TokenLogprob, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -43,6 +65,13 @@ class Request:
     id: str | int
     prompt: abc.Sequence[int]
     sampling: Sampling
+    grammar: Grammar | None = None
+    logit_bias: abc.Mapping[int, float] = field(default_factory=dict)
+    # Before so many tokens, neither an end token nor a stop string ends the answer.
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    # Whether the prompt's tokens get log probabilities too.
+    scores_prompt: bool = False
 
     @property
     def limit(self) -> int:
@@ -59,27 +88,56 @@ class Sequence:
         end_tokens: abc.Collection[int],
         is_streamed: bool,
     ) -> None:
-        self.request, self.is_streamed = request, is_streamed
+        self.request, self.is_streamed, self.end_tokens = request, is_streamed, end_tokens
         self.tokens: list[int] = []
         self.finish_reason: FinishReason | None = None
-        self._end_tokens = end_tokens
+        # Why its grammar could not go on.
+        self.failure: str | None = None
+        # Of its prompt, found in the prefix cache.
+        self.cached_tokens = 0
+        # The characters of its text that came from accepted drafts.
+        self.drafted: list[range] = []
+        self.logprobs: list[TokenLogprob] = []
+        # From the prompt's second token on.
+        self.prompt_logprobs: list[TokenLogprob] = []
         self._stream = Detokenizer(tokenizer, request.sampling.stop, request.prompt)
-        self._steps = self._accepted = self._drafted = 0
+        self._steps = self._accepted = self._drafted = self._released_logprobs = 0
 
-    def take(self, block: abc.Sequence[int], drafts: int = 0) -> int:
+    @cached_property
+    def matcher(self) -> Matcher | None:
+        """Made at its first use, so that a long queue holds none."""
+        return Matcher(self.request.grammar, self.tokens) if self.request.grammar else None
+
+    @property
+    def is_guided(self) -> bool:
+        """Whether its next token needs more than the fused programs can do."""
+        request, sampling = self.request, self.request.sampling
+        adjusts = sampling.frequency_penalty or sampling.presence_penalty or request.logit_bias
+        is_masked = request.grammar or len(self.tokens) < request.min_tokens
+        return bool(adjusts or is_masked or sampling.logprobs is not None)
+
+    def take(
+        self, block: abc.Sequence[int], drafts: int = 0, logprobs: abc.Sequence[TokenLogprob] = ()
+    ) -> int:
         """Appends the tokens of one pass, up to the row's ending. Returns how many that is."""
-        before = len(self.tokens)
+        request, before, start = self.request, len(self.tokens), len(self._stream.text)
         for token in block:
+            drafts_end = len(self._stream.text)
             self.tokens.append(token)
-            if token not in self._end_tokens:
-                self._stream.push(token)
-            if token in self._end_tokens or self._stream.stopped:
+            # Nothing can follow a complete grammar.
+            is_end = token in self.end_tokens and bool(request.grammar or not request.ignore_eos)
+            if not is_end:
+                self._stream.push(token, may_stop=len(self.tokens) > request.min_tokens)
+            if is_end or self._stream.stopped:
                 self.finish_reason = "stop"
-            elif len(self.tokens) == self.request.sampling.max_new_tokens:
+            elif len(self.tokens) == request.sampling.max_new_tokens:
                 self.finish_reason = "length"
             if self.finish_reason:
                 break
         taken = len(self.tokens) - before
+        self.logprobs += logprobs[:taken]
+        if taken > 1:
+            self.drafted.append(range(start, min(drafts_end, len(self._stream.text))))
         if before:
             self._steps += 1
             self._accepted += taken - 1
@@ -94,8 +152,12 @@ class Sequence:
 
     def delta(self) -> Delta:
         request, text = self.request, self._stream.release(final=self.finish_reason is not None)
+        logprobs: tuple[TokenLogprob, ...] = ()
+        if text or self.finish_reason:
+            logprobs = tuple(self.logprobs[self._released_logprobs :])
+            self._released_logprobs = len(self.logprobs)
         if self.finish_reason is None:
-            return Delta(request.index, text)
+            return Delta(request.index, text, None, logprobs)
         completion = Completion(
             id=request.id,
             text=self._stream.text,
@@ -105,17 +167,20 @@ class Sequence:
             steps=self._steps,
             accepted_drafts=self._accepted,
             rejected_drafts=self._drafted - self._accepted,
+            logprobs=None if request.sampling.logprobs is None else self.logprobs,
         )
-        return Delta(request.index, text, completion)
+        return Delta(request.index, text, completion, logprobs)
 
 
-class NotFiniteError(SpecformerError):
+class SequenceError(SpecformerError):
     """One sequence has failed. The engine and its other rows can go on."""
 
     def __init__(self, sequence: Sequence) -> None:
         self.sequence = sequence
+        place = f"token {len(sequence.tokens) + 1} of answer {sequence.request.id!r}"
         super().__init__(
-            f"The model's logits are NaN or infinite at token {len(sequence.tokens) + 1} of answer "
-            f"{sequence.request.id!r}. Its weights are damaged, or its training diverged: download "
-            "them again, or use an earlier checkpoint."
+            f"At {place}: {sequence.failure}"
+            if sequence.failure
+            else f"The model's logits are NaN or infinite at {place}. Its weights are damaged, or "
+            "its training diverged: download them again, or use an earlier checkpoint."
         )

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from specformer_jax.drafters.base import Text
 from specformer_jax.models.layers.decoder import LayerCache
 from specformer_jax.ops import KVCache
+from specformer_jax.sampling.logprobs import Logprobs
 from specformer_jax.sampling.metadata import SamplingMetadata
 
 NO_TOKEN = -1
@@ -39,6 +40,22 @@ class BatchState(NamedTuple):
         rows, count = tokens.shape
         where = jnp.arange(rows)[:, None], self.length[:, None] + jnp.arange(count)
         return self.tokens.at[where].set(tokens, unique_indices=True)
+
+
+class Proposal(NamedTuple):
+    # How many of its drafts the target is to read.
+    verified: Int[Array, " rows"]
+    drafts: Int[Array, "rows k"]
+    confidence: Float[Array, "rows k"]
+
+
+class PrefillOutput(NamedTuple):
+    """Only a guided pass has log probabilities."""
+
+    first_token: Int[Array, " rows"]
+    first_logprobs: Logprobs | None = None
+    # [rows, chunk]: of the token that follows each one read.
+    prompt_logprobs: Logprobs | None = None
 
 
 class StepOutput(NamedTuple):

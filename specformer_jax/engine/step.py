@@ -3,22 +3,34 @@
 These are pure functions of one device's share.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from specformer_jax.drafters.base import Drafter, Observation
 from specformer_jax.engine.speculation.budget import DraftBudget, StepShape
 from specformer_jax.engine.speculation.drafting import Chains, propose
 from specformer_jax.engine.speculation.verification import verify
-from specformer_jax.engine.state import NO_TOKEN, BatchState, CacheState, StepOutput, Weights
+from specformer_jax.engine.state import (
+    NO_TOKEN,
+    BatchState,
+    CacheState,
+    PrefillOutput,
+    Proposal,
+    StepOutput,
+    Weights,
+)
 from specformer_jax.models.mesh import DATA
 from specformer_jax.models.transformer import ModelOutput, Transformer
 from specformer_jax.ops import AttentionMetadata
-from specformer_jax.sampling.penalties import penalise
+from specformer_jax.sampling.guidance import Guidance, add_bias, apply_masks
+from specformer_jax.sampling.logprobs import Logprobs, logprobs_of
+from specformer_jax.sampling.penalties import penalise, penalise_answer
 from specformer_jax.sampling.sampler import NOT_FINITE, sample
 
 # Of one call.
@@ -41,32 +53,9 @@ class Decoder:
         shape: StepShape,
     ) -> tuple[BatchState, CacheState, StepOutput]:
         """Drafts, verifies in one pass, and keeps the target's own picks. `k = 0` is plain."""
-        chains, cache = self._propose(weights, cache, batch, budget, shape)
-        if shape.drafts is None:
-            verified = batch.live * shape.k
-        else:
-            verified = batch.live * budget.share(chains.survival, batch.live.sum())
-
-        drafts, metadata = chains.drafts.clip(min=0), self._lay_out(batch, verified, shape)
-        tokens = metadata.to_flat(jnp.hstack([batch.text.tail(1), drafts]))
-        output = self._forward(weights, cache, tokens, metadata)
-        sampled = self._sample(weights, output.final, batch, batch.followed_by(drafts), metadata)
-
-        picked = metadata.to_rows(sampled)
-        ends = self.model.config.is_end(picked) | (metadata.index + 2 >= batch.limit[:, None])
-        ends |= picked == NOT_FINITE
-        kept = verify(drafts, verified, picked, ends) & batch.live[:, None]
-        count = kept.sum(axis=1, dtype=jnp.int32)
-
-        last = jnp.maximum(count - 1, 0)
-        seen = Observation(output.hidden_states, tokens, sampled, metadata, last, is_prefill=False)
-        batch = batch._replace(
-            tokens=batch.followed_by(picked),
-            length=batch.length + count,
-            live=batch.live & ~(kept & ends).any(axis=1),
-        )
-        result = StepOutput(jnp.where(kept, picked, NO_TOKEN), verified, *chains[:2])
-        return batch, self._observe(weights, cache, output, seen, count), result
+        cache, proposal = self._propose(weights, cache, batch, budget, shape)
+        metadata = self._lay_out(batch, proposal.verified, shape)
+        return self._verify(weights, cache, batch, proposal, metadata)[:3]
 
     def multi_step(
         self,
@@ -97,6 +86,35 @@ class Decoder:
         _, _, view, outputs = lax.while_loop(goes_on, advance, start)
         return cache.merge(view, batch), outputs
 
+    def propose(
+        self,
+        weights: Weights,
+        cache: CacheState,
+        batch: BatchState,
+        budget: DraftBudget,
+        forced: Int[Array, "rows k"],
+        shape: StepShape,
+    ) -> tuple[CacheState, Proposal]:
+        """The first half of a guided step. A grammar needs the drafts before they are verified."""
+        view, proposal = self._propose(weights, cache.view(batch), batch, budget, shape, forced)
+        return cache.merge(view, batch), proposal
+
+    def verify(
+        self,
+        weights: Weights,
+        cache: CacheState,
+        batch: BatchState,
+        proposal: Proposal,
+        guidance: Guidance,
+        shape: StepShape,
+    ) -> tuple[CacheState, tuple[StepOutput, Logprobs | None]]:
+        """The second half. The masks stand as the flat batch's tokens do, with no gaps."""
+        counts = batch.live + proposal.verified
+        metadata = AttentionMetadata.ragged(batch.length - 1, counts, shape.k + 1, shape.tokens)
+        view = cache.view(batch)
+        _, view, output, logprobs = self._verify(weights, view, batch, proposal, metadata, guidance)
+        return cache.merge(view, batch), (output, jax.tree.map(metadata.to_rows, logprobs))
+
     def prefill(
         self,
         weights: Weights,
@@ -104,7 +122,8 @@ class Decoder:
         batch: BatchState,
         start: Int[Array, " rows"],
         count: Int[Array, " rows"],
-    ) -> tuple[CacheState, Int[Array, " rows"]]:
+        guidance: Guidance | None = None,
+    ) -> tuple[CacheState, PrefillOutput]:
         """Reads `count` more tokens of each prompt. One that is then whole gets its first token."""
         chunk, view = self.model.compute.backend.prefill_chunk, cache.view(batch)
         metadata = AttentionMetadata.ragged(start, count, chunk, chunk)
@@ -114,16 +133,21 @@ class Decoder:
         last = jnp.maximum(count - 1, 0)
         final = output.final.at[metadata.offsets + last].get(mode="clip")
         at_the_end = AttentionMetadata.causal(batch.length - 1, 1)
-        first_token = lax.cond(
+        first_token, first_logprobs = _zeros_unless(
             (batch.live & (start + count == batch.length)).any(),
-            lambda: self._sample(weights, final, batch, batch.tokens, at_the_end),
-            lambda: jnp.zeros_like(start),
+            lambda: self._sample(weights, final, batch, batch.tokens, at_the_end, guidance),
         )
         first_token = jnp.where(jnp.isfinite(final).all(axis=-1), first_token, NOT_FINITE)
         text = batch.followed_by(first_token[:, None])
         following = metadata.to_flat(jnp.take_along_axis(text, metadata.index + 1, axis=1))
+        result = PrefillOutput(first_token, first_logprobs)
+        if guidance is not None:
+            logits = partial(self.model.logits, weights.model, output.final, metadata.used)
+            is_wanted = guidance.scores_prompt.any()
+            scores = _zeros_unless(is_wanted, lambda: logprobs_of(following, logits()))
+            result = result._replace(prompt_logprobs=jax.tree.map(metadata.to_rows, scores))
         seen = Observation(output.hidden_states, tokens, following, metadata, last, is_prefill=True)
-        return cache.merge(self._observe(weights, view, output, seen, count), batch), first_token
+        return cache.merge(self._observe(weights, view, output, seen, count), batch), result
 
     def new_cache(self, slots: int, capacity: int) -> CacheState:
         state = self.drafter.new_state(slots, capacity) if self.drafter else ()
@@ -136,14 +160,50 @@ class Decoder:
         batch: BatchState,
         budget: DraftBudget,
         shape: StepShape,
-    ) -> tuple[Chains, CacheState]:
-        if self.drafter is None or shape.k == 0:
-            return Chains.empty(shape.rows, 0), cache
-        limits = None if shape.drafts is None else budget
-        chains, state = propose(
-            self.drafter, weights.drafter, cache.drafter, batch, shape.k, limits
+        forced: Int[Array, "rows k"] | None = None,
+    ) -> tuple[CacheState, Proposal]:
+        chains, state = Chains.empty(shape.rows, 0), cache.drafter
+        if self.drafter is not None and shape.k:
+            limits = None if shape.drafts is None else budget
+            chains, state = propose(
+                self.drafter, weights.drafter, state, batch, shape.k, limits, forced
+            )
+        if shape.drafts is None:
+            verified = batch.live * shape.k
+        else:
+            verified = batch.live * budget.share(chains.survival, batch.live.sum())
+        return cache._replace(drafter=state), Proposal(verified, chains.drafts, chains.confidence)
+
+    def _verify(
+        self,
+        weights: Weights,
+        cache: CacheState,
+        batch: BatchState,
+        proposal: Proposal,
+        metadata: AttentionMetadata,
+        guidance: Guidance | None = None,
+    ) -> tuple[BatchState, CacheState, StepOutput, Logprobs | None]:
+        drafts = proposal.drafts.clip(min=0)
+        tokens = metadata.to_flat(jnp.hstack([batch.text.tail(1), drafts]))
+        output = self._forward(weights, cache, tokens, metadata)
+        text = batch.followed_by(drafts)
+        sampled, logprobs = self._sample(weights, output.final, batch, text, metadata, guidance)
+
+        picked = metadata.to_rows(sampled)
+        ends = self.model.config.is_end(picked) | (metadata.index + 2 >= batch.limit[:, None])
+        ends |= picked == NOT_FINITE
+        kept = verify(drafts, proposal.verified, picked, ends) & batch.live[:, None]
+        count = kept.sum(axis=1, dtype=jnp.int32)
+
+        last = jnp.maximum(count - 1, 0)
+        seen = Observation(output.hidden_states, tokens, sampled, metadata, last, is_prefill=False)
+        batch = batch._replace(
+            tokens=batch.followed_by(picked),
+            length=batch.length + count,
+            live=batch.live & ~(kept & ends).any(axis=1),
         )
-        return chains, cache._replace(drafter=state)
+        result = StepOutput(jnp.where(kept, picked, NO_TOKEN), *proposal)
+        return batch, self._observe(weights, cache, output, seen, count), result, logprobs
 
     def _lay_out(
         self, batch: BatchState, verified: Int[Array, " rows"], shape: StepShape
@@ -171,12 +231,20 @@ class Decoder:
         batch: BatchState,
         text: Int[Array, "rows capacity"],
         metadata: AttentionMetadata,
-    ) -> Int[Array, " tokens"]:
-        logits = self.model.logits(weights.model, final, metadata.used)
+        guidance: Guidance | None,
+    ) -> tuple[Int[Array, " tokens"], Logprobs | None]:
+        logits = raw = self.model.logits(weights.model, final, metadata.used)
+        if guidance is not None:
+            logits = add_bias(logits, guidance, metadata)
         logits = penalise(logits, batch.sampling.repetition_penalty, text, metadata)
+        if guidance is not None:
+            logits = apply_masks(penalise_answer(logits, guidance, text, metadata), guidance.masks)
         sampling = jax.tree.map(metadata.for_each_token, batch.sampling)
         position = metadata.to_flat(metadata.index + 1)
-        return sample(logits, sampling, position, self.model.compute.backend, metadata.used)
+        token = sample(logits, sampling, position, self.model.compute.backend, metadata.used)
+        if guidance is None:
+            return token, None
+        return token, _zeros_unless(guidance.scores_answer.any(), lambda: logprobs_of(token, raw))
 
     @jax.named_scope("observe")
     def _observe(
@@ -191,3 +259,9 @@ class Decoder:
             return CacheState(output.caches(kept), ())
         state = self.drafter.bind(weights.drafter).observe(cache.drafter, seen)
         return CacheState(output.caches(kept), state)
+
+
+def _zeros_unless(is_needed: Bool[Array, ""], compute: Callable[[], PyTree]) -> PyTree:
+    # JAX keeps the trace of a function that it has seen, so this traces `compute` once.
+    shapes = jax.eval_shape(compute)
+    return lax.cond(is_needed, compute, lambda: jax.tree.map(jnp.zeros_like, shapes))

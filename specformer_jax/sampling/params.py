@@ -1,11 +1,14 @@
 """What a caller may ask of one answer."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from numbers import Integral, Real
+from typing import Any
 
 from specformer_jax.errors import SpecformerError
+
+MOST_LOGPROBS = 20
 
 
 @dataclass(frozen=True)
@@ -13,6 +16,10 @@ class Sampling:
     """Greedy by default. The filters mean what they do in transformers, in the same order.
 
     In a batch, prompt `i` gets the seed `seed + i`. An answer's text ends before a `stop` string.
+
+    As in OpenAI's API, the frequency and presence penalties count the answer's tokens alone.
+    `logprobs` asks for each token's log probability and for so many of the likeliest tokens.
+    With a `json_schema`, an answer that ends by itself is JSON that fits it.
     """
 
     max_new_tokens: int = 256
@@ -23,6 +30,10 @@ class Sampling:
     repetition_penalty: float = 1.0
     seed: int = 0
     stop: str | Sequence[str] = ()
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logprobs: int | None = None
+    json_schema: Mapping[str, Any] | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
         rules = [
@@ -33,7 +44,12 @@ class Sampling:
             ("min_p", Real, 0, 1, "from 0 to 1"),
             ("repetition_penalty", Real, 1e-6, 1e6, "above 0 and up to a million; 1 is none"),
             ("seed", Integral, -math.inf, math.inf, "a whole number"),
+            ("frequency_penalty", Real, -2, 2, "from -2 to 2; 0 is none"),
+            ("presence_penalty", Real, -2, 2, "from -2 to 2; 0 is none"),
         ]
+        if self.logprobs is not None:
+            wanted = f"a whole number from 0 to {MOST_LOGPROBS}"
+            rules.append(("logprobs", Integral, 0, MOST_LOGPROBS, wanted))
         for name, kind, lowest, highest, wanted in rules:
             value = getattr(self, name)
             is_number = isinstance(value, kind) and not isinstance(value, bool)
@@ -43,3 +59,8 @@ class Sampling:
         if not all(isinstance(stop, str) and stop for stop in stops):
             raise SpecformerError(f"stop is {self.stop!r}. Give strings that are not empty.")
         object.__setattr__(self, "stop", stops)
+        if not isinstance(self.json_schema, Mapping | None):
+            raise SpecformerError(
+                f"json_schema is {self.json_schema!r:.60}. Give a JSON Schema as a dict, such as "
+                "a pydantic model's model_json_schema()."
+            )

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial
 
 from specformer_jax.engine.engine import Engine
-from specformer_jax.engine.sequence import Delta, NotFiniteError, Request, Sequence
+from specformer_jax.engine.sequence import Delta, Request, Sequence, SequenceError
 from specformer_jax.serve.errors import ApiError
 from specformer_jax.serve.metrics import Metrics
 
@@ -116,7 +116,7 @@ class EngineThread:
                 for sequence in gained:
                     if sequence.finish_reason:
                         del self._tickets[sequence]
-            except NotFiniteError as error:
+            except SequenceError as error:
                 log.error("%s", error)
                 self._drop_rows(ticket := self._tickets[error.sequence])
                 self._send([(ticket, ApiError(500, str(error)))])

@@ -8,7 +8,7 @@ import safetensors.numpy
 
 from specformer_jax import Engine, Sampling, SpecformerError
 from specformer_jax.data.tokenizer import Tokenizer
-from specformer_jax.engine.sequence import NotFiniteError
+from specformer_jax.engine.sequence import SequenceError
 from specformer_jax.models.loader import TargetModel
 from tests.support.checkpoints import CHATML, END_OF_TEXT, TURN_END, spoil_token, write_tiny_model
 from tests.support.engines import make_engine, ragged_prompts, tokens_of
@@ -76,7 +76,7 @@ def test_it_spoils_neither_the_rows_beside_it_nor_its_slot(backend, plain, tmp_p
     while engine.busy:
         try:
             engine.step()
-        except NotFiniteError as error:
+        except SequenceError as error:
             failed.append(error.sequence)
     assert failed == sequences[1:3]
     assert failed[1].tokens == expected[1][: expected[1].index(written) + 1]

@@ -8,6 +8,7 @@ import pytest
 from specformer_jax import Engine, Sampling, SpecformerError
 from specformer_jax.drafters.methods.lookup import LOOKUP
 from specformer_jax.engine import cache_size
+from specformer_jax.engine.sequence import Sequence
 from tests.support.checkpoints import TURN_END, write_tiny_model
 from tests.support.engines import (
     DRAFTERS,
@@ -217,3 +218,21 @@ def test_a_servers_limits_fit_the_memory_and_given_ones_stay(tiny_model, monkeyp
     assert limits()[1] == 1024 > limits()[0] >= 16
     monkeypatch.setattr(cache_size, "free_bytes", lambda mesh: 1)
     assert limits() == (1, 1024)
+
+
+def test_the_first_token_waits_for_no_decode_program(tiny_model, plain):
+    engine = Engine.load(tiny_model, "lookup", batch_size=1, max_length=160)
+    sequence = engine.add_request(engine.request("Hi", Sampling(24), False, 0))
+    assert engine.step() == [sequence] and len(sequence.tokens) == 1
+    assert set(engine._runner._compiled) == {"new cache", ("prefill", False)}
+    while engine.busy:  # The policy's trials come now, and must leave the row's cache alone.
+        engine.step()
+    assert [sequence.tokens] == tokens_of(plain.generate("Hi", Sampling(24)))
+
+
+def test_a_sequence_knows_which_characters_were_drafted(plain):
+    sequence = Sequence(plain.request("Hi", Sampling(24), False, 0), plain.tokenizer, [], False)
+    for block in (b"a", b"bcd", b"e", "éf".encode()):
+        sequence.take(block, 4)
+    text = sequence.delta().text
+    assert [text[span.start : span.stop] for span in sequence.drafted] == ["bc", "é"]

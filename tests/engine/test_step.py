@@ -52,7 +52,10 @@ class Machine:
         self._cache, first = self._prefill(
             weights, self._cache, batch, batch.length * 0, batch.length
         )
-        blocks, verified = [[[token]] for token in first.tolist()], [[] for _ in requests]
+        blocks, verified = (
+            [[[token]] for token in first.first_token.tolist()],
+            [[] for _ in requests],
+        )
         while (batch := self._batch(requests, blocks)).live.any():
             self._cache, output = self._decode(
                 weights, self._cache, batch, self._budget, MOST_STEPS

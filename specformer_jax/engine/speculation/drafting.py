@@ -1,5 +1,6 @@
 """A chain of drafts for each row, as long as it pays."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -47,8 +48,9 @@ def propose(
     batch: BatchState,
     k: int,
     budget: DraftBudget | None,
+    forced: Int[Array, "rows k"] | None = None,
 ) -> tuple[Chains, PyTree]:
-    """Without a budget every chain has `k` drafts."""
+    """Without a budget every chain has `k` drafts. A chain begins with its `forced` tokens."""
     text, target = batch.text, drafter.target
 
     def goes_on(loop: _Loop) -> Bool[Array, ""]:
@@ -60,16 +62,23 @@ def propose(
     def extend(loop: _Loop) -> _Loop:
         position = batch.length + loop.drafted
 
+        def unless_forced(draft: Draft) -> Draft:
+            if forced is None:
+                return draft
+            sure = Draft(forced[:, loop.drafted], jnp.ones_like(draft.confidence))
+            return jax.tree.map(partial(jnp.where, sure.token == NO_TOKEN), draft, sure)
+
         def sample(logits: Logits) -> Draft:
             if drafter.uses_filters:
                 tokens = batch.followed_by(loop.chains.drafts)
                 read = AttentionMetadata.causal(position - 1, 1)
                 logits = penalise(logits, batch.sampling.repetition_penalty, tokens, read)
-            backend = drafter.compute.backend
-            return sample_draft(logits, batch.sampling, position, backend, drafter.uses_filters)
+            backend, filters = drafter.compute.backend, drafter.uses_filters
+            return unless_forced(sample_draft(logits, batch.sampling, position, backend, filters))
 
         step = DraftStep(text, loop.drafted, loop.previous, sample)
         draft, state, carry = drafter.bind(variables).draft(loop.state, loop.carry, step)
+        draft = unless_forced(draft)  # Not every drafter samples.
         # Even a broken drafter only costs time: the cache never sees an impossible token.
         token = jnp.clip(draft.token, 0, target.vocab_size - 1)
         confidence, survival = jnp.nan_to_num(draft.confidence).clip(0, 1), loop.survival

@@ -1,0 +1,28 @@
+"""Whether an answer begins with the model's thinking."""
+
+import enum
+import itertools
+from collections.abc import Sequence
+
+from specformer_jax.data.tokenizer import Tokenizer
+
+OPENING, CLOSING = "<think>", "</think>"
+
+
+class Thinking(enum.Enum):
+    # The model never thinks, or its prompt has closed the thinking.
+    NONE = enum.auto()
+    OPTIONAL = enum.auto()
+    # The prompt has opened it.
+    BEGUN = enum.auto()
+
+    @staticmethod
+    def after(prompt: Sequence[int], tokenizer: Tokenizer) -> "Thinking":
+        if not tokenizer.template_has(CLOSING) and not tokenizer.template_has(OPENING):
+            return Thinking.NONE
+        special = tokenizer.special_tokens
+        last_turn = itertools.takewhile(lambda token: token not in special, reversed(prompt))
+        text = tokenizer.decode(reversed(list(last_turn)))
+        if text.rfind(OPENING) > text.rfind(CLOSING):
+            return Thinking.BEGUN
+        return Thinking.NONE if CLOSING in text else Thinking.OPTIONAL

@@ -1,0 +1,115 @@
+"""Grammars, compiled by llguidance, and the tokens that one allows as an answer grows."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import UInt32
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from specformer_jax.data.tokenizer import Tokenizer
+from specformer_jax.errors import SpecformerError
+
+MOST_CHARACTERS = 200_000
+GRAMMARS_KEPT = 32
+_LIMITS = LLParserLimits(verbose_errors=False)
+
+
+class GrammarError(SpecformerError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            f"The schema cannot be enforced: {' '.join(reason.split())[:300].rstrip('.')}. "
+            "Mend or simplify it."
+        )
+
+
+class Grammar:
+    """Compiling frees the interpreter, so other threads go on."""
+
+    def __init__(self, vocabulary: LLTokenizer, lark: str) -> None:
+        if len(lark) > MOST_CHARACTERS:
+            raise GrammarError(f"it has over {MOST_CHARACTERS:,} characters")
+        source = LLMatcher.grammar_from_lark(lark)
+        self.start = LLMatcher(vocabulary, source, log_level=0, limits=_LIMITS)
+        self.end_tokens = vocabulary.eos_tokens
+        self.start.compute_bitmask()  # Some limits are first met here.
+        if self.start.is_error():
+            raise GrammarError(self.start.get_error())
+
+
+class GrammarCompiler:
+    def __init__(self, tokenizer: Tokenizer, size: int, end_tokens: Sequence[int]) -> None:
+        """`size` is that of the model's vocabulary, which may be padded."""
+        spellings = tokenizer.tokens()
+        try:
+            size = max(size, max(spellings) + 1)
+            self._vocabulary = LLTokenizer(tokenizer.as_json(), size, list(end_tokens))
+        except ValueError as error:
+            raise SpecformerError(
+                f"Schemas and log probabilities need a tokenizer that llguidance reads ({error}). "
+                "Leave them out with this model."
+            ) from None
+        is_control = self._vocabulary.is_special_token
+        # Such as <think>. In a grammar, text never matches them.
+        self.control_tokens = {text: i for i, text in spellings.items() if is_control(i)}
+        self.compile = functools.lru_cache(GRAMMARS_KEPT)(self._compile)
+
+    def token_bytes(self, token: int) -> bytes:
+        """A token may hold part of a character."""
+        return self._vocabulary.decode_bytes([token])
+
+    def token_text(self, token: int) -> str:
+        """Part of a character is spelled as OpenAI does, so that no two tokens read the same."""
+        data = self.token_bytes(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def _compile(self, lark: str) -> Grammar:
+        return Grammar(self._vocabulary, lark)
+
+
+class Matcher:
+    """Where one answer stands in its grammar. `answer` is read as it grows."""
+
+    def __init__(self, grammar: Grammar, answer: Sequence[int]) -> None:
+        self._grammar, self._answer = grammar, answer
+        self._restart()
+
+    def forced_tokens(self) -> list[int]:
+        """Those that must come next."""
+        return self._caught_up().compute_ff_tokens()
+
+    def fill_masks(self, drafts: Sequence[int], masks: UInt32[np.ndarray, "drafts+1 words"]) -> int:
+        """Fills the mask for the next token, and one after each draft that the grammar allows.
+
+        Returns how many drafts those are. The rest could not be accepted.
+        """
+        matcher, allowed = self._caught_up(), 0
+        masks[0] = self._mask(masks.shape[1])
+        if matcher.is_error():
+            raise GrammarError(matcher.get_error())
+        for draft in drafts:
+            if draft in self._grammar.end_tokens or not matcher.try_consume_tokens([draft]):
+                break
+            mask = self._mask(masks.shape[1])
+            if matcher.is_error():
+                break
+            allowed += 1
+            masks[allowed] = mask
+        if matcher.is_error() or (allowed and not matcher.rollback(allowed)):
+            self._restart()  # A limit that only a draft met must not fail the answer.
+        return allowed
+
+    def _mask(self, words: int) -> UInt32[np.ndarray, " words"]:
+        return np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[:words]
+
+    def _caught_up(self) -> LLMatcher:
+        if new := list(self._answer[self._consumed :]):
+            self._matcher.consume_tokens(new)
+            self._consumed += len(new)
+        return self._matcher
+
+    def _restart(self) -> None:
+        self._matcher, self._consumed = self._grammar.start.deep_copy(), 0
