@@ -1,45 +1,71 @@
-"""Shows the time from the shell to the first token, with caches warm, beside starting JAX.
+"""Shows the time from the shell to the first token, with our caches empty and warm.
 
-python -m benchmarks.engine.first_token [--rounds 5] [flags for decode]
+    git worktree add ../release 0445603
+    python -m benchmarks.engine.first_token [--against ../release] [flags for decode]
+
+The checkouts take turns, each with a cache of its own. The model is downloaded beforehand.
 """
 
 import argparse
+import compileall
+import os
 import subprocess
 import sys
+import tempfile
 import time
 from functools import partial
+from pathlib import Path
+from subprocess import PIPE
 
 from specformer_jax.bench.markdown import table
 from specformer_jax.bench.timing import Spread, interleave, ratio
 
-DECODE = ["-m", "specformer_jax", "decode", "--prompt", "Why is the sky blue?"]
-START_JAX = ["-c", "import jax; print(jax.devices(), flush=True)"]
+DECODE = [sys.executable, "-m", "specformer_jax", "decode", "--prompt", "Why is the sky blue?"]
+# `auto` times its steps at each of the first three starts.
+STARTS_TO_WARM = 3
 
 
-def seconds_to_output(arguments: list[str], _: None) -> float:
-    began = time.perf_counter()
-    command = [sys.executable, *arguments]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
-        process.stdout.read(1)
+def seconds_to_first_token(checkout: Path, flags: list[str], cache: Path) -> float:
+    environment = os.environ | {"PYTHONPATH": str(checkout), "SPECFORMER_CACHE": str(cache)}
+    command, began = [*DECODE, "--max-new-tokens", "4", *flags], time.perf_counter()
+    with subprocess.Popen(command, cwd=checkout, env=environment, stdout=PIPE, stderr=PIPE) as run:
+        run.stdout.read(1)
         seconds = time.perf_counter() - began
-        errors = process.communicate()[1]
-    if process.returncode:
+        errors = run.communicate()[1]
+    if run.returncode:
         sys.exit(errors.decode())
     return seconds
 
 
+def time_start(checkout: Path, flags: list[str], warm_cache: Path, caches: str) -> float:
+    if caches == "warm":
+        return seconds_to_first_token(checkout, flags, warm_cache)
+    with tempfile.TemporaryDirectory() as empty:
+        return seconds_to_first_token(checkout, flags, Path(empty))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--against", type=Path, help="another checkout")
+    parser.add_argument("--rounds", type=int, default=3)
     options, flags = parser.parse_known_args()
 
-    commands = {"decode": [*DECODE, "--max-new-tokens", "16", *flags], "start JAX": START_JAX}
-    trials = {name: partial(seconds_to_output, command) for name, command in commands.items()}
-    trials["decode"](None)
-    runs = interleave(trials, [None], options.rounds)
-    times = {name: [seconds for (seconds,) in rounds] for name, rounds in runs.items()}
-    print(table([{"Command": n, "Seconds": f"{Spread.of(t):.2f}"} for n, t in times.items()]))
-    print(f"\nThe first token takes {ratio(*times.values()):.2f} times as long as starting JAX.")
+    checkouts = {"Ours": Path(__file__).parents[2]}
+    checkouts |= {"Theirs": options.against.resolve()} if options.against else {}
+    rows, trials = [], {}
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, checkout in checkouts.items():
+            compileall.compile_dir(checkout / "specformer_jax", quiet=1)  # As pip does.
+            trials[name] = partial(time_start, checkout, flags, Path(scratch, name))
+            for _ in range(STARTS_TO_WARM):
+                trials[name]("warm")
+        for caches in ("empty", "warm"):
+            runs = interleave(trials, [caches], options.rounds)
+            times = {name: [seconds for (seconds,) in rounds] for name, rounds in runs.items()}
+            row = {f"{name}, seconds": f"{Spread.of(own):.2f}" for name, own in times.items()}
+            row |= {"Ratio": f"{ratio(*times.values()):.2f}"} if options.against else {}
+            rows.append({"Caches": caches, **row})
+    print(table(rows))
 
 
 if __name__ == "__main__":

@@ -8,11 +8,13 @@ import dataclasses
 import hashlib
 import importlib.metadata
 import json
-import os
+import subprocess
+import sys
 from pathlib import Path
 
 import tokenizers
 
+from specformer_jax.data import resolve_tokenizer
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.cache import cache_dir, read_cached, write_cached
 from specformer_jax.files.storage import explain_failure
@@ -44,13 +46,19 @@ class Description:
 
 def read_tokenizer(folder: Path) -> tuple[tokenizers.Tokenizer | None, Description]:
     """The back end, or None if the folder has no tokenizer, and its description."""
+    packed = prepare_tokenizer(folder)
+    return (None, Description()) if packed is None else _unpack(packed)
+
+
+def prepare_tokenizer(folder: Path) -> bytes | None:
+    """Its entry in the cache, in two lines of JSON: the description, then the back end."""
     if not _files(folder, _VOCABULARY_FILES):
-        return None, Description()
+        return None
     cached = cache_dir("tokenizers") / f"v{_FORMAT_VERSION}-{_cache_key(folder)}"
     if (packed := read_cached(cached)) is None:
-        packed = _resolve_with_transformers(folder)
+        packed = _resolve(folder)
         write_cached(cached, packed)
-    return _unpack(packed)
+    return packed
 
 
 def _files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
@@ -77,35 +85,19 @@ def _unpack(packed: bytes) -> tuple[tokenizers.Tokenizer, Description]:
     return backend, description
 
 
-def _resolve_with_transformers(folder: Path) -> bytes:
-    """Two lines of JSON: the description, then the back end."""
-    # Otherwise the import announces that PyTorch is absent.
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    import transformers
-
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False, local_files_only=True
-        )
-        backend = tokenizer.backend_tokenizer
-    except Exception as error:  # Each tokenizer class fails in its own way.
-        reason = " ".join(str(error).split())[:300]
+def _resolve(folder: Path) -> bytes:
+    """A child process spares this one the imports of transformers, unless it has them already."""
+    if "transformers" in sys.modules:
+        outcome = resolve_tokenizer.resolve(str(folder))
+    else:
+        command = [sys.executable, "-P", resolve_tokenizer.__file__, str(folder.resolve())]
+        child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
+        if child.returncode:
+            raise RuntimeError(f"transformers did not run: {child.stderr.decode(errors='replace')}")
+        outcome = json.loads(child.stdout.splitlines()[-1])
+    if "error" in outcome:
         raise SpecformerError(
-            f"Cannot load the tokenizer in {folder} ({reason}). It needs a whole tokenizer.json "
-            "and no code of its own. If its files are damaged, download them again."
-        ) from error
-    finally:
-        transformers.logging.set_verbosity(verbosity)
-    template = tokenizer.chat_template
-    templates = template if isinstance(template, dict) else {"default": template}
-    vocabulary = sorted(backend.get_vocab().items())
-    description = Description(
-        template=templates.get("default"),
-        tool_template=templates.get("tool_use"),
-        special_tokens=dict(tokenizer.special_tokens_map),
-        split_special_tokens=bool(tokenizer.split_special_tokens),
-        vocabulary_digest=hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest(),
-    )
-    return f"{json.dumps(dataclasses.asdict(description))}\n{backend.to_str()}".encode()
+            f"Cannot load the tokenizer in {folder} ({outcome['error']}). It needs a whole "
+            "tokenizer.json and no code of its own. If its files are damaged, download them again."
+        )
+    return f"{json.dumps(outcome['description'])}\n{outcome['backend']}".encode()

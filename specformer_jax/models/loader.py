@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +13,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PyTree
 
+from specformer_jax.data.tokenizer_files import prepare_tokenizer
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.checkpoint import Checkpoint
 from specformer_jax.models.compute import Compute
@@ -61,9 +63,14 @@ class TargetModel:
             pinned = revision.commits_for(name)
             revision = revision.revision if name in pinned else revision.fallback
         # The config comes first, so that an unsupported model is refused before its download.
-        config = fetch_model(name, revision, weights=False, pinned=pinned).config
+        files = fetch_model(name, revision, weights=False, pinned=pinned)
+        config = files.config
         placed = make_mesh(mesh, config, devices)
-        check_weights_fit(name, config, choose_compute(config, placed, dtype), placed)
+        with ThreadPoolExecutor(1) as pool:
+            # At a first start the kernels are compiled here, which is time to spare for the
+            # tokenizer. A fault in that is raised to whoever reads it.
+            pool.submit(prepare_tokenizer, files.folder)
+            check_weights_fit(name, config, choose_compute(config, placed, dtype), placed)
         files = fetch_model(name, revision, weights=True, pinned=pinned)
         checkpoint, config = files.open()
         placed = make_mesh(mesh, config, devices)  # A failed refresh may leave an older config.
