@@ -12,6 +12,7 @@ from specformer_jax.errors import SpecformerError
 
 BUILT_IN = str(Path(__file__).with_name("prompt_sets"))
 SUITES = {"paper": ("ultrachat", "mt_bench", "humaneval", "gsm8k", "alpaca", "cnn_dm")}
+ULTRACHAT = "hf:HuggingFaceH4/ultrachat_200k:test_sft"
 
 Item = TypeVar("Item")
 
@@ -30,20 +31,19 @@ def find_suite(suite: str, sources: Iterable[str]) -> dict[str, str]:
     """The suite's sets, from among the files of `sources`."""
     if suite not in SUITES:
         raise SpecformerError(f"There is no suite {suite!r}. Use {' or '.join(SUITES)}.")
-    found = find_sets(sources)
+    # The hub's name for UltraChat goes on with its size and split.
+    found = {name.partition("_200k")[0]: source for name, source in find_sets(sources).items()}
     if missing := [name for name in SUITES[suite] if name not in found]:
         raise SpecformerError(
-            f"The suite {suite} lacks {', '.join(missing)}. Give --input a folder with one file "
-            f"for each, such as {missing[0]}.jsonl, or leave --suite out to use the files there."
+            f"The suite {suite} lacks {', '.join(missing)}. `specformer fetch-prompts` writes five "
+            f"to eval/. Give --input eval/ --input {ULTRACHAT}, or leave --suite out."
         )
     return {name: found[name] for name in SUITES[suite]}
 
 
-def read_sets(
-    sources: Mapping[str, str], limit: int | None, field: str | None = None
-) -> dict[str, list[Prompt]]:
+def read_sets(sources: Mapping[str, str], limit: int | None) -> dict[str, list[Prompt]]:
     return {
-        name: list(itertools.islice(read_prompts(source, field=field), limit))
+        name: list(itertools.islice(read_prompts(source), limit))
         for name, source in sources.items()
     }
 

@@ -11,7 +11,6 @@ import hashlib
 import itertools
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn
@@ -19,17 +18,24 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn
 from specformer_jax.cli.flags import ModelFlags
 from specformer_jax.cli.outputs import InOrder, as_row
 from specformer_jax.cli.terminal import say
-from specformer_jax.engine.sequence import Delta, Request
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.storage import explain_failure, write_atomically
 from specformer_jax.sampling.params import Sampling
 
 if TYPE_CHECKING:
     from specformer_jax.engine.engine import Engine
+    from specformer_jax.engine.sequence import Delta, Request
     from specformer_jax.models.pin import Revision
 
 FORMAT_VERSION = 1
 _ROW_START = b'{"id": '
+# What a journal means by not naming these flags, as none of the first release does.
+_IMPLIED = {
+    "--frequency-penalty": 0.0,
+    "--presence-penalty": 0.0,
+    "--logprobs": None,
+    "--json-schema": None,
+}
 
 
 def journal_of(path: Path) -> Path:
@@ -82,8 +88,12 @@ class AnswerFile(contextlib.AbstractContextManager):
             "the model": model.fingerprint,
             "the chat template": engine.tokenizer.fingerprint,
             "--dtype": str(model.compute.precision),
-            **{f"--{name.replace('_', '-')}": value for name, value in asdict(sampling).items()},
+            **{f"--{name.replace('_', '-')}": value for name, value in vars(sampling).items()},
         }
+        if sampling.json_schema is not None:  # The order of its keys shapes the answers too.
+            schema = json.dumps(sampling.json_schema).encode()
+            settings["--json-schema"] = hashlib.sha256(schema).hexdigest()[:16]
+        settings = {name: x for name, x in settings.items() if (name, x) not in _IMPLIED.items()}
         self._header = json.loads(json.dumps({"format_version": FORMAT_VERSION, **settings}))
         # Not compared: another commit may hold the same model.
         self._source = (
@@ -94,7 +104,7 @@ class AnswerFile(contextlib.AbstractContextManager):
         self._furthest: dict[str, Any] = {"index": -1}
         self._files = contextlib.ExitStack()
 
-    def start(self, requests: Iterable[Request], resume: bool) -> Iterator[Request]:
+    def start(self, requests: Iterable["Request"], resume: bool) -> Iterator["Request"]:
         """Returns the requests that are left to do. A refused file is left untouched."""
         requests, resume = self._note_digests(requests), resume and holds_answers(self._path)
         with explain_failure("write", self._path):
@@ -114,7 +124,7 @@ class AnswerFile(contextlib.AbstractContextManager):
         self.kept = written + len(waiting)
         return itertools.chain(left, requests)
 
-    def write(self, delta: Delta) -> None:
+    def write(self, delta: "Delta") -> None:
         if delta.completion is None:
             return
         row = as_row(delta.completion)
@@ -142,7 +152,7 @@ class AnswerFile(contextlib.AbstractContextManager):
         except OSError:
             pass  # Some network file systems have no locks.
 
-    def _note_digests(self, requests: Iterable[Request]) -> Iterator[Request]:
+    def _note_digests(self, requests: Iterable["Request"]) -> Iterator["Request"]:
         digest = hashlib.sha256()
         for request in requests:
             own = request.id, request.sampling.seed, request.limit, list(request.prompt)
@@ -151,7 +161,9 @@ class AnswerFile(contextlib.AbstractContextManager):
             self._digests[request.index] = digest.hexdigest()[:16]
             yield request
 
-    def _recover(self, requests: Iterator[Request]) -> tuple[int, dict[int, str], list[Request]]:
+    def _recover(
+        self, requests: Iterator["Request"]
+    ) -> tuple[int, dict[int, str], list["Request"]]:
         """The number of rows in the file, those that wait, and the unfinished ones among them."""
         written = sum(1 for _ in _whole_lines(self._path))
         if not written and not _ROW_START.startswith(_first_bytes(self._path, len(_ROW_START))):
@@ -181,7 +193,8 @@ class AnswerFile(contextlib.AbstractContextManager):
         if header is None:
             say(f"Warning: {self._journal_path} is missing, so the settings cannot be checked.")
             return {}
-        for name, value in self._header.items():
+        header = _IMPLIED | header
+        for name, value in (_IMPLIED | self._header).items():
             if header[name] != value:
                 if name in ("the model", "the chat template") and self._source:
                     self._refuse(

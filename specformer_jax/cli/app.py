@@ -1,16 +1,19 @@
 """The table of commands."""
 
 import gc
+import importlib.metadata
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
 from specformer_jax.cli.bench import bench
+from specformer_jax.cli.chat import chat
 from specformer_jax.cli.decode import decode
 from specformer_jax.cli.export import export
 from specformer_jax.cli.failures import explain_failures
+from specformer_jax.cli.fetch_prompts import fetch_prompts
 from specformer_jax.cli.serve import serve
 from specformer_jax.cli.submit import app as submit
 from specformer_jax.cli.terminal import show_notices
@@ -33,9 +36,25 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (distill, train, export, decode, bench, serve):
+for command in (chat, decode, serve, bench, train, distill, export, fetch_prompts):
     app.command()(command)
 app.add_typer(submit, name="submit")
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"specformer-jax {importlib.metadata.version('specformer-jax')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version.", callback=_print_version, is_eager=True),
+    ] = False,
+) -> None:
+    pass
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -18,8 +18,10 @@ from specformer_jax.cli.bench_flags import (
     write_report,
 )
 from specformer_jax.cli.flags import ModelFlags, with_flag_groups
+from specformer_jax.cli.inputs import Skips
 from specformer_jax.cli.outputs import write_stdout
-from specformer_jax.cli.terminal import say
+from specformer_jax.cli.terminal import explain_wait, say
+from specformer_jax.data.prompt import Prompt
 from specformer_jax.errors import SpecformerError
 from specformer_jax.progress import Progress
 from specformer_jax.sampling.params import Sampling
@@ -50,14 +52,16 @@ def bench(
     """Measure what heads are worth on your prompts and this machine."""
     if random.random_weights is not None:
         refuse_flags("does not apply to --random-weights", subject, sampling_flags)
+    else:
+        refuse_flags("applies only to --random-weights", random)
+    with explain_wait("Starting JAX.", seconds=0.2):
         outputs.check()
+    if random.random_weights is not None:
         reports = _time_random_weights(random.random_weights, random, grid)
         write_stdout(_keep(reports, outputs).markdown())
         return
     from specformer_jax.cli.progress import show_progress
 
-    refuse_flags("applies only to --random-weights", random)
-    outputs.check()
     with show_progress() as progress:
         report = _keep(_sweep(subject, grid, sampling_flags.checked(), progress), outputs)
     write_stdout(report.markdown())
@@ -85,14 +89,16 @@ def _sweep(
     sizes: Sequence[int] = grid.batch_sizes()
     sizes = sizes or ([WIDE_BATCH] if subject.acceptance_only else BATCH_SIZES)
     sweep = _plan(subject, grid, sampling, progress)
-    sweep.check_fits(max(sizes))
+    with explain_wait("Loading the drafters."):
+        sweep.check_fits(max(sizes))
     if subject.skip_loops:
         sweep = sweep.without_loops(max(sizes))
     model = sweep.model
     setup = {"model": model.name, **_machine(model), "sampling": asdict(sampling)}
     setup |= {"commits": model.commits} if model.commits else {}
     setup["prompts"] = {name: len(requests) for name, requests in sweep.sets.items()}
-    limits = None if subject.acceptance_only else measure_limits(model)
+    with explain_wait("Measuring this machine's limits."):
+        limits = None if subject.acceptance_only else measure_limits(model)
     if limits:
         setup |= {"rounds": grid.rounds, "limits": limits}
     results: list[Result] = []
@@ -104,20 +110,17 @@ def _sweep(
 def _plan(
     subject: SubjectFlags, grid: GridFlags, sampling: Sampling, progress: Progress
 ) -> "Sweep":
-    from specformer_jax.bench import prompts
     from specformer_jax.bench.metrics import PLAIN
     from specformer_jax.bench.sweep import Sweep
+    from specformer_jax.data.unused_fields import UnusedFields
     from specformer_jax.drafters.formats.head import Head
     from specformer_jax.drafters.methods.draft_model import DraftModelSource
     from specformer_jax.engine import loading
     from specformer_jax.engine.config import DraftLength, EngineConfig
 
     lengths, budgets = grid.draft_lengths(), subject.draft_budgets()
-    sources = subject.input or [prompts.BUILT_IN]
-    files = (
-        prompts.find_suite(subject.suite, sources) if subject.suite else prompts.find_sets(sources)
-    )
-    sets = prompts.read_sets(files, subject.limit, subject.field)
+    skips = Skips()
+    sets = _read_sets(subject, skips)
     names = [name for name in subject.head or () if name != "none"]
     if subject.head and not (names or subject.draft_model):
         raise SpecformerError("--head none is plain decoding, the baseline. Add a head to try.")
@@ -158,8 +161,26 @@ def _plan(
         for k in lengths or default_lengths(drafter.settings.depth)
         for budget in budgets
     ]
-    requests = {n: list(engine.requests(part, sampling, subject.raw)) for n, part in sets.items()}
+    unused = UnusedFields(tokenizer, subject.raw)
+    requests = {
+        name: list(subject.requests(part, engine, sampling, unused, skips))
+        for name, part in sets.items()
+    }
+    skips.report()
     return Sweep(model, tokenizer, lineup, requests, progress)
+
+
+def _read_sets(subject: SubjectFlags, skips: Skips) -> dict[str, list[Prompt]]:
+    from specformer_jax.bench.prompts import BUILT_IN, find_sets, find_suite
+
+    subject.refuse_conflicts(bool(subject.input))
+    sources = subject.input or ([] if subject.prompt else [BUILT_IN])
+    files = find_suite(subject.suite, sources) if subject.suite else find_sets(sources)
+    named = {**files, "--prompt": None} if subject.prompt else files
+    return {
+        name: list(itertools.islice(subject.prompts(source, skips), subject.limit))
+        for name, source in named.items()
+    }
 
 
 def _time_random_weights(
@@ -194,10 +215,11 @@ def _time_random_weights(
     setup = {**asdict(flags), **_machine(model), "head": head.model_dump()}
     setup |= {"rounds": grid.rounds, "limits": limits}
     results: list[StepResult] = []
-    say("Making the weights and compiling, which takes minutes.")
-    timer = StepTimer(model, head, lengths, flags.context)
+    with explain_wait("Making the weights, which takes minutes."):
+        timer = StepTimer(model, head, lengths, flags.context)
     for size in sizes:
-        costs = timer.measure(size, grid.rounds)
+        with explain_wait(f"Compiling and timing batch {size}."):
+            costs = timer.measure(size, grid.rounds)
         results += (StepResult.of(cost, flags.acceptance, limits, model) for cost in costs)
         say(f"Timed batch {size}.")
         yield StepReport(title, setup, results)

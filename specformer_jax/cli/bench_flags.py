@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from specformer_jax.cli.flags import SamplingFlags, flag
+from specformer_jax.cli.inputs import PromptFlags
 from specformer_jax.errors import SpecformerError
 
 
@@ -40,7 +41,7 @@ def _parse_list(name: str, values: list[str] | None, lowest: int, *words: str) -
 
 
 @dataclass(frozen=True)
-class SubjectFlags:
+class SubjectFlags(PromptFlags):
     model: Annotated[str | None, flag("ID_OR_DIR", "Default: the first head's target model.")] = (
         None
     )
@@ -59,8 +60,6 @@ class SubjectFlags:
         list[str] | None,
         flag("FILE", "Prompts. Each file is a set. Repeats. Default: 16 built-in prompts."),
     ] = None
-    field: Annotated[str | None, flag("NAME", "The field that holds a record's prompt.")] = None
-    raw: Annotated[bool, typer.Option("--raw", help="Leave the chat template out.")] = False
     suite: Annotated[
         str | None, flag("paper", "Take the paper's six benchmarks from the folder --input.")
     ] = None

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
-from specformer_jax.cli.terminal import count, say
+from specformer_jax.cli.terminal import count, explain_wait, say
 from specformer_jax.engine.compare import Difference, first_difference
 from specformer_jax.engine.engine import Engine
 from specformer_jax.engine.sequence import Request
@@ -26,12 +26,12 @@ class Comparison:
 
     def run(self, engine: Engine) -> dict[str, object]:
         """Decodes plainly, prints the comparison, and returns it for the stats."""
-        say("Decoding again without drafts.")
         engine.release()
         config = replace(engine.config, drafter=None, k=0, draft_budget=None, fallback=None)
-        plain = Engine(engine.model, engine.tokenizer, config)
-        plain.reserve(len(self.requests), max(request.limit for request in self.requests))
-        expected = [completion.token_ids for completion in plain.complete(self.requests)]
+        with explain_wait("Decoding again without drafts.", seconds=0):
+            plain = Engine(engine.model, engine.tokenizer, config)
+            plain.reserve(len(self.requests), max(request.limit for request in self.requests))
+            expected = [completion.token_ids for completion in plain.complete(self.requests)]
         plain.release()
         for request, tokens in zip(self.requests, expected, strict=True):
             actual = self.tokens[request.index]

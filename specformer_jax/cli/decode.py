@@ -4,19 +4,31 @@ import contextlib
 import signal
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from specformer_jax.cli.answer_file import AnswerFile, read_date, read_pin
 from specformer_jax.cli.failures import stop
-from specformer_jax.cli.flags import ModelFlags, SamplingFlags, with_flag_groups
-from specformer_jax.cli.inputs import InputFlags, Skips
-from specformer_jax.cli.outputs import STDOUT, InOrder, OutputFlags, write_stdout
+from specformer_jax.cli.flags import ModelFlags, SamplingFlags, flag, with_flag_groups
+from specformer_jax.cli.inputs import InputFlags, OnBad, Skips, ignore
+from specformer_jax.cli.outputs import STDOUT, InOrder, OutputFlags
+from specformer_jax.cli.streaming import Streaming
 from specformer_jax.cli.terminal import count, explain_wait, say
-from specformer_jax.engine.sequence import Delta, Request
 from specformer_jax.engine.stats import Stats
+
+if TYPE_CHECKING:
+    from specformer_jax.engine.sequence import Delta, Request
+
+
+@dataclass(frozen=True)
+class DecodeSamplingFlags(SamplingFlags):
+    logprobs: Annotated[
+        int | None,
+        flag("N", "Add each token's log probability, and the N likeliest tokens, to the rows."),
+    ] = None
 
 
 @with_flag_groups
@@ -24,7 +36,7 @@ def decode(
     inputs: InputFlags,
     outputs: OutputFlags,
     model_flags: ModelFlags,
-    sampling_flags: SamplingFlags,
+    sampling_flags: DecodeSamplingFlags,
     compare: Annotated[
         bool,
         typer.Option("--compare", help="Also decode plainly, and compare speeds and tokens."),
@@ -32,8 +44,11 @@ def decode(
 ) -> None:
     """Answer prompts with the target model's own tokens, faster."""
     sampling = sampling_flags.checked()
-    can_reread = inputs.check()
-    outputs.check(inputs.input)
+    if sampling.logprobs is not None and outputs.output is None:  # Text has no place for them.
+        outputs = replace(outputs, output=STDOUT)
+    with explain_wait("Checking the prompts."):
+        can_reread = inputs.check()
+    outputs.check(inputs.input, sampling_flags.json_schema)
     resumed = outputs.file if outputs.resume else None
     engine = model_flags.load(read_pin(resumed, model_flags))
     engine.tokenizer.date = read_date(resumed) if engine.tokenizer.prints_date else None
@@ -42,9 +57,18 @@ def decode(
     from specformer_jax.data.unused_fields import UnusedFields
 
     skips, comparison, unused = Skips(), Comparison(), UnusedFields(engine.tokenizer, inputs.raw)
-    total, longest = _survey(inputs.requests(engine, sampling, unused)) if can_reread else (None, 0)
-    requests = inputs.requests(engine, sampling, unused, skips)
+
+    def read(on_skip: OnBad = ignore) -> Iterator["Request"]:
+        prompts = inputs.prompts(inputs.input, on_skip)
+        return inputs.requests(prompts, engine, sampling, unused, on_skip)
+
+    total, longest = None, 0
+    if can_reread:
+        with explain_wait("Measuring the prompts."):
+            total, longest = _survey(read())
+    requests = read(skips)
     with contextlib.ExitStack() as stack:
+        streaming = Streaming()
         if outputs.file:
             stack.enter_context(_point_to_resume(outputs.file))
             file = stack.enter_context(AnswerFile(outputs.file, engine, sampling))
@@ -52,18 +76,19 @@ def decode(
             if done:
                 say(f"Resuming {outputs.output}, which has {count(done, 'finished row')}.")
         else:
-            write, done = _open_stream(outputs.output, stack), 0
-        if total is not None and total > done:
-            with explain_wait("Compiling, which takes longest the first time."):
-                engine.reserve(total - done, longest)
-        compile_seconds = engine.stats.compile_seconds  # `run` starts its stats anew.
+            write, done = _open_stream(outputs.output, streaming, stack), 0
         progress = _open_progress(outputs, stack)
+        stack.enter_context(streaming)
+        if total is not None and total > done:
+            engine.reserve(total - done, longest, lazily=True)
+        compile_seconds = engine.stats.compile_seconds  # `run` starts its stats anew.
         progress("Decoding", done, total)
         is_watched = outputs.output is None and sys.stdout.isatty()
         noted = comparison.note_requests(requests) if compare else requests
         for delta in engine.run(noted, is_streamed=is_watched):
             write(delta)
             if delta.completion:
+                streaming.end_wait()
                 done += 1
                 progress("Decoding", done, total)
                 if compare:
@@ -80,7 +105,7 @@ def decode(
     comparison.raise_if_lossy()
 
 
-def _survey(requests: Iterator[Request]) -> tuple[int, int]:
+def _survey(requests: Iterator["Request"]) -> tuple[int, int]:
     """How many there are and the most tokens that one needs. A bad one raises before any work."""
     total = longest = 0
     for request in requests:
@@ -96,11 +121,13 @@ def _point_to_resume(path: Path) -> Iterator[None]:
         stop(f"Interrupted. Every finished row is kept: --resume completes {path}.", signal.SIGINT)
 
 
-def _open_stream(output: str | None, stack: contextlib.ExitStack) -> Callable[[Delta], None]:
+def _open_stream(
+    output: str | None, streaming: Streaming, stack: contextlib.ExitStack
+) -> Callable[["Delta"], None]:
     if output is None:
-        return InOrder(write_stdout).add_text
+        return InOrder(streaming.write).add_text
     if output == STDOUT:
-        return InOrder(write_stdout).add_row
+        return InOrder(streaming.write).add_row
     return InOrder(stack.enter_context(Path(output).open("w", buffering=1)).write).add_row
 
 
@@ -120,6 +147,7 @@ def _summary(stats: Stats) -> str:
         return f"Decoded {count(stats.rows, 'row')}."
     return (
         f"Decoded {count(stats.rows, 'row')} at {stats.decode_tokens_per_second:,.1f} tokens/s, "
-        f"{stats.tokens_per_step:.2f} tokens a step (decoding {stats.decode_seconds:.1f} s, "
-        f"prompts {stats.prompt_seconds:.1f} s, compiling {stats.compile_seconds:.1f} s)."
+        f"{stats.tokens_per_step:.2f} tokens a step.\n"
+        f"Decoding took {stats.decode_seconds:.1f} s, prompts {stats.prompt_seconds:.1f} s and "
+        f"compiling {stats.compile_seconds:.1f} s."
     )

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from specformer_jax.cli.accelerators import warn_of_idle_accelerator
-from specformer_jax.cli.terminal import say
+from specformer_jax.cli.terminal import explain_wait, say
 from specformer_jax.errors import SpecformerError
+from specformer_jax.files.storage import read_json
 from specformer_jax.sampling.params import Sampling
 
 if TYPE_CHECKING:
@@ -87,24 +88,26 @@ class ModelFlags:
 
     def load(self, pin: "Revision" = None) -> "Engine":
         """Loads the engine, and says what it runs on. `pin` is from the job that it resumes."""
-        from specformer_jax.engine.engine import Engine
-
         if self.k != "auto" and not self.k.isdecimal():
             raise SpecformerError(f"--k is {self.k!r}. Give a whole number from 0, or auto.")
+        template_options = self.template_options
         warn_of_idle_accelerator()
-        engine = Engine.load(
-            self.model,
-            self.head,
-            k="auto" if self.k == "auto" else int(self.k),
-            draft_budget=self.draft_budget,
-            draft_model=self.draft_model,
-            batch_size=self.batch_size,
-            max_length=self.max_length,
-            dtype=self.dtype,
-            mesh=self.mesh,
-            template_options=self.template_options,
-            revision=pin or self.revision,
-        )
+        with explain_wait("Starting JAX.", seconds=0.2):
+            from specformer_jax.engine.engine import Engine
+        with explain_wait("Loading the model, which takes longest the first time."):
+            engine = Engine.load(
+                self.model,
+                self.head,
+                k="auto" if self.k == "auto" else int(self.k),
+                draft_budget=self.draft_budget,
+                draft_model=self.draft_model,
+                batch_size=self.batch_size,
+                max_length=self.max_length,
+                dtype=self.dtype,
+                mesh=self.mesh,
+                template_options=template_options,
+                revision=pin or self.revision,
+            )
         say(f"Running {engine.model.name} on {engine.model.describe_devices()}.")
         return engine
 
@@ -132,8 +135,18 @@ class SamplingFlags:
         float, flag("P", "Drop tokens below this share of the likeliest one's probability.")
     ] = Sampling.min_p
     repetition_penalty: Annotated[float, flag("X", "1 is none.")] = Sampling.repetition_penalty
+    frequency_penalty: Annotated[
+        float, flag("X", "Taken from a token's logit for each of its uses in the answer.")
+    ] = Sampling.frequency_penalty
+    presence_penalty: Annotated[
+        float, flag("X", "Taken from the logit of each token that the answer has used.")
+    ] = Sampling.presence_penalty
     seed: Annotated[int, flag("S", "Row i gets the seed S + i.")] = Sampling.seed
     stop: Annotated[list[str] | None, flag("TEXT", "End an answer before this. Repeats.")] = None
+    json_schema: Annotated[
+        str | None, flag("FILE", "A JSON Schema that every answer must fit.")
+    ] = None
 
     def checked(self) -> Sampling:
-        return Sampling(**{**vars(self), "stop": self.stop or ()})
+        schema = None if self.json_schema is None else read_json(self.json_schema)
+        return Sampling(**{**vars(self), "stop": self.stop or (), "json_schema": schema})

@@ -1,69 +1,78 @@
 """The flags that say where prompts come from, and the requests that they give."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from specformer_jax.cli.flags import flag
 from specformer_jax.cli.terminal import count, say
-from specformer_jax.data.prompt import Prompt
-from specformer_jax.engine.sequence import Request
+from specformer_jax.data.prompt import Message, Prompt
 from specformer_jax.errors import SpecformerError
 from specformer_jax.sampling.params import Sampling
 
 if TYPE_CHECKING:
     from specformer_jax.data.unused_fields import UnusedFields
     from specformer_jax.engine.engine import Engine
+    from specformer_jax.engine.sequence import Request
 
 OnBad = Callable[[SpecformerError], None]
 SKIPS_NAMED = 10
 
 
+def ignore(error: SpecformerError) -> None:
+    pass
+
+
 @dataclass(frozen=True)
-class InputFlags:
+class PromptFlags:
+    """All but `--input`, of which `decode` takes one and `bench` several."""
+
     prompt: Annotated[list[str] | None, flag("TEXT", "A prompt. Repeats.")] = None
-    input: Annotated[
-        str | None,
-        flag("FILE", "A file, folder or glob of prompts, hf:NAME, tfds:NAME, or - for stdin."),
-    ] = None
     field: Annotated[str | None, flag("NAME", "The field that holds a record's prompt.")] = None
     template: Annotated[
         str | None, flag("TEXT", "Builds each prompt from a record's {fields}.")
+    ] = None
+    system: Annotated[
+        str | None, flag("TEXT", "The system message of each prompt that has none.")
     ] = None
     raw: Annotated[bool, typer.Option("--raw", help="Leave the chat template out.")] = False
     skip_bad: Annotated[
         bool, typer.Option("--skip-bad", help="Skip and count bad or overlong records.")
     ] = False
 
-    def check(self) -> bool:
-        """Raises what can be known without a model. Returns whether the input can be read again."""
-        from specformer_jax.data.reader import check_prompts
+    def refuse_conflicts(self, has_input: bool) -> None:
+        if not has_input and (self.field is not None or self.template is not None):
+            raise SpecformerError("--field and --template apply to --input, and none is given.")
+        if self.raw and self.system is not None:
+            raise SpecformerError("--system needs the chat template, which --raw leaves out.")
 
-        if (self.input is None) == (not self.prompt):
-            raise SpecformerError("Give either --prompt TEXT or --input FILE.")
-        if self.input is not None:
-            found = check_prompts(
-                self.input, field=self.field, template=self.template, skip_bad=self.skip_bad
-            )
-            return found is not None
-        if self.field is not None or self.template is not None:
-            raise SpecformerError("--field and --template apply to --input, not to --prompt.")
-        return bool(list(self._prompts(None)))
+    def prompts(self, source: str | None, on_skip: OnBad = ignore) -> Iterator[Prompt]:
+        """Those of `--prompt` if there is no `source`."""
+        from specformer_jax.data.reader import read_prompts
+        from specformer_jax.data.records import parse_record
+
+        if source is None:
+            return (parse_record(text, "--prompt") for text in self.prompt or ())
+        on_bad = on_skip if self.skip_bad else None
+        return read_prompts(source, field=self.field, template=self.template, on_bad=on_bad)
 
     def requests(
         self,
+        prompts: Iterable[Prompt],
         engine: "Engine",
         sampling: Sampling,
         unused: "UnusedFields",
-        on_skip: OnBad = lambda error: None,
-    ) -> Iterator[Request]:
+        on_skip: OnBad = ignore,
+    ) -> Iterator["Request"]:
         """Numbered without the skipped records, so the good ones give what a clean file would."""
         index, first_fault = 0, ""
-        for prompt in self._prompts(on_skip if self.skip_bad else None):
+        for prompt in prompts:
             try:
-                request = engine.request(prompt, sampling, self.raw, index)
+                request = engine.request(
+                    self._with_system(prompt, engine), sampling, self.raw, index
+                )
             except SpecformerError as error:
                 if not self.skip_bad:
                     raise
@@ -77,13 +86,42 @@ class InputFlags:
             raise SpecformerError(f"Every prompt was skipped. {first_fault}")
         unused.report()
 
-    def _prompts(self, on_bad: OnBad | None) -> Iterator[Prompt]:
-        from specformer_jax.data.reader import read_prompts
-        from specformer_jax.data.records import parse_record
+    def _with_system(self, prompt: Prompt, engine: "Engine") -> Prompt:
+        if self.system is None:
+            return prompt
+        if not engine.tokenizer.uses_template(prompt, self.raw):
+            raise SpecformerError(
+                f"{prompt.origin}: --system needs a chat template, and this prompt is read without "
+                "one. Leave --system out, or give text or messages to a chat model."
+            )
+        if prompt.conversation[0].role == "system":
+            return prompt
+        system = Message("system", self.system)
+        if prompt.messages:
+            return replace(prompt, messages=(system, *prompt.messages))
+        return replace(prompt, history=(system, *prompt.history))
 
+
+@dataclass(frozen=True)
+class InputFlags(PromptFlags):
+    input: Annotated[
+        str | None,
+        flag("FILE", "A file, folder or glob of prompts, hf:NAME, tfds:NAME, or - for stdin."),
+    ] = None
+
+    def check(self) -> bool:
+        """Raises what can be known without a model. Returns whether the input can be read again."""
+        from specformer_jax.data.reader import check_prompts
+
+        if (self.input is None) == (not self.prompt):
+            raise SpecformerError("Give either --prompt TEXT or --input FILE.")
+        self.refuse_conflicts(self.input is not None)
         if self.input is None:
-            return (parse_record(text, "--prompt") for text in self.prompt or ())
-        return read_prompts(self.input, field=self.field, template=self.template, on_bad=on_bad)
+            return bool(list(self.prompts(None)))
+        found = check_prompts(
+            self.input, field=self.field, template=self.template, skip_bad=self.skip_bad
+        )
+        return found is not None
 
 
 class Skips:

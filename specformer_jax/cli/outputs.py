@@ -8,14 +8,16 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from specformer_jax.cli.flags import flag
 from specformer_jax.cli.terminal import say
-from specformer_jax.engine.sequence import Completion, Delta
 from specformer_jax.errors import SpecformerError
+
+if TYPE_CHECKING:
+    from specformer_jax.engine.sequence import Completion, Delta, TokenLogprob
 
 STDOUT = "-"
 ROW_FIELDS = ("id", "text", "token_ids", "finish_reason", "prompt_tokens", "steps")
@@ -40,17 +42,17 @@ class OutputFlags:
         path = Path(self.output).expanduser()
         return path.resolve() if path.is_file() or not path.exists() else None
 
-    def check(self, source: str | None) -> None:
+    def check(self, source: str | None, schema: str | None = None) -> None:
         """Refuses now what would fail, or destroy something, after the work is done."""
         from specformer_jax.cli.answer_file import holds_answers
 
         with _trial_file(self.output) as output, _trial_file(self.stats) as stats:
             if output and stats and output.samefile(stats):
                 raise SpecformerError("--output and --stats are the same file. Name two files.")
-            for name in _local_files(source):
+            for name in _local_files(source) + _local_files(schema):
                 if any(path and path.samefile(name) for path in (output, stats)):
                     raise SpecformerError(
-                        f"{name} would be both read as --input and written. Write elsewhere."
+                        f"{name} would be both read and written. Write elsewhere."
                     )
         if self.resume and self.overwrite:
             raise SpecformerError("Give --resume or --overwrite, not both.")
@@ -106,8 +108,17 @@ def _local_files(source: str | None) -> list[str]:
     return [os.path.expanduser(name) for name in find_files(source)]  # noqa: PTH111
 
 
-def as_row(completion: Completion) -> str:
-    return json.dumps({name: getattr(completion, name) for name in ROW_FIELDS}) + "\n"
+def as_row(completion: "Completion") -> str:
+    row = {name: getattr(completion, name) for name in ROW_FIELDS}
+    if completion.logprobs is not None:
+        row["logprobs"] = [
+            _as_entry(own) | {"top": list(map(_as_entry, own.top))} for own in completion.logprobs
+        ]
+    return json.dumps(row) + "\n"
+
+
+def _as_entry(token: "TokenLogprob") -> dict[str, object]:
+    return {"token_id": token.token_id, "token": token.token, "logprob": token.logprob}
 
 
 def write_stdout(text: str) -> None:
@@ -134,11 +145,11 @@ class InOrder:
                 self._finished.remove(self.awaited)
                 self.awaited += 1
 
-    def add_row(self, delta: Delta) -> None:
+    def add_row(self, delta: "Delta") -> None:
         if delta.completion:
             self.add(delta.index, as_row(delta.completion))
 
-    def add_text(self, delta: Delta) -> None:
+    def add_text(self, delta: "Delta") -> None:
         is_last = delta.completion is not None
         # On a terminal a blank line sets answers apart.
         ending = ("\n\n" if sys.stdout.isatty() else "\n") if is_last else ""

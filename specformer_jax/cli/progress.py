@@ -1,16 +1,14 @@
 """Progress with the time left: bars on a terminal, and occasional lines in a log."""
 
 import contextlib
-import sys
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 
-import rich.console
 import rich.progress
-import rich.table
 
-from specformer_jax.cli.terminal import say
+from specformer_jax.cli.bars import show_bars
+from specformer_jax.cli.terminal import can_show_bars, say
 from specformer_jax.progress import Progress
 
 SECONDS_BETWEEN_LINES = 30
@@ -18,10 +16,9 @@ SECONDS_BETWEEN_LINES = 30
 
 @contextlib.contextmanager
 def show_progress() -> Iterator[Progress]:
-    if sys.stderr.isatty():
-        bars = _Bars()
-        with bars.display:
-            yield bars
+    if can_show_bars():
+        with show_bars() as display:
+            yield _Bars(display)
     else:
         yield Lines()
 
@@ -63,25 +60,15 @@ class Lines:
 
 
 class _Bars:
-    def __init__(self) -> None:
-        self.display = rich.progress.Progress(
-            rich.progress.TextColumn("{task.description}", markup=False),
-            rich.progress.BarColumn(bar_width=10),
-            rich.progress.TextColumn("{task.fields[position]}", markup=False),
-            rich.progress.TextColumn(
-                "{task.fields[note]}", "dim", markup=False, table_column=rich.table.Column()
-            ),
-            console=rich.console.Console(stderr=True, markup=False, emoji=False, soft_wrap=True),
-            refresh_per_second=2,
-            redirect_stdout=False,
-        )
+    def __init__(self, display: rich.progress.Progress) -> None:
+        self._display = display
         self._tasks: dict[str, tuple[rich.progress.TaskID, _Start]] = {}
 
     def __call__(self, task: str, done: int, total: int | None, note: str = "") -> None:
         now = time.monotonic()
         if task not in self._tasks:
-            bar = self.display.add_task(task, total=total, position="", note="")
+            bar = self._display.add_task(task, total=total, position="", note="")
             self._tasks[task] = bar, _Start(now, done)
         bar, start = self._tasks[task]
-        position = start.describe(now, done, total)
-        self.display.update(bar, completed=done, total=total, position=position, note=note)
+        position = start.describe(now, done, total) if done or total else ""
+        self._display.update(bar, completed=done, total=total, position=position, note=note)

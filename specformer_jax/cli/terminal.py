@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -15,9 +16,19 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def can_show_bars() -> bool:
+    return sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+
+
 @contextlib.contextmanager
 def explain_wait(line: str, seconds: float = 3.0) -> Iterator[None]:
-    """Says `line` only if the work inside turns out to be slow."""
+    """A moving bar on a terminal. A log gets `line` only if the work turns out to be slow."""
+    if can_show_bars():
+        from specformer_jax.cli.bars import show_wait
+
+        with show_wait(line.removesuffix(".")):
+            yield
+        return
     timer = threading.Timer(seconds, say, [line])
     timer.start()
     try:

@@ -1,7 +1,15 @@
 import pytest
 
 from specformer_jax import SpecformerError
-from specformer_jax.bench.prompts import BUILT_IN, SUITES, find_sets, find_suite, mix, read_sets
+from specformer_jax.bench.prompts import (
+    BUILT_IN,
+    SUITES,
+    ULTRACHAT,
+    find_sets,
+    find_suite,
+    mix,
+    read_sets,
+)
 
 
 def write(folder, *names):
@@ -25,6 +33,7 @@ def test_a_suite_takes_its_own_files_and_names_those_it_lacks(tmp_path):
     sources = write(tmp_path, "other.txt", *(f"{name}.txt" for name in SUITES["paper"][1:]))
     with pytest.raises(SpecformerError, match=r"lacks ultrachat\."):
         find_suite("paper", sources)
+    assert find_suite("paper", [*sources, ULTRACHAT])["ultrachat"] == ULTRACHAT
     assert tuple(find_suite("paper", write(tmp_path, "ultrachat.txt"))) == SUITES["paper"]
 
 

@@ -1,3 +1,4 @@
+import functools
 import json
 from typing import NamedTuple
 
@@ -37,8 +38,8 @@ def loaded_engines():
 
 
 @pytest.fixture
-def decode(specformer, tiny_model, loaded_engines, monkeypatch):
-    """Decodes on the tiny model. Equal flags share an engine, and so its compiled programs."""
+def on_tiny_model(specformer, tiny_model, loaded_engines, monkeypatch):
+    """Runs a command on the tiny model. Equal flags share an engine, and so its programs."""
     load = Engine.load
 
     def load_once(*arguments, **options):
@@ -49,7 +50,20 @@ def decode(specformer, tiny_model, loaded_engines, monkeypatch):
 
     monkeypatch.setattr(Engine, "load", load_once)
     flags = ["--model", tiny_model, "--head", "lookup", "--k", 2, "--batch-size", 4]
-    return lambda *arguments: specformer("decode", *flags, "--max-length", 200, *arguments)
+    return lambda command, *arguments: specformer(command, *flags, "--max-length", 200, *arguments)
+
+
+@pytest.fixture
+def decode(on_tiny_model):
+    return functools.partial(on_tiny_model, "decode")
+
+
+@pytest.fixture
+def engine(on_tiny_model, tiny_model):
+    """The one that those commands use."""
+    settings = {"draft_budget": None, "draft_model": None, "batch_size": 4, "max_length": 200}
+    settings |= {"dtype": None, "mesh": None, "template_options": {}, "revision": None}
+    return Engine.load(str(tiny_model), "lookup", k=2, **settings)
 
 
 @pytest.fixture

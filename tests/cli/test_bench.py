@@ -57,6 +57,20 @@ def test_acceptance_alone_equals_the_engines_own_count(bench, tiny_model):
     assert result["tokens_per_step"] > 1
 
 
+def test_it_reads_prompts_as_decode_does(specformer, decode, tiny_model):
+    Path("in.jsonl").write_text('{"a": "ab", "b": "abab"}\n{"a": \n{"a": "cd", "b": "cdcd"}\n')
+    flags = ["--input", "in.jsonl", "--template", "{a}{b}{b}", "--skip-bad", "--system", "abab"]
+    flags += ["--max-new-tokens", 60]
+    decode(*flags, "--stats", "stats.json")
+    more = ["--prompt", "Hi", "--acceptance-only", "--k", 2, "--batch-size", 2, "--output", "out"]
+    outcome = specformer("bench", "--model", tiny_model, *flags, *more)
+    assert "Skipped 1 bad record" in outcome.stderr
+    sets = {name: figures["all"] for name, figures in read_results()[0]["sets"].items()}
+    assert {name: figures["answers"] for name, figures in sets.items()} == {"in": 2, "--prompt": 1}
+    expected = json.loads(Path("stats.json").read_text())["tokens_per_step"]
+    assert sets["in"]["tokens_per_step"] == expected > 1
+
+
 def test_a_lossy_run_is_reported_and_fails(bench, monkeypatch):
     run = candidate.Candidate.run
 

@@ -22,13 +22,6 @@ def read_rows(name="out.jsonl"):
     return [json.loads(line) for line in Path(name).read_text().splitlines()]
 
 
-@pytest.fixture
-def engine(decode, tiny_model):
-    """The one that `decode` uses."""
-    settings = {"dtype": None, "mesh": None, "template_options": {}}
-    return Engine.load(str(tiny_model), "lookup", k=2, batch_size=4, max_length=200, **settings)
-
-
 def test_rows_and_stats_are_those_of_the_python_api(decode, engine, prompts):
     sampling = Sampling(256, 0.9, 40, 0.95, 0.01, 1.2, seed=7, stop=["e!", "zq"])
     expected = engine.generate(prompts, sampling)
@@ -48,6 +41,39 @@ def test_rows_and_stats_are_those_of_the_python_api(decode, engine, prompts):
     assert stats["decode_tokens_per_second"] == pytest.approx(tokens / stats["decode_seconds"])
 
 
+SCHEMA = {"type": "object", "properties": {"a": {"enum": [1, 2]}, "b": {"type": "boolean"}}}
+SCHEMA |= {"required": ["a", "b"], "additionalProperties": False}
+
+
+def test_a_schema_penalties_and_log_probabilities_reach_the_rows(decode, engine):
+    Path("schema.json").write_text(json.dumps(SCHEMA), encoding="utf-16")
+    asked = {"frequency_penalty": 0.5, "presence_penalty": 1.5, "logprobs": 2}
+    [expected] = engine.generate("Hi", Sampling(json_schema=SCHEMA, **asked))
+    flags = ["--frequency-penalty", 0.5, "--presence-penalty", 1.5, "--logprobs", 2]
+    row = json.loads(decode("--prompt", "Hi", "--json-schema", "schema.json", *flags).stdout)
+    assert row["text"] == expected.text and list(json.loads(row["text"])) == ["a", "b"]
+    assert [(entry["token_id"], entry["logprob"]) for entry in row["logprobs"]] == [
+        (token.token_id, token.logprob) for token in expected.logprobs
+    ]
+    second = expected.logprobs[0].top[1]
+    assert row["logprobs"][0]["top"][1:] == [
+        {"token_id": second.token_id, "token": second.token, "logprob": second.logprob}
+    ]
+
+
+def test_a_job_resumes_only_with_the_schema_and_penalties_that_it_began_with(decode):
+    Path("a.json").write_text(json.dumps(SCHEMA))
+    Path("b.json").write_text(json.dumps(SCHEMA | {"required": ["a"]}))
+    job = "--prompt", "Hi", "--max-new-tokens", 3, "--output", "out.jsonl"
+    decode(*job)
+    assert "presence" not in Path(".out.jsonl.resume").read_text()
+    assert "-penalty 0.0, not 1.0" in decode(*job, "--presence-penalty", 1, "--resume").last_line
+    decode(*job, "--json-schema", "a.json", "--overwrite")
+    assert "begun with --json-schema" in decode(*job, "--resume").last_line
+    assert "--json-schema" in decode(*job, "--json-schema", "b.json", "--resume").last_line
+    assert decode(*job, "--json-schema", "a.json", "--resume").code == 0
+
+
 def test_stdout_holds_only_the_text_in_input_order(decode, engine, prompts):
     expected = "".join(answer.text + "\n" for answer in engine.generate(prompts))
     assert decode("--input", "prompts.jsonl")[:2] == (0, expected)
@@ -61,6 +87,18 @@ def test_raw_prompts_from_a_pipe_give_rows_on_stdout(decode, engine, monkeypatch
     expected = engine.generate(["one=1", "two=2"], raw=True)
     assert [row["id"] for row in rows] == ["x", "y"]
     assert [row["token_ids"] for row in rows] == [answer.token_ids for answer in expected]
+
+
+def test_system_goes_before_each_prompt_that_has_no_system_turn(decode, engine):
+    ours, own = ({"role": "system", "content": text} for text in ("Be brief.", "Rhyme."))
+    user = {"role": "user", "content": "Hi"}
+    records = ["Hi", {"messages": [user]}, {"prompt": "Hi", "system": "Rhyme."}, [own, user]]
+    Path("in.json").write_text(json.dumps(records))
+    decode("--input", "in.json", "--system", "Be brief.", "--output", "out.jsonl")
+    expected = engine.generate([[ours, user]] * 2 + [[own, user]] * 2)
+    assert [row["token_ids"] for row in read_rows()] == [answer.token_ids for answer in expected]
+    Path("ids.jsonl").write_text('{"input_ids": [1, 2]}')
+    assert "line 1: --system needs" in decode("--input", "ids.jsonl", "--system", "A").last_line
 
 
 def batch_file(*bodies):
@@ -141,9 +179,12 @@ def test_skipping_bad_records_gives_what_the_clean_file_gives(decode):
         ("", "either --prompt"),
         ("--prompt hi --input prompts.jsonl", "either --prompt"),
         ("--prompt hi --field q", "apply to --input"),
+        ("--prompt hi --raw --system A", "--raw leaves out"),
         ("--input [red]missing[/].jsonl", "[red]missing[/].jsonl"),
         ("--input bad.jsonl", "bad.jsonl, line 2"),
         ("--prompt hi --top-p 2", "top_p is 2.0"),
+        ("--prompt hi --json-schema bad.jsonl", "is not JSON"),
+        ("--prompt hi --logprobs 21", "logprobs is 21"),
         ("--prompt hi --k many", "--k is 'many'"),
         ("--prompt hi --template-option thinking", "KEY=VALUE"),
         ("--prompt hi --output bad.jsonl", "--overwrite"),
@@ -202,8 +243,8 @@ def test_compare_prints_both_speeds_and_that_the_tokens_are_equal(decode):
 def test_compare_fails_on_a_verifier_that_lets_a_wrong_token_through(decode, monkeypatch):
     take = Sequence.take
 
-    def take_wrongly(job, block, drafts=0):
-        return take(job, [1] if drafts else block, drafts)
+    def take_wrongly(job, block, drafts=0, logprobs=()):
+        return take(job, [1] if drafts else block, drafts, logprobs)
 
     monkeypatch.setattr(Sequence, "take", take_wrongly)
     result = decode(*COMPARE, "--stats", "stats.json")

@@ -2,6 +2,7 @@ import contextlib
 import logging
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -62,6 +63,11 @@ def test_notices_are_plain_lines(specformer, monkeypatch):
 
     result = fail_while_loading(specformer, monkeypatch, notice)
     assert result.stderr.splitlines()[0] == "Read [bold]a[/x] :smile:."
+
+
+def test_the_version_is_the_packages(specformer):
+    version = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert specformer("--version") == (0, f"specformer-jax {version['version']}\n", "")
 
 
 def test_help_imports_nothing_heavy():

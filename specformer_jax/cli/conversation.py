@@ -1,0 +1,64 @@
+"""The turns of a chat, and the engine's request for each answer."""
+
+import itertools
+from typing import TYPE_CHECKING
+
+from specformer_jax.cli.terminal import count, say
+from specformer_jax.data.prompt import Message, Prompt
+from specformer_jax.data.records import parse_record
+from specformer_jax.errors import SpecformerError
+from specformer_jax.sampling.params import Sampling
+
+if TYPE_CHECKING:
+    from specformer_jax.engine.engine import Engine
+    from specformer_jax.engine.sequence import Request
+
+# A longer cache means compiling and reading the turns again, so it starts roomy and doubles.
+SHORTEST_CACHE = 1024
+# Of the max length: what the earlier turns must leave to an answer.
+ANSWER_SHARE = 0.25
+
+
+class Conversation:
+    def __init__(self, engine: "Engine", sampling: Sampling, system: str | None) -> None:
+        if not engine.tokenizer.has_template:
+            raise SpecformerError(
+                f"{engine.model.name} has no chat template. Choose an instruction-tuned model, or "
+                "continue a text with `specformer decode`."
+            )
+        self._engine, self._sampling = engine, sampling
+        self._system = [] if system is None else [Message("system", system)]
+        self._exchanges: list[tuple[Message, Message]] = []
+        self._answers = 0
+        # What would fail at every turn fails now.
+        engine.request(self._prompt("Hi", [], "The chat"), sampling, False, 0)
+
+    def request(self, question: str) -> "Request":
+        """With the cache ready for it. The earliest turns give way when room runs out."""
+        engine, kept = self._engine, self._exchanges
+        room = min(self._sampling.max_new_tokens, ANSWER_SHARE * engine.longest)
+        while kept and self._tokens(question, kept) + room > engine.longest:
+            kept = kept[(len(kept) + 1) // 2 :]  # Many at once, since the rest are read again.
+        request = engine.request(self._prompt(question, kept), self._sampling, False, self._answers)
+        length = max(1 << (request.limit - 1).bit_length(), SHORTEST_CACHE)
+        engine.reserve(1, min(length, engine.longest), lazily=True)
+        if forgotten := len(self._exchanges) - len(kept):
+            say(f"Forgot the first {count(forgotten, 'exchange')}, to make room.")
+        self._exchanges = kept
+        return request
+
+    def add(self, question: str, answer: str) -> None:
+        self._exchanges.append((Message("user", question), Message("assistant", answer)))
+        self._answers += 1
+
+    def clear(self) -> None:
+        self._exchanges = []
+
+    def _tokens(self, question: str, exchanges: list[tuple[Message, Message]]) -> int:
+        return len(self._engine.tokenizer.encode_prompt(self._prompt(question, exchanges)))
+
+    def _prompt(
+        self, question: str, exchanges: list[tuple[Message, Message]], origin: str = "Your message"
+    ) -> Prompt:
+        earlier = (*self._system, *itertools.chain(*exchanges))
+        return Prompt(origin, messages=(*earlier, *parse_record(question, origin).conversation))

@@ -1,0 +1,66 @@
+"""What the user says in a chat. Blank lines say nothing."""
+
+import contextlib
+import sys
+from collections.abc import Generator, Iterator
+
+from specformer_jax.cli.terminal import say
+from specformer_jax.errors import SpecformerError
+from specformer_jax.files.cache import cache_dir
+
+PROMPT = "> "
+LINES_KEPT = 1000
+
+
+def piped_lines() -> Iterator[str]:
+    """Each as soon as it is whole, so that a program can wait for the answer to write the next."""
+    for number, data in enumerate(sys.stdin.buffer, 1):
+        try:
+            line = data.decode("utf-8-sig").rstrip("\r\n")
+        except UnicodeDecodeError:
+            raise SpecformerError(
+                f"Standard input, line {number}: this is not UTF-8. Save it as UTF-8."
+            ) from None
+        if line.strip():
+            yield line
+
+
+def typed_lines() -> Generator[str, None, None]:
+    """Until Ctrl-D. Ctrl-C drops the line."""
+    with _line_editing():
+        while True:
+            say("")
+            try:
+                line = _ask().strip()
+            except KeyboardInterrupt:
+                continue
+            except EOFError:
+                say("")
+                return
+            if line:
+                yield line
+
+
+def _ask() -> str:
+    if sys.stdout.isatty():
+        return input(PROMPT)
+    print(PROMPT, end="", file=sys.stderr, flush=True)  # stdout holds the answers alone.
+    return input()
+
+
+@contextlib.contextmanager
+def _line_editing() -> Iterator[None]:
+    """Importing readline gives `input` its editing keys."""
+    import readline
+
+    history = cache_dir("chat") / "history"
+    readline.parse_and_bind("set enable-bracketed-paste on")  # Pasted lines are one message.
+    readline.set_history_length(LINES_KEPT)
+    with contextlib.suppress(OSError):
+        readline.read_history_file(history)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            history.parent.mkdir(0o700, parents=True, exist_ok=True)
+            readline.write_history_file(history)
