@@ -4,6 +4,8 @@ import importlib.util
 import ipaddress
 from typing import Annotated
 
+import typer
+
 from specformer_jax.cli.flags import ModelFlags, flag, with_flag_groups
 from specformer_jax.cli.terminal import explain_wait, say
 from specformer_jax.errors import SpecformerError
@@ -19,7 +21,10 @@ def serve(
     api_key: Annotated[
         str | None, flag("KEY", "What clients must send.", envvar="SPECFORMER_API_KEY")
     ] = None,
-    max_queue: Annotated[int, flag("N", "Rows that may wait. More get a 429.", min=0)] = 256,
+    max_queue: Annotated[int, flag("N", "Rows that may wait. More get a 429.", min=0)] = 2048,
+    reasoning: Annotated[
+        bool, typer.Option("--reasoning", help="Move thinking from content to reasoning_content.")
+    ] = False,
 ) -> None:
     """Serve the model to any OpenAI client."""
     if not all(map(importlib.util.find_spec, _EXTRA)):
@@ -27,7 +32,7 @@ def serve(
     if api_key is not None and not (api_key and all("!" <= letter <= "~" for letter in api_key)):
         raise SpecformerError("The API key must be ASCII text with no spaces, and not empty.")
     from specformer_jax.serve.engine_thread import EngineThread
-    from specformer_jax.serve.server import Server, bind
+    from specformer_jax.serve.server import Server, allow_connections, bind
 
     with bind(host, port) as listener:
         if api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
@@ -35,4 +40,5 @@ def serve(
         engine = model_flags.load()
         with explain_wait("Compiling, which takes longest the first time."):
             thread = EngineThread(engine, max_queue)
-        Server(thread, listener, api_key).run()
+        allow_connections(thread.rows + max_queue)
+        Server(thread, listener, api_key, reasoning).run()

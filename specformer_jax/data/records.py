@@ -40,7 +40,8 @@ _LIST_FIELDS = PROMPT_FIELDS[:5]
 _ID_FIELDS = ("id", "custom_id", "question_id", "prompt_id", "task_id")
 _ANSWER_FIELDS = ("answer", "response", "output", "completion", "chosen")
 _CAP_FIELDS = ("max_new_tokens", "max_completion_tokens", "max_tokens")
-_SAMPLING_NUMBERS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
+_SAMPLING_NUMBERS = ("temperature", "top_k", "top_p", "min_p", *_PENALTIES)
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(\w[^{}\n]*)\}")
 
 
@@ -170,9 +171,29 @@ def _batch_line(line: Fields, body: Mapping[str, Any]) -> tuple[Fields, dict[str
     if sampling["top_k"] == -1:  # Other servers' spelling of "no limit".
         sampling["top_k"] = 0
     sampling = {name: value for name, value in sampling.items() if not is_blank(value)}
+    if (schema := _response_schema(inner.first("response_format")[1])) is not None:
+        sampling["json_schema"] = schema
+    if (logprobs := inner.first("logprobs")[1]) is True:  # As a chat request asks for them.
+        sampling["logprobs"] = _as_number(inner.first("top_logprobs")[1]) or 0
+    elif logprobs is not None and logprobs is not False:
+        sampling["logprobs"] = _as_number(logprobs)
     fields = Fields({**line.unused(), **body})
     fields.used |= inner.used | sampling.keys()
     return fields, {"sampling": sampling, "raw": url.rstrip("/").endswith("v1/completions")}
+
+
+def _response_schema(value: Any) -> Mapping[str, Any] | None:
+    match as_structure(value):
+        case None | {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return {"type": "object"}
+        case {"type": "json_schema", "json_schema": {"schema": Mapping() as schema}}:
+            return schema
+    raise BadRecordError(
+        f"'response_format' is {show(value)}. Give the type 'json_object', or 'json_schema' with "
+        "its 'schema'."
+    )
 
 
 def _as_number(value: Any) -> Any:

@@ -110,6 +110,9 @@ class Tokenizer:
         vocabulary = self._backend.get_vocab(with_added) if self._backend else {}
         return {index: token for token, index in vocabulary.items()}
 
+    def spelling(self, token: int) -> str | None:
+        return self._backend.id_to_token(token) if self._backend else None
+
     def as_json(self) -> str:
         return self._backend.to_str() if self._backend else ""
 

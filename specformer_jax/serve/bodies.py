@@ -1,62 +1,32 @@
 """What a client may ask, with OpenAI's defaults, and the engine's requests for it."""
 
-import json
 import secrets
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-import pydantic
-import pydantic_core
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from specformer_jax.data.prompt import Message, Prompt
+from specformer_jax.data.prompt import Prompt
+from specformer_jax.data.thinking import Thinking
 from specformer_jax.data.tokenizer import PromptTooLongError
+from specformer_jax.data.tool_calls import Schema, Tools
 from specformer_jax.engine.engine import Engine
 from specformer_jax.engine.sequence import Request
-from specformer_jax.errors import SpecformerError
-from specformer_jax.sampling.params import Sampling
-from specformer_jax.serve.errors import ApiError
+from specformer_jax.sampling.answer_grammar import answer_grammar
+from specformer_jax.sampling.guidance import MOST_BIASES
+from specformer_jax.sampling.params import MOST_LOGPROBS, Sampling
+from specformer_jax.serve.conversation import Conversation
+from specformer_jax.serve.errors import ApiError, blaming
+from specformer_jax.serve.validation import Part, TokenIds
 
 MAX_CHOICES = 128
 # Far above any real text. It lets a huge prompt be refused without being tokenized.
 MAX_CHARACTERS_PER_TOKEN = 32
 
-# These cannot change an answer.
-IGNORED = {
-    "metadata",
-    "model",
-    "parallel_tool_calls",
-    "prediction",
-    "prompt_cache_key",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-    "safety_identifier",
-    "service_tier",
-    "store",
-    "user",
-}
-# These are not supported, but many clients always send them with a value that asks for nothing.
-NEUTRAL: dict[str, list[object]] = {
-    "best_of": [1],
-    "echo": [False],
-    "frequency_penalty": [0, 0.0],
-    "function_call": ["none", "auto"],
-    "functions": [[]],
-    "logit_bias": [{}],
-    "logprobs": [False],
-    "modalities": [["text"]],
-    "presence_penalty": [0, 0.0],
-    "response_format": [{"type": "text"}],
-    "suffix": [""],
-    "tool_choice": ["none", "auto"],
-    "tools": [[]],
-    "top_logprobs": [0],
-    "verbosity": ["medium"],
-}
-
 Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
-TokenIds = Annotated[list[Annotated[int, Field(ge=0)]], Field(fail_fast=True)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+TopCount = Annotated[int, Field(ge=0, le=MOST_LOGPROBS)]
 
 
 def _as_list(value: object) -> object:
@@ -68,40 +38,44 @@ def _as_prompts(value: object) -> object:
     return [value] if is_token_ids else _as_list(value)
 
 
-def _as_parts(value: object) -> object:
-    return [{"type": "text", "text": value}] if isinstance(value, str) else value
+def _false_as_none(value: object) -> object:
+    return None if value is False else value
 
 
-class _Part(pydantic.BaseModel):
-    """A null counts as absent."""
-
-    model_config = pydantic.ConfigDict(strict=True, frozen=True)
-
-    @pydantic.model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, values: Any) -> Any:
-        if not isinstance(values, dict):
-            return values
-        return {name: value for name, value in values.items() if value is not None}
-
-
-class _StreamOptions(_Part):
+class _StreamOptions(Part):
     include_usage: bool = False
 
 
-class _Text(_Part):
-    type: Literal["text"]
-    text: str
+class _JsonSchema(Part):
+    schema_: dict[str, Any] = Field(alias="schema")
 
 
-class _Message(_Part):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[list[_Text], Field(fail_fast=True), BeforeValidator(_as_parts)]
-    tool_calls: Any = None
-    function_call: Any = None
+class _ResponseFormat(Part):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: _JsonSchema | None = None
+
+    @property
+    def enforced(self) -> Schema | None:
+        if self.type == "json_schema" and self.json_schema:
+            return self.json_schema.schema_
+        return None if self.type == "text" else {"type": "object"}
 
 
-class Body(_Part):
+def _checked_format(given: _ResponseFormat) -> _ResponseFormat:
+    if given.type == "json_schema" and given.json_schema is None:
+        raise ValueError("It needs 'json_schema', with the 'schema' in it")
+    return given
+
+
+class Job(NamedTuple):
+    """One request for each choice, and what reading their answers takes."""
+
+    requests: list[Request]
+    tools: Tools | None = None
+    thinking: Thinking = Thinking.NONE
+
+
+class Body(Part):
     PROMPT_FIELD: ClassVar[str]
 
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
@@ -110,6 +84,14 @@ class Body(_Part):
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] = 0
     min_p: Share = 0.0
     repetition_penalty: Annotated[float, Field(ge=1e-6, le=1e6)] = 1.0
+    frequency_penalty: Penalty = 0.0
+    presence_penalty: Penalty = 0.0
+    logit_bias: Annotated[
+        dict[
+            Annotated[str, Field(pattern="^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
+        ],
+        Field(max_length=MOST_BIASES),
+    ] = Field(default_factory=dict)
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] = Field(
         default_factory=lambda: secrets.randbits(62)
     )
@@ -121,38 +103,31 @@ class Body(_Part):
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
+    min_tokens: Annotated[int, Field(ge=0)] = 0
+    ignore_eos: bool = False
+    response_format: Annotated[_ResponseFormat, AfterValidator(_checked_format)] = _ResponseFormat()
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
 
-    @classmethod
-    def parse(cls, data: bytes) -> Self:
-        try:
-            values = pydantic_core.from_json(data, allow_inf_nan=False, cache_strings="keys")
-        except ValueError as error:
-            raise ApiError(400, f"The body is not JSON in UTF-8: {error}.") from None
-        if not isinstance(values, dict):
-            raise ApiError(400, "The body should be a JSON object.")
-        for name, value in values.items():
-            if name not in cls.model_fields and not _changes_nothing(name, value):
-                raise _unsupported(name[:100])
-        try:
-            return cls.model_validate(values)
-        except pydantic.ValidationError as error:
-            fault = max(error.errors(), key=lambda fault: len(fault["loc"]))
-            place = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in fault["loc"])[1:]
-            problem = "It should be an object" if fault["type"] == "model_type" else fault["msg"]
-            raise ApiError(400, f"Invalid '{place}': {problem}.", str(fault["loc"][0])) from None
+    @property
+    def cap(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
 
-    def prompts(self) -> list[Prompt]:
+    def job(self, engine: Engine) -> Job:
         raise NotImplementedError
 
-    def requests(self, engine: Engine) -> list[Request]:
-        """One for each choice. Choice `i` gets the seed `seed + i`."""
-        prompts = self.prompts()
+    def _requests(
+        self, engine: Engine, prompts: list[Prompt], logprobs: int | None
+    ) -> list[Request]:
+        """Choice `i` gets the seed `seed + i`."""
         if len(prompts) * self.n > MAX_CHOICES:
             raise ApiError(400, f"'n' times the number of prompts is over {MAX_CHOICES}.", "n")
+        if self.cap is not None and self.min_tokens > self.cap:
+            raise ApiError(400, "'min_tokens' is over 'max_tokens'. Lower it.", "min_tokens")
+        bias = {int(token): value for token, value in self.logit_bias.items()}
+        check_token_ids(list(bias), engine, "logit_bias")
         sampling = Sampling(
-            self.max_completion_tokens or self.max_tokens or engine.longest,
+            engine.longest if self.cap is None else max(self.cap, 1),
             self.temperature,
             max(self.top_k, 0),
             self.top_p,
@@ -160,13 +135,31 @@ class Body(_Part):
             self.repetition_penalty,
             self.seed,
             [stop for stop in self.stop if stop],
+            self.frequency_penalty,
+            self.presence_penalty,
+            logprobs,
         )
-        try:
+        with blaming(self.PROMPT_FIELD):
             encoded = [self._encode(prompt, engine) for prompt in prompts]
             choices = (prompt for prompt in encoded for _ in range(self.n))
-            return [engine.request(prompt, sampling, True, i) for i, prompt in enumerate(choices)]
-        except SpecformerError as error:
-            raise ApiError(400, str(error), self.PROMPT_FIELD) from None
+            rows = [engine.request(prompt, sampling, True, i) for i, prompt in enumerate(choices)]
+        return [
+            replace(row, logit_bias=bias, min_tokens=self.min_tokens, ignore_eos=self.ignore_eos)
+            for row in rows
+        ]
+
+    def _constrained(self, request: Request, engine: Engine, tools: Tools | None = None) -> Request:
+        thinking = Thinking.after(request.prompt, engine.tokenizer)
+        if (schema := self.response_format.enforced) is not None:
+            with blaming("response_format"):  # Alone first, so that the right one is blamed.
+                request = replace(
+                    request, grammar=answer_grammar(engine.grammars, thinking, schema)
+                )
+        if tools:
+            with blaming("tools"):
+                grammar = answer_grammar(engine.grammars, thinking, schema, tools)
+                request = replace(request, grammar=grammar)
+        return request
 
     def _encode(self, prompt: Prompt, engine: Engine) -> Prompt:
         longest, turns = engine.longest, prompt.conversation
@@ -177,33 +170,32 @@ class Body(_Part):
                 return replace(prompt, text=None, messages=None, input_ids=tuple(ids))
             except PromptTooLongError as error:
                 fewest = error.tokens
-        raise ApiError(
+        raise ApiError(  # LiteLLM knows this error by its words.
             400,
-            f"The prompt has at least {fewest} tokens, and this server's maximum context length "
-            f"is {longest}, the answer included. Shorten it.",
+            f"The prompt has at least {fewest} tokens, and this model's maximum context length is "
+            f"{longest} tokens, the answer included. Shorten it.",
             self.PROMPT_FIELD,
             "context_length_exceeded",
         )
 
 
-class ChatBody(Body):
+class ChatBody(Body, Conversation):
     PROMPT_FIELD = "messages"
 
-    messages: Annotated[list[_Message], Field(min_length=1, fail_fast=True)]
+    logprobs: bool = False
+    top_logprobs: TopCount = 0
 
-    def prompts(self) -> list[Prompt]:
-        if any(message.tool_calls or message.function_call for message in self.messages):
-            raise ApiError(400, "Tool calls in 'messages' are not supported.", "messages")
-        if self.messages[-1].role != "user":
-            raise ApiError(400, "The last of the 'messages' should be the user's.", "messages")
-        turns = (
-            Message(
-                "system" if message.role == "developer" else message.role,
-                "\n".join(part.text for part in message.content),
-            )
-            for message in self.messages
-        )
-        return [Prompt("Invalid 'messages'", messages=tuple(turns))]
+    def job(self, engine: Engine) -> Job:
+        self.check_last_turn()
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "'top_logprobs' needs 'logprobs' to be true.", "top_logprobs")
+        tools, prompt = self.callable_tools(engine.tokenizer), self.as_prompt(engine.tokenizer)
+        rows = self._requests(engine, [prompt], self.top_logprobs if self.logprobs else None)
+        has_schema = self.response_format.enforced is not None
+        enforced = tools if tools and (tools.is_required or self.is_strict or has_schema) else None
+        grammar = self._constrained(rows[0], engine, enforced).grammar
+        rows = [replace(row, grammar=grammar) for row in rows]
+        return Job(rows, tools, Thinking.after(rows[0].prompt, engine.tokenizer))
 
 
 class CompletionBody(Body):
@@ -214,24 +206,26 @@ class CompletionBody(Body):
         Field(min_length=1, max_length=MAX_CHOICES, fail_fast=True),
         BeforeValidator(_as_prompts),
     ]
-    max_tokens: Count | None = 16
+    max_tokens: Annotated[int, Field(ge=0)] | None = 16
+    logprobs: Annotated[TopCount | None, BeforeValidator(_false_as_none)] = None
+    echo: bool = False
 
-    def prompts(self) -> list[Prompt]:
-        return [
+    def job(self, engine: Engine) -> Job:
+        if self.cap == 0 and not self.echo:
+            raise ApiError(400, "'max_tokens' may be 0 only with 'echo'.", "max_tokens")
+        prompts = [
             Prompt("Invalid 'prompt'", text=given)
             if isinstance(given, str)
             else Prompt("Invalid 'prompt'", input_ids=tuple(given))
             for given in self.prompt
         ]
+        scores_prompt = self.echo and self.logprobs is not None
+        rows = self._requests(engine, prompts, self.logprobs)
+        rows = [replace(row, scores_prompt=scores_prompt) for row in rows]
+        return Job([self._constrained(row, engine) for row in rows])
 
 
-def _changes_nothing(name: str, value: object) -> bool:
-    # Types count: in a completion, `logprobs: 0` asks for something, and 0 equals False.
-    is_neutral = any(type(value) is type(v) and value == v for v in NEUTRAL.get(name, ()))
-    return value is None or name in IGNORED or is_neutral
-
-
-def _unsupported(name: str) -> ApiError:
-    other = f", or set it to {json.dumps(NEUTRAL[name][0])}" if name in NEUTRAL else ""
-    message = f"'{name}' is not supported. Leave it out{other}."
-    return ApiError(400, message, name, "unsupported_parameter")
+def check_token_ids(tokens: list[int], engine: Engine, param: str) -> None:
+    if (highest := max(tokens, default=0)) >= (size := engine.model.config.vocab_size):
+        message = f"Invalid '{param}': token {highest} is beyond the vocabulary of {size}."
+        raise ApiError(400, message, param)

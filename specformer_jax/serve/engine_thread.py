@@ -8,9 +8,11 @@ import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 from specformer_jax.engine.engine import Engine
 from specformer_jax.engine.sequence import Delta, Request, Sequence, SequenceError
+from specformer_jax.errors import SpecformerError
 from specformer_jax.serve.errors import ApiError
 from specformer_jax.serve.metrics import Metrics
 
@@ -19,16 +21,22 @@ log = logging.getLogger(__name__)
 SECONDS_BETWEEN_RECOVERIES = 1.0
 
 
+class Update(NamedTuple):
+    # Read from it only what is settled by its first token: the engine's thread goes on with it.
+    sequence: Sequence
+    delta: Delta
+
+
 class Ticket:
-    """One HTTP request's rows. Iterating it gives their deltas. Only the event loop changes it."""
+    """One HTTP request's rows. Iterating it gives their updates. Only the event loop changes it."""
 
     def __init__(self, requests: list[Request], arrival: float) -> None:
         self.requests, self.arrival = requests, arrival
         self.unfinished = len(requests)
         self.has_tokens = False
-        self.events: asyncio.Queue[Delta | ApiError | None] = asyncio.Queue()
+        self.events: asyncio.Queue[Update | ApiError | None] = asyncio.Queue()
 
-    async def __aiter__(self) -> AsyncIterator[Delta]:
+    async def __aiter__(self) -> AsyncIterator[Update]:
         while (event := await self.events.get()) is not None:
             if isinstance(event, ApiError):
                 raise event
@@ -41,6 +49,8 @@ class EngineThread:
     def __init__(self, engine: Engine, max_queue: int) -> None:
         self.metrics = Metrics(engine)  # First, so that it counts the compilations.
         engine.reserve_for_serving()
+        with contextlib.suppress(SpecformerError):  # Then a request that needs it is told.
+            engine.grammars  # noqa: B018
         self.engine, self.rows, self.max_length = engine, engine.most_rows, engine.longest
         self.healthy = True
         self._capacity, self._taken = self.rows + max_queue, 0
@@ -78,7 +88,7 @@ class EngineThread:
             self._orders.put(partial(self._drop_rows, ticket))
             self._receive([(ticket, ApiError(499, "The client has left."))])
 
-    def _receive(self, events: list[tuple[Ticket, Delta | ApiError]]) -> None:
+    def _receive(self, events: list[tuple[Ticket, Update | ApiError]]) -> None:
         for ticket, event in events:
             if not ticket.unfinished:
                 continue
@@ -90,7 +100,7 @@ class EngineThread:
             if not ticket.has_tokens:
                 ticket.has_tokens = True
                 self.metrics.first_token.observe(waited)
-            if event.completion:
+            if event.delta.completion:
                 self._release(ticket, 1, 200)
                 if not ticket.unfinished:
                     self.metrics.whole_request.observe(waited)
@@ -112,14 +122,16 @@ class EngineThread:
                     self.engine.reserve(self.rows, self.max_length)
                     self.healthy = True
                 gained = self.engine.step()
-                self._send([(self._tickets[sequence], sequence.delta()) for sequence in gained])
+                self._send([(self._tickets[row], Update(row, row.delta())) for row in gained])
                 for sequence in gained:
                     if sequence.finish_reason:
                         del self._tickets[sequence]
             except SequenceError as error:
-                log.error("%s", error)
+                status = 400 if error.sequence.failure else 500  # A grammar is the client's.
+                if status == 500:
+                    log.error("%s", error)
                 self._drop_rows(ticket := self._tickets[error.sequence])
-                self._send([(ticket, ApiError(500, str(error)))])
+                self._send([(ticket, ApiError(status, str(error)))])
             except Exception:
                 log.exception("The engine failed. Its requests get a 500, and it starts afresh.")
                 self._fail_all()
@@ -149,6 +161,6 @@ class EngineThread:
         self._send([(ticket, ApiError(500, message)) for ticket in self._tickets.values()])
         self._tickets.clear()
 
-    def _send(self, events: list[tuple[Ticket, Delta | ApiError]]) -> None:
+    def _send(self, events: list[tuple[Ticket, Update | ApiError]]) -> None:
         """All at once, so that the event loop wakes once for each step."""
         self._loop.call_soon_threadsafe(self._receive, events)

@@ -3,71 +3,77 @@
 import json
 import time
 import uuid
-from collections.abc import AsyncIterable, AsyncIterator, Sequence
-from typing import Any
+from collections.abc import AsyncIterable, AsyncIterator
 
-from specformer_jax.engine.sequence import Completion, Delta
-from specformer_jax.serve.bodies import Body, ChatBody
+from specformer_jax.engine.engine import Engine
+from specformer_jax.engine.sequence import Completion, Request
+from specformer_jax.serve.bodies import Body, CompletionBody, Job
+from specformer_jax.serve.choices import ChatChoice, Json, TextChoice, without_tokens
+from specformer_jax.serve.engine_thread import Update
 from specformer_jax.serve.errors import ApiError
-
-Json = dict[str, Any]
+from specformer_jax.serve.message_parser import MessageParser
 
 
 class Reply:
-    def __init__(self, body: Body, model: str) -> None:
-        self._body, self._is_chat = body, isinstance(body, ChatBody)
+    """`moves_thinking`: from a chat answer's `content` to its `reasoning_content`."""
+
+    def __init__(self, body: Body, job: Job, engine: Engine, moves_thinking: bool) -> None:
+        def choice(request: Request) -> ChatChoice | TextChoice:
+            if isinstance(body, CompletionBody):
+                return TextChoice(request, engine, body)
+            return ChatChoice(engine, MessageParser(job.tools, job.thinking, moves_thinking))
+
+        self._body, self._choices = body, [choice(request) for request in job.requests]
+        self._answers: list[Completion] = []
+        self._cached_tokens = 0
+        is_text = isinstance(body, CompletionBody)
         chat_kind = "chat.completion.chunk" if body.stream else "chat.completion"
         self._heading = {
-            "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{uuid.uuid4().hex}",
-            "object": chat_kind if self._is_chat else "text_completion",
+            "id": f"{'cmpl' if is_text else 'chatcmpl'}-{uuid.uuid4().hex}",
+            "object": "text_completion" if is_text else chat_kind,
             "created": int(time.time()),
-            "model": model,
+            "model": engine.model.name,
         }
 
-    async def whole(self, deltas: AsyncIterable[Delta]) -> Json:
-        done = {delta.index: delta.completion async for delta in deltas if delta.completion}
-        choices = [
-            self._choice(index, {"role": "assistant", "content": answer.text}, answer.finish_reason)
-            for index, answer in sorted(done.items())
-        ]
-        return {**self._heading, "choices": choices, "usage": self._usage(list(done.values()))}
+    async def whole(self, updates: AsyncIterable[Update]) -> Json:
+        pieces: list[list[Json]] = [[] for _ in self._choices]
+        async for piece in self._pieces(updates):
+            pieces[piece["index"]].append(piece)
+        choices = [choice.whole(own) for choice, own in zip(self._choices, pieces, strict=True)]
+        return {**self._heading, "choices": choices, "usage": self._usage()}
 
-    async def events(self, deltas: AsyncIterable[Delta]) -> AsyncIterator[str]:
-        done = []
-        for index in range(self._body.n if self._is_chat else 0):
-            yield self._chunk(index, {"role": "assistant", "content": ""})
+    async def events(self, updates: AsyncIterable[Update]) -> AsyncIterator[str]:
+        usage = {"usage": None} if self._body.stream_options.include_usage else {}
         try:
-            async for delta in deltas:
-                if delta.text:
-                    yield self._chunk(delta.index, {"content": delta.text})
-                if delta.completion:
-                    done.append(delta.completion)
-                    yield self._chunk(delta.index, {}, delta.completion.finish_reason)
+            async for piece in self._pieces(updates):
+                yield _event({**self._heading, "choices": [piece], **usage})
         except ApiError as error:  # The status has gone out already.
             yield _event(error.body)
             return
-        if self._body.stream_options.include_usage:
-            yield _event({**self._heading, "choices": [], "usage": self._usage(done)})
+        if usage:
+            yield _event({**self._heading, "choices": [], "usage": self._usage()})
         yield "data: [DONE]\n\n"
 
-    def _chunk(self, index: int, message: Json, finish_reason: str | None = None) -> str:
-        usage = {"usage": None} if self._body.stream_options.include_usage else {}
-        choices = [self._choice(index, message, finish_reason)]
-        return _event({**self._heading, "choices": choices, **usage})
+    async def _pieces(self, updates: AsyncIterable[Update]) -> AsyncIterator[Json]:
+        async for sequence, delta in updates:
+            if self._body.cap == 0:
+                delta = without_tokens(delta)
+            if delta.completion:
+                self._answers.append(delta.completion)
+                if delta.index % self._body.n == 0:  # Each prompt counts once.
+                    self._cached_tokens += sequence.cached_tokens
+            for piece in self._choices[delta.index].pieces(sequence, delta):
+                yield piece
 
-    def _choice(self, index: int, message: Json, finish_reason: str | None) -> Json:
-        content: Json = {"text": message.get("content", "")}
-        if self._is_chat:
-            content = {"delta" if self._body.stream else "message": message}
-        return {"index": index, **content, "logprobs": None, "finish_reason": finish_reason}
-
-    def _usage(self, answers: Sequence[Completion]) -> Json:
+    def _usage(self) -> Json:
+        answers = self._answers
         prompt = sum(answer.prompt_tokens for answer in answers) // self._body.n
         written = sum(len(answer.token_ids) for answer in answers)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": written,
             "total_tokens": prompt + written,
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
             "completion_tokens_details": {
                 "accepted_prediction_tokens": sum(answer.accepted_drafts for answer in answers),
                 "rejected_prediction_tokens": sum(answer.rejected_drafts for answer in answers),

@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import time
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
@@ -14,16 +15,20 @@ from specformer_jax.serve.bodies import MAX_CHARACTERS_PER_TOKEN, Body, ChatBody
 from specformer_jax.serve.engine_thread import EngineThread, Ticket
 from specformer_jax.serve.errors import ApiError
 from specformer_jax.serve.replies import Reply
+from specformer_jax.serve.tokenizing import detokenize, tokenize
+from specformer_jax.serve.validation import read_object
 
 LEAST_BODY_LIMIT = 2**20
 SECONDS_FOR_A_BODY = 30
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
-def make_app(thread: EngineThread, api_key: str | None) -> FastAPI:
-    routes, app = _Routes(thread, api_key), FastAPI(openapi_url=None)
+def make_app(thread: EngineThread, api_key: str | None, moves_thinking: bool) -> FastAPI:
+    routes, app = _Routes(thread, api_key, moves_thinking), FastAPI(openapi_url=None)
     app.add_route("/v1/chat/completions", routes.chat, ["POST"])
     app.add_route("/v1/completions", routes.completions, ["POST"])
+    app.add_route("/tokenize", routes.tokenize, ["POST"])
+    app.add_route("/detokenize", routes.detokenize, ["POST"])
     app.add_route("/v1/models", routes.models)
     app.add_route("/v1/models/{name:path}", routes.model)
     app.add_route("/health", routes.health)
@@ -34,14 +39,15 @@ def make_app(thread: EngineThread, api_key: str | None) -> FastAPI:
 
 
 class _Routes:
-    def __init__(self, thread: EngineThread, api_key: str | None) -> None:
-        self._thread, self._api_key = thread, api_key
+    def __init__(self, thread: EngineThread, api_key: str | None, moves_thinking: bool) -> None:
+        self._thread, self._api_key, self._moves_thinking = thread, api_key, moves_thinking
         self._name = thread.engine.model.name
         self._card = {
             "id": self._name,
             "object": "model",
             "created": int(time.time()),
             "owned_by": "specformer",
+            "root": self._name,
             "max_model_len": thread.max_length,
         }
         self._body_limit = max(LEAST_BODY_LIMIT, thread.max_length * MAX_CHARACTERS_PER_TOKEN)
@@ -52,6 +58,14 @@ class _Routes:
 
     async def completions(self, request: Request) -> Response:
         return await self._answer(request, CompletionBody)
+
+    async def tokenize(self, request: Request) -> Response:
+        values = await self._read_object(request)
+        return JSONResponse(await asyncio.to_thread(tokenize, values, self._thread.engine))
+
+    async def detokenize(self, request: Request) -> Response:
+        values = await self._read_object(request)
+        return JSONResponse(await asyncio.to_thread(detokenize, values, self._thread.engine))
 
     async def models(self, request: Request) -> Response:
         self._authorize(request)
@@ -82,14 +96,13 @@ class _Routes:
         return await self.refuse(request, ApiError(error.status_code, message))
 
     async def _answer(self, request: Request, kind: type[Body]) -> Response:
-        arrival = time.monotonic()
-        self._authorize(request)
-        data = await self._read_body(request)
-        # Off the event loop, so that a long prompt does not hold up other clients' streams.
-        body = await asyncio.to_thread(kind.parse, data)
+        arrival, engine = time.monotonic(), self._thread.engine
+        # Off the event loop, so that no long prompt or schema holds up other clients' streams.
+        body = await asyncio.to_thread(kind.from_values, await self._read_object(request))
         self._thread.check_room(1)
-        rows = await asyncio.to_thread(body.requests, self._thread.engine)
-        ticket, reply = self._thread.submit(rows, arrival), Reply(body, self._name)
+        job = await asyncio.to_thread(body.job, engine)
+        reply = Reply(body, job, engine, self._moves_thinking)
+        ticket = self._thread.submit(job.requests, arrival)
         watcher = asyncio.create_task(self._cancel_on_leaving(request, ticket))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
@@ -115,6 +128,10 @@ class _Routes:
         if scheme.lower() != "bearer" or not is_right:
             message = "The API key is wrong or missing. Send it as 'Authorization: Bearer KEY'."
             raise ApiError(401, message, code="invalid_api_key")
+
+    async def _read_object(self, request: Request) -> dict[str, Any]:
+        self._authorize(request)
+        return await asyncio.to_thread(read_object, await self._read_body(request))
 
     async def _read_body(self, request: Request) -> bytes:
         self._check_size(int(request.headers.get("content-length", 0)))

@@ -1,6 +1,7 @@
 """The socket and the life of the server."""
 
 import logging
+import resource
 import signal
 import socket
 from types import FrameType
@@ -12,6 +13,9 @@ from specformer_jax.serve.engine_thread import EngineThread
 from specformer_jax.serve.routes import make_app
 
 log = logging.getLogger(__name__)
+
+# For the model's files, and for connections that are refused or idle.
+SPARE_DESCRIPTORS = 2048
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -27,12 +31,27 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
+def allow_connections(count: int) -> None:
+    """Each takes a file descriptor, and many systems start a process with 1,024 or fewer."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = count + SPARE_DESCRIPTORS
+    if hard != resource.RLIM_INFINITY:
+        wanted = min(wanted, hard)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
 class Server(uvicorn.Server):
-    def __init__(self, thread: EngineThread, listener: socket.socket, api_key: str | None) -> None:
+    def __init__(
+        self,
+        thread: EngineThread,
+        listener: socket.socket,
+        api_key: str | None,
+        moves_thinking: bool = False,
+    ) -> None:
         # No access log: a URL can hold a user's text.
-        config = uvicorn.Config(
-            make_app(thread, api_key), lifespan="off", log_config=None, access_log=False, ws="none"
-        )
+        app = make_app(thread, api_key, moves_thinking)
+        config = uvicorn.Config(app, lifespan="off", log_config=None, access_log=False, ws="none")
         super().__init__(config)
         self._thread, self._listener = thread, listener
         host, port = listener.getsockname()[:2]

@@ -8,7 +8,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.chat import completion_create_params as chat_create_params
 
 from specformer_jax import Sampling
-from specformer_jax.serve import bodies
+from specformer_jax.serve import validation
 from tests.support.server import fetch, read_metrics
 
 HELLO = [{"role": "user", "content": "Hello there"}]
@@ -52,7 +52,8 @@ def test_a_stream_adds_up_to_the_whole_answer_and_ends_with_its_usage(client):
         assert own[0].delta.role == "assistant"
         assert "".join(part.delta.content or "" for part in own) == choice.message.content
         assert [part.finish_reason for part in own if part.finish_reason] == [choice.finish_reason]
-    assert (last.choices, last.usage) == ([], whole.usage)
+    assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
+    assert last.usage.prompt_tokens_details.cached_tokens == last.usage.prompt_tokens - 1
     assert len({chunk.id for chunk in (*chunks, last)}) == 1
 
 
@@ -83,6 +84,12 @@ def test_a_stop_string_is_never_sent(client):
     assert parts[-1].finish_reason == "stop"
 
 
+def test_the_role_comes_with_the_first_token(client):
+    first, last = chat(client, temperature=0, max_tokens=1, stream=True)
+    assert first.choices[0].delta.role == "assistant" and first.choices[0].delta.content
+    assert last.choices[0].finish_reason == "length"
+
+
 def test_a_stream_ends_with_done(client):
     text = fetch(client, "/v1/completions", b'{"prompt": "a", "stream": true}')[1]
     assert text.endswith("\n\ndata: [DONE]\n\n")
@@ -98,7 +105,7 @@ def test_an_answer_ends_where_the_context_does(client):
 
 
 def test_values_that_ask_for_nothing_are_accepted(client):
-    neutral = {name: values[-1] for name, values in bodies.NEUTRAL.items()}
+    neutral = {name: values[-1] for name, values in validation.NEUTRAL.items()}
     extras = {**neutral, "user": "u", "audio": None, "top_k": -1, "stop": None, "n": None}
     plain, dressed = (chat(client, seed=2, max_tokens=9, extra_body=e) for e in ({}, extras))
     assert plain.choices == dressed.choices
@@ -110,18 +117,27 @@ def test_what_we_ignore_or_call_neutral_is_a_parameter_of_the_official_client():
         for module in (completion_create_params, chat_create_params)
         for name in typing.get_type_hints(module.CompletionCreateParamsBase)
     }
-    assert {*bodies.IGNORED, *bodies.NEUTRAL} <= official
+    assert {*validation.IGNORED, *validation.NEUTRAL} <= official
 
 
 @pytest.mark.parametrize(
     ("param", "value"),
     [
-        ("frequency_penalty", 0.5),
-        ("logit_bias", {"5": 10}),
-        ("logprobs", True),
+        ("frequency_penalty", 2.5),
+        ("logit_bias", {"259": 10}),
+        ("logit_bias", {"five": 10}),
+        ("logit_bias", {"5": 101}),
+        ("top_logprobs", 2),
+        ("min_tokens", -1),
+        ("continue_final_message", True),
+        ("tool_choice", "required"),
+        ("tools", [{"type": "function", "function": {"parameters": {}}}]),
+        ("tools", [{"type": "web_search"}]),
         ("logprobs", 0),
         ("tools", [{"type": "function", "function": {"name": "f"}}]),
-        ("response_format", {"type": "json_object"}),
+        ("response_format", {"type": "json_schema"}),
+        ("response_format", {"type": "json_schema", "json_schema": {"schema": {"type": "text"}}}),
+        ("reasoning_effort", "great"),
         ("temprature", 1),
         ("temperature", -1),
         ("temperature", "hot"),
@@ -176,6 +192,7 @@ def test_a_long_prompt_is_refused_and_a_huge_one_is_not_even_tokenized(client, e
         with pytest.raises(openai.BadRequestError) as refusal:
             client.completions.create(model="any", prompt="a" * length)
         assert refusal.value.code == "context_length_exceeded"
+        assert "this model's maximum context length is" in refusal.value.message
     assert lengths == [300]
 
 
@@ -192,6 +209,8 @@ def test_only_health_is_open_without_the_key(client):
     assert fetch(client, "/health", key=None)[0] == 200
     for path in ("/metrics", "/v1/models", "/v1/models/x"):
         assert fetch(client, path, key=None)[0] == fetch(client, path, key="wröng")[0] == 401
+    for path in ("/tokenize", "/detokenize"):
+        assert fetch(client, path, b"{}", key=None)[0] == 401
     with pytest.raises(openai.AuthenticationError):
         chat(client.with_options(api_key="wrong"))
 
@@ -199,7 +218,7 @@ def test_only_health_is_open_without_the_key(client):
 def test_models_lists_the_one_model(client, tiny_model):
     (model,) = client.models.list()
     assert Model.model_validate(model.to_dict(), strict=True).id == str(tiny_model)
-    assert client.models.retrieve(model.id) == model
+    assert client.models.retrieve(model.id) == model and model.root == model.id
     with pytest.raises(openai.NotFoundError):
         client.models.retrieve("another")
 

@@ -1,0 +1,118 @@
+"""One choice of a reply, in OpenAI's shapes: the pieces of a stream, or the whole."""
+
+from collections import abc
+from dataclasses import replace
+from typing import Any
+
+from specformer_jax.engine.engine import Engine
+from specformer_jax.engine.sequence import Delta, Request, Sequence, TokenLogprob
+from specformer_jax.serve.bodies import CompletionBody
+from specformer_jax.serve.message_parser import MessageParser
+
+Json = dict[str, Any]
+
+
+class ChatChoice:
+    def __init__(self, engine: Engine, parser: MessageParser) -> None:
+        self._engine, self._parser = engine, parser
+        # It comes with the first token, since clients time that by the first chunk.
+        self._opening = {"role": "assistant", "content": ""}
+
+    def pieces(self, sequence: Sequence, delta: Delta) -> abc.Iterator[Json]:
+        change = join([self._opening, *self._parser.feed(delta.text, bool(delta.completion))])
+        self._opening, logprobs = {}, None
+        if delta.logprobs:
+            logprobs = {"content": list(map(self._entry, delta.logprobs)), "refusal": None}
+        if change or logprobs:
+            yield _piece(delta, logprobs, None, delta=change)
+        if answer := delta.completion:
+            calls = self._parser.calls and answer.finish_reason == "stop"
+            yield _piece(delta, None, "tool_calls" if calls else answer.finish_reason, delta={})
+
+    @staticmethod
+    def whole(pieces: list[Json]) -> Json:
+        choice = join(pieces)
+        message = choice.pop("delta")
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+            message["content"] = message["content"] or None
+        return {**choice, "message": message}
+
+    def _entry(self, token: TokenLogprob) -> Json:
+        return {**self._token(token), "top_logprobs": list(map(self._token, token.top))}
+
+    def _token(self, token: TokenLogprob) -> Json:
+        data = list(self._engine.grammars.token_bytes(token.token_id))
+        return {"token": token.token, "logprob": token.logprob, "bytes": data}
+
+
+class TextChoice:
+    def __init__(self, request: Request, engine: Engine, body: CompletionBody) -> None:
+        self._request, self._engine = request, engine
+        self._echo = body.prompt[request.index // body.n] if body.echo else None
+        self._offset = 0
+
+    def pieces(self, sequence: Sequence, delta: Delta) -> abc.Iterator[Json]:
+        if self._echo is not None:
+            yield self._echoed(sequence, delta, self._echo)
+        if delta.text or delta.logprobs:
+            yield _piece(delta, self._logprobs(delta.logprobs, delta.text), None, text=delta.text)
+        if delta.completion:
+            yield _piece(delta, None, delta.completion.finish_reason, text="")
+
+    @staticmethod
+    def whole(pieces: list[Json]) -> Json:
+        return join(pieces)
+
+    def _echoed(self, sequence: Sequence, delta: Delta, given: str | list[int]) -> Json:
+        self._echo, logprobs = None, None
+        text = given if isinstance(given, str) else self._engine.tokenizer.decode(given, True)
+        if self._request.scores_prompt:
+            first = self._request.prompt[0]
+            unscored = TokenLogprob(first, self._engine.grammars.token_text(first), 0)
+            logprobs = self._logprobs([unscored, *sequence.prompt_logprobs], text)
+            assert logprobs is not None
+            logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
+        self._offset = len(text)
+        return _piece(delta, logprobs, None, text=text)
+
+    def _logprobs(self, tokens: abc.Sequence[TokenLogprob], text: str) -> Json | None:
+        offsets, start = [], self._offset
+        for token in tokens:
+            offsets.append(self._offset)
+            is_shown = text.startswith(token.token, self._offset - start)
+            if is_shown or token.token_id not in self._engine.tokenizer.special_tokens:
+                data = self._engine.grammars.token_bytes(token.token_id)
+                self._offset += sum(byte & 0xC0 != 0x80 for byte in data)  # Characters begun.
+        columns = {
+            "tokens": [token.token for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
+            "top_logprobs": [{t.token: t.logprob for t in (*token.top, token)} for token in tokens],
+            "text_offset": offsets,
+        }
+        return columns if tokens else None
+
+
+def without_tokens(delta: Delta) -> Delta:
+    """For `max_tokens: 0`. The pass that reads a prompt always gives one."""
+    assert delta.completion is not None
+    empty = replace(delta.completion, text="", token_ids=[], finish_reason="length")
+    return Delta(delta.index, "", empty)
+
+
+def join(values: abc.Iterable[Any]) -> Any:
+    """Adds up pieces as a client does: texts and lists run on, and objects join key by key."""
+    given = [value for value in values if value is not None]
+    match given:
+        case [dict(), *_]:
+            keys = dict.fromkeys(key for value in given for key in value)
+            return {key: join(value.get(key) for value in given) for key in keys}
+        case [list(), *_]:
+            return [item for value in given for item in value]
+        case [str(), *_]:
+            return "".join(given)
+    return given[0] if given else None
+
+
+def _piece(of: Delta, logprobs: Json | None, finish_reason: str | None, **content: Any) -> Json:
+    return {"index": of.index, **content, "logprobs": logprobs, "finish_reason": finish_reason}

@@ -1,0 +1,97 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from specformer_jax.data.thinking import Thinking
+from specformer_jax.data.tool_calls import HERMES, LLAMA3, QWEN3_5, Tools
+from specformer_jax.serve.choices import join
+from specformer_jax.serve.message_parser import MessageParser
+from tests.support.tools import NOTE, WEATHER
+
+OSLO = ("weather", {"city": "Oslo", "days": 2})
+CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo", "days": 2}}\n</tool_call>'
+BARE = '{"name": "weather", "parameters": {"city": "Oslo", "days": 2}}'
+BROKEN = '<tool_call>{"name": "weather",}</tool_call>'
+
+
+def xml(name, **values):
+    tags = "".join(f"<parameter={k}>\n{value}\n</parameter>\n" for k, value in values.items())
+    return f"<tool_call>\n<function={name}>\n{tags}</function>\n</tool_call>"
+
+
+def parse(pieces, form, thinking=Thinking.OPTIONAL, moves=True, **options):
+    tools = form and Tools(form, {"weather": WEATHER, "note": NOTE}, **options)
+    parser = MessageParser(tools, thinking, moves)
+    changes = [change for piece in pieces for change in parser.feed(piece, False)]
+    message = join([{}, *changes, *parser.feed("", True)])
+    functions = [call["function"] for call in message.get("tool_calls", ())]
+    calls = [(function["name"], json.loads(function["arguments"])) for function in functions]
+    return message.get("reasoning_content", ""), message.get("content", ""), calls
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+@pytest.mark.parametrize(
+    ("form", "text", "expected"),
+    [
+        (HERMES, " Plain <tool text.\n", ("", " Plain <tool text.\n", [])),
+        (HERMES, f"Let me see.\n\n{CALL}\n{CALL}{CALL}\n", ("", "Let me see.", [OSLO] * 3)),
+        (HERMES, f"<think>\nOr {CALL}?\n</think>\n\n{CALL}", (f"Or {CALL}?", "", [OSLO])),
+        (HERMES, f"{BROKEN}\n{CALL}", ("", BROKEN, [OSLO])),
+        (HERMES, CALL[:40], ("", CALL[:40], [])),
+        (HERMES, "<tool_call>[1]</tool_call>", ("", "<tool_call>[1]</tool_call>", [])),
+        (HERMES, '<tool_call>{"name": "time"}</tool_call>', ("", "", [("time", {})])),
+        (LLAMA3, f"{BARE}; {BARE}", ("", "", [OSLO] * 2)),
+        (LLAMA3, '{"name": "Ada"}', ("", '{"name": "Ada"}', [])),
+        (LLAMA3, f"Write {BARE}", ("", f"Write {BARE}", [])),
+        (QWEN3_5, xml("weather", **OSLO[1]), ("", "", [OSLO])),
+        (
+            QWEN3_5,
+            xml("note", text=" 1\n", code=12),
+            ("", "", [("note", {"text": " 1\n", "code": "12"})]),
+        ),
+        (
+            QWEN3_5,
+            xml("note", text='"a"', code='"12"', place=json.dumps(OSLO[1])),
+            ("", "", [("note", {"text": '"a"', "code": "12", "place": OSLO[1]})]),
+        ),
+        (QWEN3_5, xml("note", text="a")[:-30], ("", xml("note", text="a")[:-30], [])),
+        (None, "<think>\nHm.\n</think>\n\nA <think> tag.", ("Hm.", "A <think> tag.", [])),
+        (None, "<think>Cut short", ("Cut short", "", [])),
+    ],
+)
+def test_an_answer_is_parted(form, text, expected, is_streamed):
+    assert parse(text if is_streamed else [text], form) == expected
+
+
+def test_thinking_that_the_prompt_began():
+    assert parse("Hm.\n</think>\n\nYes.", None, Thinking.BEGUN) == ("Hm.", "Yes.", [])
+
+
+def test_unless_it_is_moved_the_thinking_stays_in_the_content_and_holds_no_call():
+    thought = f"<think>\n{CALL}\n</think>"
+    assert parse(f"{thought}\n{CALL}", HERMES, moves=False) == ("", thought, [OSLO])
+    assert parse(f"{thought}\nYes.", None, moves=False) == ("", f"{thought}\nYes.", [])
+
+
+def test_only_the_first_call_counts_unless_they_may_be_parallel():
+    assert parse([CALL * 2], HERMES, is_parallel=False) == ("", "", [OSLO])
+
+
+PARTS = [CALL, BARE, xml("note", text="a"), "<tool_call>", "</tool_call>", "<think>", "</think>"]
+
+
+@given(
+    parts=st.lists(st.sampled_from([*PARTS, "\n", " ", "a", "<", "{"]), max_size=7),
+    size=st.integers(1, 9),
+    form=st.sampled_from([None, HERMES, LLAMA3, QWEN3_5]),
+    thinking=st.sampled_from(Thinking),
+    moves=st.booleans(),
+)
+def test_the_message_is_the_same_however_the_text_is_cut(parts, size, form, thinking, moves):
+    text = "".join(parts)
+    pieces = [text[start : start + size] for start in range(0, len(text), size)]
+    thought, content, calls = parse(pieces, form, thinking, moves)
+    assert (thought, content, calls) == parse([text], form, thinking, moves)
+    assert calls or moves or content == text
