@@ -14,8 +14,10 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
 from typing import Any
 
+from benchmarks.schemas import TASKS
 from benchmarks.serving.common import (
     Client,
     chat_body,
@@ -36,20 +38,48 @@ BAD_REQUESTS = [
     (chat_body("word " * 2000), 400),
     (chat_body("word " * 100_000), 400),
     (chat_body("Hi", temperature=-1), 400),
-    (chat_body("Hi", frequency_penalty=1), 400),
+    (chat_body("Hi", frequency_penalty=3), 400),
+    (chat_body("Hi", tools=[{"type": "function", "function": {"name": "f"}}], tool_choice=1), 400),
+    (
+        chat_body(
+            "Hi", response_format={"type": "json_schema", "json_schema": {"schema": {"type": 1}}}
+        ),
+        400,
+    ),
     ({"messages": [{"role": "narrator", "content": "Hi"}]}, 400),
 ]
-Case = tuple[dict[str, object], str]
+Fields = dict[str, Any]
+Case = tuple[Fields, str]
+
+
+def extras(rng: random.Random) -> list[tuple[Fields, Fields, Fields]]:
+    """Each as the body, `Sampling` and `Request` spell it."""
+    schema = rng.choice(TASKS)[1]
+    penalties = {"frequency_penalty": 0.5, "presence_penalty": 0.3}
+    ending = {"min_tokens": 8, "ignore_eos": rng.random() < 0.5}
+    return [
+        *[({"response_format": response_format(schema)}, {"json_schema": schema}, {})] * 3,
+        ({"logprobs": True, "top_logprobs": 5}, {"logprobs": 5}, {}),
+        (penalties, penalties, {}),
+        ({"logit_bias": {"30": -5, "28": 2}}, {}, {"logit_bias": {30: -5, 28: 2}}),
+        (ending, {}, ending),
+    ]
+
+
+def response_format(schema: Fields) -> Fields:
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
 
 
 def make_cases(plain: Engine) -> list[Case]:
-    """Bodies with their right answers. Every other one samples."""
+    """Bodies with their right answers. Every other one samples, and half ask for more."""
     rng, bodies, requests = random.Random(0), [], []
     for index, prompt in enumerate(make_prompts(CASES)):
         cap = rng.randint(8, 96)
         options: dict[str, Any] = {"temperature": index % 2 * 0.8, "top_p": 0.95}
-        bodies.append(chat_body(prompt, max_tokens=cap, seed=index, **options))
-        requests.append(plain.request(prompt, Sampling(cap, **options), False, index))
+        more, sampling, fields = rng.choice(extras(rng)) if index % 4 > 1 else ({}, {}, {})
+        bodies.append(chat_body(prompt, max_tokens=cap, seed=index, **options, **more))
+        request = plain.request(prompt, Sampling(cap, **options, **sampling), False, index)
+        requests.append(replace(request, **fields))
     return list(zip(bodies, (answer.text for answer in plain.complete(requests)), strict=True))
 
 
@@ -61,6 +91,9 @@ def act(client: Client, cases: list[Case], rng: random.Random) -> tuple[str, boo
         with client.request(CHAT, bad) as response:
             return kind, response.status == status
     body, expected = rng.choice(cases)
+    if isinstance(form := body.get("response_format"), dict):  # A new title is a new grammar.
+        schema = {**form["json_schema"]["schema"], "title": str(rng.random())}
+        body = {**body, "response_format": response_format(schema)}
     with client.request(CHAT, {**body, "stream": kind != "whole"}) as response:
         if response.status != 200:
             return kind, False

@@ -10,6 +10,8 @@ from specformer_jax.sampling.grammar import Grammar, GrammarCompiler, GrammarErr
 # As chat templates write JSON. With free whitespace small models pad without end, and fewer
 # tokens are forced. A schema's own "x-guidance" overrides this.
 SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# llguidance follows $refs by recursion, and a chain of thousands would overflow the stack.
+MOST_OBJECTS = 1000
 _ANY_TEXT = "/(?s:.*)/"
 
 
@@ -59,7 +61,15 @@ class _Lark:
             text = json.dumps({"x-guidance": SPACING, **schema}, allow_nan=False)
         except (TypeError, ValueError, RecursionError) as error:
             raise GrammarError(f"it is not JSON ({error})") from None
+        if _count_objects(schema) > MOST_OBJECTS:
+            raise GrammarError(f"it has over {MOST_OBJECTS:,} objects")
         return self.rule(f"%json {text}")
+
+
+def _count_objects(schema: Schema) -> int:
+    objects: list[object] = []
+    json.loads(json.dumps(schema), object_hook=objects.append)
+    return len(objects)
 
 
 def _calls(lark: _Lark, tools: Tools, first_opening: str) -> str:

@@ -1,6 +1,7 @@
 """Grammars, compiled by llguidance, and the tokens that one allows as an answer grows."""
 
 import functools
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,15 +13,19 @@ from specformer_jax.errors import SpecformerError
 
 MOST_CHARACTERS = 200_000
 GRAMMARS_KEPT = 32
+# What llguidance's messages say of the grammar's own text, which the user has never seen.
+_ABOUT_THE_LARK = re.compile(
+    r"^at \d+\(\d+\): |failed to compile JSON schema: |\n *\d+ \|.*|; either .*|<non-verbose/>",
+    re.DOTALL,
+)
 _LIMITS = LLParserLimits(verbose_errors=False)
 
 
 class GrammarError(SpecformerError):
     def __init__(self, reason: str) -> None:
-        super().__init__(
-            f"The schema cannot be enforced: {' '.join(reason.split())[:300].rstrip('.')}. "
-            "Mend or simplify it."
-        )
+        reason = " ".join(_ABOUT_THE_LARK.sub("", reason).split())[:300].rstrip(".")
+        reason = reason.replace("NoExtensionBias", "no answer fits it")
+        super().__init__(f"The schema cannot be enforced: {reason}. Mend or simplify it.")
 
 
 class Grammar:

@@ -120,6 +120,11 @@ def test_names_and_values_stay_text_in_the_grammar(compiler, tokenizer):
         assert allows(grammar, tokenizer, text) and not allows(grammar, tokenizer, "x")
 
 
+def chained(length):
+    links = {str(i): {"items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": {**links, str(length): {}}}
+
+
 def nested(depth):
     return {"type": "array", "items": nested(depth - 1)} if depth else {}
 
@@ -138,13 +143,15 @@ def nested(depth):
         {"const": {1, 2}},
         {"enum": list(range(100_000))},
         nested(300),
+        chained(4000),
+        {"$ref": "#"},
     ],
     ids=lambda schema: str(schema)[:30],
 )
 def test_a_schema_that_is_invalid_unsupported_or_too_large_is_refused(compiler, schema):
     with pytest.raises(SpecformerError, match="The schema cannot be enforced") as refusal:
         answer_grammar(compiler, Thinking.NONE, schema)
-    assert len(str(refusal.value)) < 400
+    assert len(str(refusal.value)) < 400 and "rule_" not in str(refusal.value)
 
 
 @pytest.mark.parametrize(
