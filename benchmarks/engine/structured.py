@@ -20,6 +20,7 @@ from specformer_jax.engine.config import EngineConfig
 from specformer_jax.engine.stats import Stats
 
 TOPICS = "tides bread chess inflation bees railways sleep maps glass rivers"
+Run = list[tuple[Completion, Stats]]
 
 
 def is_valid(text: str, schema: Schema) -> bool:
@@ -29,6 +30,25 @@ def is_valid(text: str, schema: Schema) -> bool:
         print(f"Invalid: {text}")
         return False
     return True
+
+
+def speeds(run: Run) -> list[float]:
+    """Tokens a second, round by round."""
+    stats = [own for _, own in run]
+    rounds = (stats[start : start + len(TASKS)] for start in range(0, len(run), len(TASKS)))
+    return [sum(s.tokens for s in some) / sum(s.decode_seconds for s in some) for some in rounds]
+
+
+def summary(name: str, run: Run, plain: Run) -> dict[str, object]:
+    tokens, steps = (sum(getattr(own, count) for _, own in run) for count in ("tokens", "steps"))
+    seconds = sum(own.decode_seconds + own.prompt_seconds for _, own in run)
+    return {
+        "Drafts": name,
+        "Tokens a step": f"{tokens / steps:.2f}",
+        "Tokens/s": f"{Spread.of(speeds(run)):.1f}",
+        "Speedup": f"{ratio(speeds(run), speeds(plain)):.2f}",
+        "Seconds, with the prompts": f"{seconds:.1f}",
+    }
 
 
 def main() -> None:
@@ -49,21 +69,7 @@ def main() -> None:
         trial(0)
     runs = {name: rounds[0] for name, rounds in interleave(trials, range(len(tasks)), 1).items()}
 
-    rows, speeds = [], {}
-    for name, run in runs.items():
-        stats = [own for _, own in run]
-        rounds = [stats[start : start + len(TASKS)] for start in range(0, len(run), len(TASKS))]
-        speeds[name] = [sum(s.tokens for s in r) / sum(s.decode_seconds for s in r) for r in rounds]
-        rows.append(
-            {
-                "Drafts": name,
-                "Tokens a step": f"{sum(s.tokens for s in stats) / sum(s.steps for s in stats):.2f}",
-                "Tokens/s": f"{Spread.of(speeds[name]):.1f}",
-                "Speedup": f"{ratio(speeds[name], speeds['plain']):.2f}",
-                "Seconds, with prompts": f"{sum(s.decode_seconds + s.prompt_seconds for s in stats):.1f}",
-            }
-        )
-    print(table(rows))
+    print(table([summary(name, run, runs["plain"]) for name, run in runs.items()]))
     plain, drafted = ([completion for completion, _ in run] for run in runs.values())
     equal = sum(a.token_ids == b.token_ids for a, b in zip(plain, drafted, strict=True))
     ended = [

@@ -4,6 +4,7 @@ It runs in an environment of its own, and starts the server from the one that SP
 """
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -184,7 +185,18 @@ class TestEvaluationAndLoad:
                 assert float(a) == pytest.approx(float(b), abs=1e-3) and is_greedy == also
 
     def test_guidellm_runs_to_its_end(self, small, tmp_path):
-        pass
+        report = tmp_path / "report.json"
+        flags = {
+            "--backend": f"kind=openai_http,target={small}",
+            "--profile": "kind=concurrent,streams=4",
+            "--constraint": "kind=max_requests,count=12",
+            "--data": "kind=synthetic_text,prompt_tokens=32,output_tokens=16",
+            "--output": f"kind=json,path={report}",
+        }
+        run_tool("guidellm", "run", *itertools.chain(*flags.items()))
+        (benchmark,) = json.loads(report.read_text())["benchmarks"]
+        assert not benchmark["requests"]["errored"]
+        assert [row["output_tokens"] for row in benchmark["requests"]["successful"]] == [16] * 12
 
     def test_litellm_knows_an_overlong_prompt(self, small):
         import litellm
