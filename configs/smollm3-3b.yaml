@@ -1,6 +1,7 @@
 # A head for a model of the paper's size, on two CPU cores. It has not been run to its end.
 model: HuggingFaceTB/SmolLM3-3B
 output_dir: runs/smollm3-3b
+quantization: int8  # Of distillation and the teacher. Decoding with the head stays exact.
 template_options: {enable_thinking: false}
 
 data:
@@ -9,7 +10,7 @@ data:
   max_length: 512
   validation_prompts: 16
   shard_prompts: 128
-  batch_size: 16
+  batch_size: 32
 
 head:
   kind: specformer-plus
@@ -20,8 +21,10 @@ head:
 
 train:
   epochs: 2
-  batch_size: 4
-  learning_rate: 1.5e-3
-  checkpoint_every: 20
+  batch_size: 1
+  pack_length: 1024
+  optimizer: adamw  # At this width, Muon's products would take twice as long as the gradients.
+  learning_rate: 5e-4
+  checkpoint_every: 40
   validate_every: 50
-  cache_gb: 4
+  cache_gb: 6

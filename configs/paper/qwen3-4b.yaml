@@ -1,6 +1,8 @@
 # The published head and settings (arXiv:2511.20340). The other files here extend this one.
+# All are set for a TPU v6e-8. README.md has their memory and hours.
 model: Qwen/Qwen3-4B
 output_dir: runs/paper/qwen3-4b
+mesh: model=2
 template_options: {enable_thinking: false}
 
 data:

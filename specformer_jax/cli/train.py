@@ -12,39 +12,90 @@ import typer
 from specformer_jax.cli.accelerators import warn_of_idle_accelerator
 from specformer_jax.cli.failures import stop
 from specformer_jax.cli.flags import flag
-from specformer_jax.cli.terminal import count, say
+from specformer_jax.cli.terminal import count, explain_wait, say
 from specformer_jax.progress import Progress
 
 if TYPE_CHECKING:
     from specformer_jax.training.config import TrainConfig
+    from specformer_jax.training.run import TrainResult
+    from specformer_jax.training.saved_config import SavedConfig
 
 ConfigFile = Annotated[str | None, flag("FILE", "A YAML config, such as configs/quickstart.yaml.")]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Changes to it, such as train.steps=100."),
 ]
+DryRun = Annotated[
+    bool,
+    typer.Option("--dry-run", help="Print the plan, its memory and its time, and write nothing."),
+]
 
 
-def train(config: ConfigFile = None, overrides: Overrides = None) -> None:
-    """Go from prompts to a trained head. Run again, it resumes."""
-    with _resumable_run(config, overrides) as (settings, progress):
+def train(config: ConfigFile = None, dry_run: DryRun = False, overrides: Overrides = None) -> None:
+    """Go from prompts to a trained head. Run again, it resumes.
+
+    \b
+      specformer train model=NAME output_dir=DIR
+
+    With no --config, the other keys are chosen for the model and the devices, and saved in
+    DIR/config.yaml. docs/training.md and docs/corpus.md explain them all.
+
+    \b
+    Keys:
+      model, revision        the target model: a hub name, a folder or a LoRA
+      output_dir             the run's folder
+      seed, dtype, quantization, mesh, template_options, format_version
+    The corpus, as data.KEY:
+      sources                files or data sets. None: the model writes prompts
+      answer_tokens          its size
+      corpus                 its folder, which runs may share
+      k, draft_budget, head, draft_model
+                             drafts, to write it sooner
+      answers, max_new_tokens, max_length, temperature, raw, skip_bad,
+      validation_prompts, shard_prompts, batch_size
+    The head, as head.KEY:
+      kind                   specformer-plus, specformer, medusa, hass,
+                             eagle3, dflash or dspark
+      depth, vocabulary      how many drafts, and from how many tokens
+      positional_ffn, draft_attention, mlp_width, chooser_width, window
+                             of the default kind. Others: docs/heads.md
+    The steps, as train.KEY:
+      epochs, steps          how long
+      init_from              a head to start from, or shipped
+      batch_size, pack_length, slice_length, optimizer, learning_rate,
+      final_learning_rate, warmup, adam_epsilon, weight_decay,
+      max_gradient_norm, checkpoint_every, validate_every, log_every,
+      cache_gb, cache_dir
+    """
+    chosen = _open_config(config, overrides)
+    if dry_run:
+        from specformer_jax.cli.train_plan import print_plan
+
+        print_plan(chosen)
+        return
+    with _resumable_run(chosen, "Setting up the head.") as (settings, progress):
         from specformer_jax.training import run
 
         result = run.train(settings, progress)
-    score = result.tokens_per_step
-    validation = "" if score is None else f": {score:.2f} tokens a step on validation prompts"
-    say(f"Trained {result.head} for {count(result.steps, 'step')}{validation}. Try it:")
-    flags = [
-        "--head",
-        result.head,
-        *(["--revision", settings.revision] if settings.revision else []),
-    ]
-    print(_command("decode", *flags, "--prompt", "Why is the sky blue?", "--compare"))
+        plot = _plot(settings, result)
+    say(f"Trained {result.head} for {count(result.steps, 'step')}.")
+    if result.tokens_per_step is not None:
+        say(f"On the validation prompts, with {count(settings.head.depth, 'draft')}:")
+        for name, score in _scores(result).items():
+            say(f"  {name:10} {score:.2f} tokens a step")
+    say(f"Its curves are in {plot}. Try it:" if plot else "Try it:")
+    revision = ["--revision", settings.revision] if settings.revision else []
+    prompt = "--prompt", "Why is the sky blue?"
+    print(_command("decode", "--head", result.head, *revision, *prompt, "--compare"))
 
 
 def distill(config: ConfigFile = None, overrides: Overrides = None) -> None:
-    """Only write the corpus: the model's own answers, which many heads can share."""
-    with _resumable_run(config, overrides) as (settings, progress):
+    """Only write the corpus: the model's own answers, which many heads can share.
+
+    It takes the keys that `specformer train --help` lists.
+    """
+    chosen = _open_config(config, overrides)
+    with _resumable_run(chosen, "Reading the corpus.") as (settings, progress):
         from specformer_jax.training import run
 
         run.distill(settings, progress)
@@ -52,22 +103,58 @@ def distill(config: ConfigFile = None, overrides: Overrides = None) -> None:
     print(_command("train", *(["--config", config] if config else []), *(overrides or ())))
 
 
+def _open_config(file: str | None, overrides: list[str] | None) -> "SavedConfig":
+    warn_of_idle_accelerator()
+    with explain_wait("Starting JAX.", seconds=0.5):
+        from specformer_jax.training.config import load_train_config
+        from specformer_jax.training.saved_config import SavedConfig
+
+    if file is not None:
+        return SavedConfig(load_train_config(file, overrides or ()))
+    with explain_wait("Choosing settings for the model and the devices."):
+        return SavedConfig.open(overrides or ())
+
+
 @contextlib.contextmanager
 def _resumable_run(
-    config: str | None, overrides: list[str] | None
+    chosen: "SavedConfig", after_distilling: str
 ) -> Iterator[tuple["TrainConfig", Progress]]:
+    """Between the tasks that have a bar, it says what the run is busy with."""
     from specformer_jax.cli.progress import show_progress
-    from specformer_jax.training.config import load_train_config
+    from specformer_jax.training.interrupts import Interrupted
 
-    settings = load_train_config(config, overrides or ())
-    warn_of_idle_accelerator()
-    from specformer_jax.training.run import Interrupted
-
+    afterwards = {"Distilling": after_distilling, "Training": "Saving the head."}
     try:
-        with show_progress() as progress:
-            yield settings, progress
+        with show_progress() as bars, contextlib.ExitStack() as wait:
+
+            def progress(task: str, done: int, total: int | None, note: str = "") -> None:
+                wait.close()
+                chosen.save()  # Work has begun, so nothing in it was refused.
+                bars(task, done, total, note)
+                if done == total:
+                    wait.enter_context(explain_wait(afterwards[task]))
+
+            wait.enter_context(explain_wait("Loading the model."))
+            yield chosen.config, progress
     except Interrupted as interruption:
         stop("Stopped, with the work so far saved. The same command resumes.", interruption.signal)
+
+
+def _plot(config: "TrainConfig", result: "TrainResult") -> str | None:
+    if not result.metrics:
+        return None
+    from specformer_jax.files.storage import as_path, write_atomically
+    from specformer_jax.training.curves import as_png, draw_curves
+
+    title = f"A {config.head.kind} head for {config.model}"
+    figure = draw_curves(title, result.metrics, result.lookup_tokens_per_step)
+    write_atomically(file := as_path(config.output_dir) / "curves.png", as_png(figure))
+    return str(file)
+
+
+def _scores(result: "TrainResult") -> dict[str, float]:
+    scores = {"this head": result.tokens_per_step, "lookup": result.lookup_tokens_per_step}
+    return {name: score for name, score in scores.items() if score is not None}
 
 
 def _command(name: str, *arguments: str) -> str:

@@ -10,6 +10,8 @@ from specformer_jax.files.settings import Settings
 
 # The path of the source whose prompts the model writes itself.
 SELF = "self"
+# These decide how fast a corpus is written. They can only tip a near-tie.
+SPEED_KEYS = ("batch_size", "k", "draft_budget", "head", "draft_model")
 
 
 class DataSettings(Settings):
@@ -31,9 +33,25 @@ class DataSettings(Settings):
 
     validation_prompts: int = Field(default=32, ge=0, le=10**6)
     shard_prompts: int = Field(default=256, ge=1, le=10**6)
-    # Rows that run at once on each host, and lookup drafts a step.
+    # Rows that run at once on each host, and drafts a step.
     batch_size: int = Field(default=32, ge=1)
     k: int = Field(default=0, ge=0)
+    # A whole number, since the engine would carry a fraction over from one shard to the next.
+    draft_budget: int | None = Field(default=None, ge=1)
+    # As in `Engine.load`. With neither, lookup drafts.
+    head: str | None = Field(default=None, min_length=1)
+    draft_model: str | None = Field(default=None, min_length=1)
+
+    @model_validator(mode="after")
+    def _check_drafter(self) -> Self:
+        if self.head and self.draft_model:
+            raise ValueError("both head and draft_model are named. Give one of them")
+        if self.head == "none" and self.k:
+            raise ValueError(f"k is {self.k}, but the head is 'none'. Name one, or set data.k=0")
+        names_drafter = self.draft_model or self.head not in (None, "none")
+        if not self.k and (names_drafter or self.draft_budget):
+            raise ValueError("k is 0, so nothing would draft. Set data.k to the longest chain")
+        return self
 
     @model_validator(mode="after")
     def _check_stored_answers(self) -> Self:
@@ -64,6 +82,8 @@ class DistillConfig(Versioned):
     output_dir: str = Field(min_length=1)
     seed: int = Field(default=0, ge=0, lt=2**31)
     dtype: Literal["float32", "bfloat16"] | None = None
+    # Of the target model, while it writes the corpus and teaches.
+    quantization: Literal["int8"] | None = None
     # None: every device, on the data axis.
     mesh: str | dict[str, int] | None = None
     template_options: dict[str, Any] = Field(default_factory=dict)

@@ -32,7 +32,7 @@ def corpus_folder(config: DistillConfig) -> str:
 
 def check_sources(config: DistillConfig) -> None:
     """Raises what can be known before the model loads. A corpus that is there needs no sources."""
-    if _is_started(corpus_folder(config)):
+    if is_started(corpus_folder(config)):
         return
     _check_has_end(config)
     for source in config.data.sources:
@@ -43,7 +43,7 @@ def check_sources(config: DistillConfig) -> None:
 def corpus_pin(config: DistillConfig) -> Pin | None:
     """The model that wrote the config's corpus, once that has begun."""
     path = corpus_folder(config)
-    if not _is_started(path) or (found := Manifest.read(path)) is None:
+    if not is_started(path) or (found := Manifest.read(path)) is None:
         return None
     fingerprints = found.model_fingerprint, found.tokenizer_fingerprint
     return Pin(found.revision, found.commits, *fingerprints, config.template_options)
@@ -91,7 +91,7 @@ def ensure_corpus(config: DistillConfig, model: TargetModel, progress: Progress)
     return reader.build()
 
 
-def _is_started(path: str) -> bool:
+def is_started(path: str) -> bool:
     manifest = Manifest.read(path)
     return manifest is not None and ShardFolder(path, manifest).has(1)
 
@@ -99,7 +99,7 @@ def _is_started(path: str) -> bool:
 def _open(config: DistillConfig, wanted: Manifest) -> ShardFolder:
     """A folder with no training shard yet is free for any recipe."""
     path = corpus_folder(config)
-    if jax.process_index() == 0 and not _is_started(path):
+    if jax.process_index() == 0 and not is_started(path):
         _check_has_end(config)
         with _sole_writer(path):
             _keeping_date(wanted, path).write(path)

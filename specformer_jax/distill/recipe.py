@@ -5,17 +5,19 @@ from datetime import datetime
 
 from specformer_jax.data.shards import Manifest
 from specformer_jax.data.tokenizer import Tokenizer
-from specformer_jax.distill.config import DistillConfig
+from specformer_jax.distill.config import SPEED_KEYS, DistillConfig
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.loader import TargetModel
 
-# These may change while a corpus grows. `batch_size` and `k` can only tip a near-tie.
-_NOT_IN_THE_RECIPE = {"corpus", "answer_tokens", "skip_bad", "batch_size", "k"}
+# These may change while a corpus grows.
+_NOT_IN_THE_RECIPE = {"corpus", "answer_tokens", "skip_bad", *SPEED_KEYS}
 
 
 def manifest_for(config: DistillConfig, model: TargetModel, tokenizer: Tokenizer) -> Manifest:
     settings = config.data.model_dump(mode="json", exclude=_NOT_IN_THE_RECIPE)
     recipe = {"seed": config.seed, **{f"data.{key}": value for key, value in settings.items()}}
+    if config.quantization:  # Left out at its default, which the first release's tags imply.
+        recipe["quantization"] = config.quantization
     fingerprints = model.fingerprint, tokenizer.fingerprint
     date = datetime.now().isoformat() if tokenizer.prints_date else None
     return Manifest(model.name, *fingerprints, recipe, model.revision, dict(model.commits), date)
@@ -45,6 +47,6 @@ def describe_changes(found: Manifest, wanted: Manifest) -> str:
     """Empty where the recipes are the same."""
     return "; ".join(
         f"{key} was {json.dumps(found.recipe.get(key))} and is now {json.dumps(value)}"
-        for key, value in wanted.recipe.items()
+        for key, value in ({"quantization": None} | wanted.recipe).items()
         if found.recipe.get(key) != value
     )

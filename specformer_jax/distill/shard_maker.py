@@ -12,9 +12,12 @@ from specformer_jax.distill.prompt_generators import PromptGenerator, run_genera
 from specformer_jax.distill.prompt_seeds import PromptSeed, write_prompts
 from specformer_jax.distill.prompt_stream import Batch
 from specformer_jax.distill.turns import Answerer, Transcript
-from specformer_jax.drafters.methods.lookup import LOOKUP
+from specformer_jax.drafters.base import DrafterSource
+from specformer_jax.drafters.formats.head import Head
+from specformer_jax.drafters.methods.draft_model import DraftModelSource
 from specformer_jax.engine.config import EngineConfig
 from specformer_jax.engine.engine import Engine
+from specformer_jax.engine.loading import open_head
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.sampling.params import Sampling
@@ -30,7 +33,8 @@ class ShardMaker:
         self, model: TargetModel, tokenizer: Tokenizer, data: DataSettings, seed: int
     ) -> None:
         longest = min(data.max_length, model.config.context)
-        config = EngineConfig(LOOKUP, data.k, batch_size=data.batch_size, max_length=longest)
+        drafter = _open_drafter(data, model, tokenizer)
+        config = EngineConfig(drafter, data.k, data.draft_budget, data.batch_size, longest)
         engine = Engine(model, tokenizer, config)
         # Shifted, so that two seeds share no prompt's noise.
         sampling = Sampling(data.max_new_tokens, data.temperature, seed=seed << 32)
@@ -51,18 +55,27 @@ class ShardMaker:
                 self._answerer.check(prompt)
 
     def make(self, batch: Batch, report: Callable[[int, int], None]) -> Shard:
-        """`report` is told how many prompts are done so far, and their answer tokens."""
+        """At each step, `report` is told how many prompts are done, and their answer tokens."""
         # The longest start first, so that few rows are left to run alone at the end.
         order = sorted(batch.prompts, key=lambda number: -_tokens_to_write(batch.prompts[number]))
         generators = (self._write(batch.prompts[number], number) for number in order)
         written: dict[int, list[Transcript]] = {}
         answer_tokens = 0
-        for place, transcripts in run_generators(self._answerer.engine, generators):
+
+        def tell() -> None:
+            report(len(written), answer_tokens)
+
+        for place, transcripts in run_generators(self._answerer.engine, generators, tell):
             written[order[place]] = transcripts
             answer_tokens += sum(sum(transcript.is_answer) for transcript in transcripts)
-            report(len(written), answer_tokens)
+            tell()
         rows = ((t.tokens, t.is_answer) for number in batch.prompts for t in written[number])
         return Shard(Sequences.of(rows), batch.digest)
+
+    @property
+    def generated_tokens(self) -> int:
+        """Of answers and of self-written prompts, finished or not."""
+        return self._answerer.engine.stats.tokens
 
     def close(self) -> None:
         self._answerer.engine.release()
@@ -83,6 +96,15 @@ class ShardMaker:
                 transcripts += conversation.transcripts
                 self.ended_early += not (conversation.is_whole or isinstance(given, PromptSeed))
         return transcripts
+
+
+def _open_drafter(
+    data: DataSettings, model: TargetModel, tokenizer: Tokenizer
+) -> DrafterSource | None:
+    if data.draft_model:
+        return DraftModelSource.open(data.draft_model, model, tokenizer)
+    drafter = open_head(data.head or "lookup")
+    return drafter.carried_over(model, tokenizer) if isinstance(drafter, Head) else drafter
 
 
 def _tokens_to_write(prompt: Prompt) -> int:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 
 from specformer_jax.data.prompt import ChatOptions, Message, Prompt
-from specformer_jax.data.tokenizer import PromptTooLongError
+from specformer_jax.data.tokenizer import PromptTooLongError, Tokenizer
 from specformer_jax.distill.exchanges import Exchange, exchanges_of
 from specformer_jax.distill.prompt_generators import PromptGenerator
 from specformer_jax.engine.engine import Engine
@@ -163,3 +163,13 @@ class Answerer:
         ends = self.engine.model.config.end_tokens
         text = self.engine.tokenizer.decode(token for token in answer if token not in ends)
         return Message("assistant", text.strip())
+
+
+def rewrites_history(tokenizer: Tokenizer) -> bool:
+    """Whether the template shows an earlier answer otherwise than it was written."""
+    question, answer = (
+        Message("user", "Why?"),
+        Message("assistant", "<think>\nHm.\n</think>\n\nSo."),
+    )
+    later = tokenizer.render([question, answer, question])
+    return not later.startswith(tokenizer.render([question]) + answer.content)

@@ -140,6 +140,16 @@ class TrainedDrafter(Drafter):
         """Its own layers' architecture."""
         return self.target_spec
 
+    @property
+    def mlp_passes(self) -> int:
+        """How many vectors go through an MLP for each anchor. For planning a run's memory."""
+        return self.settings.depth
+
+    @property
+    def context_passes(self) -> int:
+        """Likewise, how many attend to the whole context."""
+        return self.mlp_passes
+
     def check_settings(self) -> None:
         """Refuses those that this target rules out."""
 

@@ -26,6 +26,8 @@ KINDS: dict[str, type[TrainedDrafter]] = {
     "dflash": DFlash,
     "dspark": DSpark,
 }
+# Other engines run these only with every token in the draft vocabulary.
+WHOLE_VOCABULARY_KINDS = ("dflash", "dspark")
 
 
 def parse_head_settings(values: object, origin: str) -> TrainedSettings:

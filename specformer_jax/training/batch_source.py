@@ -18,6 +18,7 @@ from specformer_jax.files.storage import write_atomically
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.mesh import DATA
 from specformer_jax.training.packing import Packs
+from specformer_jax.training.quantization import Int8Model
 from specformer_jax.training.teacher import BATCHES, LIKELY_TOKENS, Teacher, distribute
 
 # Of a training batch's fields, in a cached file.
@@ -65,9 +66,8 @@ class BatchSource:
         # Rounded whether or not they fit in the cache, so that a hit changes nothing.
         dtype = jnp.bfloat16 if cache else model.compute.dtype
         self._program = Teacher(model.module, model.mesh, aux_layers, dtype, slice_length).program()
-        self._identity = repr(
-            (model.fingerprint, str(model.compute.precision), aux_layers, LIKELY_TOKENS)
-        )
+        precision = str(model.compute.precision) + " int8" * isinstance(model, Int8Model)
+        self._identity = repr((model.fingerprint, precision, aux_layers, LIKELY_TOKENS))
 
     def __call__(self, packs: Packs) -> TrainingBatch:
         """One batch for each pack, and empty ones to make it even over the devices."""

@@ -4,13 +4,19 @@ The memory is checked against the TPU compiler's own count: see docs/accelerator
 """
 
 import math
-from dataclasses import dataclass
+import statistics
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import PyTree
 
+from specformer_jax.data.tokenizer import Tokenizer
+from specformer_jax.distill.config import SELF
+from specformer_jax.distill.turns import rewrites_history
+from specformer_jax.drafters.base import TrainedDrafter
 from specformer_jax.drafters.initial import param_shapes, trainable
 from specformer_jax.engine.cache_size import CACHE_SHARE
 from specformer_jax.errors import SpecformerError
@@ -19,15 +25,38 @@ from specformer_jax.models.compute import Compute
 from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.files import fetch_model
 from specformer_jax.models.loader import TargetModel
-from specformer_jax.models.memory import FLOAT32, count_bytes, matrix_itemsize, weight_bytes
+from specformer_jax.models.memory import (
+    FLOAT32,
+    NARROWEST,
+    count_bytes,
+    matrix_itemsize,
+    weight_bytes,
+)
 from specformer_jax.models.mesh import DATA, MODEL, parse_mesh
 from specformer_jax.models.transformer import Transformer
 from specformer_jax.ops import Backend
 from specformer_jax.training.config import TrainConfig
+from specformer_jax.training.optimizer import muon_flops
 
-# Assumed, for the hours: the shares of a chip's peaks that are reached, and the corpus's tokens
-# for each answer token.
-ARITHMETIC_SHARE, BANDWIDTH_SHARE, TOKENS_AN_ANSWER_TOKEN = 0.35, 0.5, 1.3
+# Assumed, for the hours: the shares of a chip's peaks that are reached.
+ARITHMETIC_SHARE, BANDWIDTH_SHARE = 0.35, 0.5
+# The corpus's tokens for each answer token. Where the template rewrites the history, each turn is
+# a sequence of its own. The model's own prompts are long beside their answers.
+WITH_KEPT_HISTORY, WITH_REWRITTEN_HISTORY, WITH_OWN_PROMPTS = 1.3, 2.4, 1.8
+
+
+class Rates(NamedTuple):
+    """What one device reaches, a second."""
+
+    bytes_read: float
+    target_flops: float
+    head_flops: float
+
+    @classmethod
+    def of(cls, bytes_per_second: float, flops_per_second: float) -> "Rates":
+        """From an accelerator's peaks."""
+        flops = flops_per_second * ARITHMETIC_SHARE
+        return cls(bytes_per_second * BANDWIDTH_SHARE, flops, flops)
 
 
 class Estimate(NamedTuple):
@@ -48,6 +77,7 @@ class Budget:
     # Of activations, and of the target model's matrices.
     itemsize: int
     matrix_itemsize: int
+    rewrites_history: bool = False
 
     @classmethod
     def on_chips(
@@ -60,37 +90,70 @@ class Budget:
 
     @classmethod
     def of(cls, config: TrainConfig, model: TargetModel) -> "Budget":
-        sizes = model.compute.dtype.itemsize, matrix_itemsize(model.config, model.compute)
+        matrices = 1 if config.quantization else matrix_itemsize(model.config, model.compute)
         layout = model.mesh.size, model.compute.shards, jax.process_count()
-        return cls(config, model.config, *layout, *sizes)
+        return cls(config, model.config, *layout, model.compute.dtype.itemsize, matrices)
+
+    def with_template(self, tokenizer: Tokenizer) -> "Budget":
+        is_chat = tokenizer.has_template and not self.config.data.raw
+        return replace(self, rewrites_history=is_chat and rewrites_history(tokenizer))
+
+    @property
+    def tokens_an_answer_token(self) -> float:
+        sources = self.config.data.prompt_sources
+        given = WITH_REWRITTEN_HISTORY if self.rewrites_history else WITH_KEPT_HISTORY
+        ratios = [max(WITH_OWN_PROMPTS, given) if s.path == SELF else given for s in sources]
+        return statistics.fmean(ratios, [source.weight for source in sources])
+
+    @cached_property
+    def head_weights(self) -> int:
+        return sum(x.size for x in jax.tree.leaves(self._head_shapes))
+
+    def steps(self, answers: int) -> int:
+        train = self.config.train
+        packs = answers * self.tokens_an_answer_token / self._pack
+        by_epochs = math.ceil(train.epochs * packs / train.batch_size)
+        return by_epochs if train.steps is None else train.steps
+
+    def cache_bytes(self, answers: int) -> float:
+        """Of the hidden states of a whole corpus, on disk."""
+        a_token = len(self._drafter.aux_layers) * self.model.width * NARROWEST
+        return answers * self.tokens_an_answer_token * a_token
 
     def distillation(self) -> dict[str, float]:
         cache = self._rows * self._slot_bytes(self._longest + Backend.prefill_chunk)
         return {**self._weights, "lower data.batch_size or data.max_length": cache / CACHE_SHARE}
 
     def training(self) -> dict[str, float]:
-        model, head, train = self.model, self.config.head, self.config.train
-        pack = train.pack_length or self._longest
+        model, train, drafter, pack = self.model, self.config.train, self._drafter, self._pack
         # Master weights and moments are spread. The working copy and the gradient's sum are not.
         moments = 1 if train.optimizer == "muon" else 2
         per_weight = FLOAT32 * (1 + moments) / self.devices + self.itemsize + FLOAT32
         lm_head = self._vocabulary * model.width * self.itemsize
         validation = self.config.data.validation_prompts * self._longest / pack
+        if self.rewrites_history:
+            validation *= WITH_REWRITTEN_HISTORY / WITH_KEPT_HISTORY
         packs = sum(math.ceil(n / self.devices) for n in (train.batch_size, validation))
-        drafter = trainable(head, model, jnp.dtype(jnp.float32))
         aux_layers, spec = len(drafter.aux_layers), drafter.spec
-        per_draft = 2 * FLOAT32 * self._vocabulary + 6 * self.itemsize * spec.mlp_width
-        per_anchor = head.depth * per_draft + 2 * FLOAT32 * spec.heads * pack
+        per_anchor = (
+            self.config.head.depth * 2 * FLOAT32 * self._vocabulary
+            + drafter.mlp_passes * 6 * self.itemsize * spec.mlp_width
+            + drafter.context_passes * (2 * FLOAT32 + self.itemsize) * spec.heads * pack
+        )
         return {
             **self._weights,
             "make the head smaller (head.depth, head.vocabulary, or its widths)": (
-                self._head_weights * per_weight + lm_head
+                self.head_weights * per_weight + lm_head
             ),
             "lower train.batch_size, train.pack_length or data.validation_prompts": (
                 (packs + self.shards) * pack * aux_layers * model.width * self.itemsize
             ),
             "lower train.slice_length": min(train.slice_length, pack) * per_anchor,
         }
+
+    @property
+    def peak_bytes(self) -> int:
+        return int(max(sum(parts.values()) for parts in (self.distillation(), self.training())))
 
     def check(self, free: float, *, distills: bool = True, trains: bool = True) -> None:
         phases = {"Distillation": self.distillation} if distills else {}
@@ -105,31 +168,35 @@ class Budget:
                 )
 
     def estimate(self, chip: Chip) -> Estimate:
-        peak = max(sum(parts.values()) for parts in (self.distillation(), self.training()))
         if (answers := self.config.data.answer_tokens) is None:
-            return Estimate(int(peak), None)
-        seconds = self._distilling_seconds(chip, answers) + self._training_seconds(chip, answers)
-        return Estimate(int(peak), seconds / 3600)
+            return Estimate(self.peak_bytes, None)
+        seconds = self.seconds(answers, Rates.of(chip.bytes_per_second, chip.flops_per_second))
+        return Estimate(self.peak_bytes, sum(seconds.values()) / 3600)
 
-    def _distilling_seconds(self, chip: Chip, answers: int) -> float:
+    def seconds(self, answers: int, rates: Rates) -> dict[str, float]:
+        """Of each phase, added up over the devices. Drafts in distillation count for nothing."""
+        train, steps = self.config.train, self.steps(answers)
+        tokens = taught = float(steps * train.batch_size * self._pack)
+        if train.cache_gb * 1e9 >= self.cache_bytes(answers) and self.hosts == 1:
+            taught = min(tokens, answers * self.tokens_an_answer_token)
+        # As if every weight of the head served every draft position, which is the most.
+        a_draft = 6 * self.head_weights + 4 * self._vocabulary * self.model.width
+        drafts = tokens / self.tokens_an_answer_token * self.config.head.depth
+        updates = steps * muon_flops(self._head_shapes) if train.optimizer == "muon" else 0
+        is_generated = self.config.data.answers == "model"
+        return {
+            "distillation": self._distilling_seconds(answers, rates) if is_generated else 0,
+            "teacher": taught * 2 * self._base_weights / rates.target_flops,
+            "head": (drafts * a_draft + updates) / rates.head_flops,
+        }
+
+    def _distilling_seconds(self, answers: int, rates: Rates) -> float:
         """A step reads the weights and a cache that is half full, or is bound by arithmetic."""
         moved = self._base_weights * self.matrix_itemsize / self.shards
         moved += self._rows * self._slot_bytes(self._longest // 2)
-        flops = 2 * self._base_weights * self._rows * TOKENS_AN_ANSWER_TOKEN / self.shards
-        step = max(
-            moved / (chip.bytes_per_second * BANDWIDTH_SHARE),
-            flops / (chip.flops_per_second * ARITHMETIC_SHARE),
-        )
+        flops = 2 * self._base_weights * self._rows * self.tokens_an_answer_token / self.shards
+        step = max(moved / rates.bytes_read, flops / rates.target_flops)
         return answers / self._rows * step * self.shards
-
-    def _training_seconds(self, chip: Chip, answers: int) -> float:
-        """As if every weight of the head served every draft position, which is the most."""
-        train, corpus = self.config.train, answers * TOKENS_AN_ANSWER_TOKEN
-        a_step = train.batch_size * (train.pack_length or self._longest)
-        tokens = corpus * train.epochs if train.steps is None else train.steps * a_step
-        a_draft = 6 * self._head_weights + 4 * self._vocabulary * self.model.width
-        flops = 2 * self._base_weights + self.config.head.depth * a_draft / TOKENS_AN_ANSWER_TOKEN
-        return tokens * flops / (chip.flops_per_second * ARITHMETIC_SHARE)
 
     @property
     def _weights(self) -> dict[str, float]:
@@ -142,8 +209,16 @@ class Budget:
         return weight_bytes(self.model, 1, 1) - weight_bytes(self.model, 1, 0)
 
     @cached_property
-    def _head_weights(self) -> int:
-        return sum(x.size for x in jax.tree.leaves(param_shapes(self.config.head, self.model)))
+    def _head_shapes(self) -> PyTree[jax.ShapeDtypeStruct]:
+        return param_shapes(self.config.head, self.model)
+
+    @property
+    def _drafter(self) -> TrainedDrafter:
+        return trainable(self.config.head, self.model, jnp.dtype(jnp.float32))
+
+    @property
+    def _pack(self) -> int:
+        return self.config.train.pack_length or self._longest
 
     @property
     def _vocabulary(self) -> int:
@@ -169,7 +244,8 @@ def estimate(
     config: TrainConfig, chip: str, chips: int, hosts: int = 1, model: ModelConfig | None = None
 ) -> Estimate:
     """For `chips` of a kind in `CHIPS`. A run that would not fit them is refused."""
-    model = model or fetch_model(config.model, config.revision, weights=False).config
-    budget = Budget.on_chips(config, model, chips, hosts)
+    files = fetch_model(config.model, config.revision, weights=False)
+    budget = Budget.on_chips(config, model or files.config, chips, hosts)
+    budget = budget.with_template(Tokenizer.load(files.folder))
     budget.check(CHIPS[chip].usable_bytes)
     return budget.estimate(CHIPS[chip])

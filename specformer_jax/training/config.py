@@ -1,7 +1,6 @@
 """A training run's config."""
 
 import contextlib
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -16,9 +15,8 @@ from specformer_jax.errors import SpecformerError
 from specformer_jax.files.settings import Settings, read_settings, validate
 from specformer_jax.files.storage import as_path, read_json
 
-log = logging.getLogger(__name__)
-
 FORMAT_VERSION = 1
+COMMAND_LINE = "The command line"
 
 
 class TrainSettings(Settings):
@@ -60,8 +58,12 @@ class TrainConfig(DistillConfig):
 def load_train_config(
     path: str | os.PathLike[str] | None, overrides: Sequence[str] = ()
 ) -> TrainConfig:
-    origin = "The command line" if path is None else os.fspath(path)
-    values = read_settings(path, overrides)
+    """A key that is not set takes its released default. See also `recommended.py`."""
+    origin = COMMAND_LINE if path is None else os.fspath(path)
+    return parse_train_config(read_settings(path, overrides), origin)
+
+
+def parse_train_config(values: Mapping[str, Any], origin: str) -> TrainConfig:
     # A later format may have other keys, so its version is read first.
     named = {"format_version": values.get("format_version")}
     if (version := validate(Versioned, named, origin).format_version) > FORMAT_VERSION:
@@ -76,8 +78,6 @@ def load_train_config(
     head = parse_head_settings(given, origin)
     if head.kind == "eagle3" and "centred" not in given and _began_centred(config):
         head = head.model_copy(update={"centred": True})
-    if head.kind in ("dflash", "dspark") and head.vocabulary:
-        log.info("This head will not export: other engines need head.vocabulary=null for its kind.")
     return config.model_copy(update={"head": head})
 
 

@@ -1,15 +1,15 @@
-"""A run's output folder: who may write to it, what it was started with, and its metrics."""
+"""A run's output folder: who may write to it, and what it was started with."""
 
 import contextlib
 import json
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import filelock
 import jax
 from flax.traverse_util import flatten_dict
 
+from specformer_jax.distill.config import SPEED_KEYS
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.storage import (
     as_path,
@@ -22,6 +22,7 @@ from specformer_jax.models.pin import Pin
 from specformer_jax.training.config import TrainConfig
 from specformer_jax.training.hosts import failing_together
 from specformer_jax.training.lease import Lease, in_use
+from specformer_jax.training.metrics_file import MetricsFile
 
 FORMAT_VERSION = 1
 # These change where and how fast a run goes, and its result by rounding at most.
@@ -29,7 +30,7 @@ FREE_KEYS: dict[str, Any] = {
     "format_version": True,
     "output_dir": True,
     "mesh": True,
-    "data": {"corpus", "batch_size", "k"},
+    "data": {"corpus", *SPEED_KEYS},
     "train": {
         "checkpoint_every",
         "validate_every",
@@ -47,9 +48,9 @@ class RunFolder:
     def __init__(self, config: TrainConfig) -> None:
         self.path = as_path(config.output_dir)
         self.head, self.checkpoints = self.path / "head", self.path / "checkpoints"
-        self._record, self._metrics = self.path / "run.json", self.path / "metrics.jsonl"
+        self._record = self.path / "run.json"
+        self.metrics = MetricsFile(self.path / "metrics.jsonl")
         self._settings = flatten_dict(config.model_dump(mode="json", exclude=FREE_KEYS), sep=".")
-        self._lines: list[str] = []
         self._lease = Lease(self.path / "run.lease")
         self.writes = jax.process_index() == 0
 
@@ -81,10 +82,10 @@ class RunFolder:
         """Once there is a checkpoint or a head, only the run that made it may go on."""
         if (record := self._read_record()) is None:
             return
-        # A key that only one of the two releases records is no change.
+        # Any other key that only one of the two releases records is no change.
         changes = [
             f"{key} was {old!r} and is now {self._settings[key]!r}"
-            for key, old in record["settings"].items()
+            for key, old in ({"quantization": None} | record["settings"]).items()
             if self._settings.get(key, old) != old
         ]
         if corpus_digest not in (None, record["corpus"]):
@@ -96,7 +97,6 @@ class RunFolder:
             )
 
     def begin(self, corpus_digest: str, commits: Mapping[str, str], step: int) -> None:
-        """Metrics past `step` came after the checkpoint, and are about to be written again."""
         if not self.writes:
             return
         record = {
@@ -106,20 +106,11 @@ class RunFolder:
             "settings": self._settings,
         }
         write_atomically(self._record, json.dumps(record, indent=2).encode())
-        with explain_failure("read", self._metrics):
-            old = self._metrics.read_text().splitlines() if self._metrics.exists() else []
-        self._lines = [f"{line}\n" for line in old if _step_of(line) <= step]
-        write_atomically(self._metrics, "".join(self._lines).encode())
+        self.metrics.rewind(step)
 
     def log(self, metrics: Mapping[str, Any]) -> None:
-        if not self.writes:
-            return
-        self._lines.append(f"{json.dumps(metrics)}\n")
-        if is_remote(self.path):  # An object cannot be appended to.
-            write_atomically(self._metrics, "".join(self._lines).encode())
-            return
-        with explain_failure("write", self._metrics), Path(self._metrics).open("a") as file:
-            file.write(self._lines[-1])
+        if self.writes:
+            self.metrics.append(metrics)
 
     def _read_record(self) -> dict[str, Any] | None:
         """None until there is a checkpoint or a head."""
@@ -153,10 +144,3 @@ class RunFolder:
             yield
         finally:
             lock.release()
-
-
-def _step_of(line: str) -> float:
-    try:
-        return float(json.loads(line)["step"])
-    except (ValueError, KeyError, TypeError):
-        return float("inf")  # A kill cut this line short.

@@ -65,6 +65,13 @@ def orthogonalise(update: Float[Array, "in out"], compute: Compute) -> Float[Arr
     return x * ADAM_UPDATE_RMS * update.shape[1] ** 0.5
 
 
+def muon_flops(shapes: PyTree[jax.ShapeDtypeStruct]) -> int:
+    """Of one update, whatever the batch. With small batches it outweighs the gradient."""
+    leaves = zip(jax.tree.leaves(shapes), jax.tree.leaves(_label(shapes)), strict=True)
+    sides = (sorted(x.shape) for x, label in leaves if label == "kernel")
+    return NEWTON_SCHULZ_STEPS * sum(4 * n * n * m + 2 * n**3 for n, m in sides)
+
+
 def _label(params: PyTree[Array]) -> PyTree[str]:
     return jax.tree.map_with_path(
         lambda path, _: "kernel" if path[-1].key == "kernel" else "other", params

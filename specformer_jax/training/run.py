@@ -4,13 +4,13 @@ import contextlib
 import gc
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 
 from specformer_jax.data.corpus import Corpus
-from specformer_jax.data.shards import Manifest
 from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.distill.corpus_folder import (
     check_sources,
@@ -19,19 +19,20 @@ from specformer_jax.distill.corpus_folder import (
     ensure_corpus,
 )
 from specformer_jax.drafters.formats.head import Head
+from specformer_jax.drafters.registry import WHOLE_VOCABULARY_KINDS
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.loader import TargetModel
-from specformer_jax.models.memory import free_bytes
 from specformer_jax.models.mesh import MODEL, make_mesh
 from specformer_jax.ops.machine import remember_compilations
 from specformer_jax.progress import Progress, no_progress
 from specformer_jax.training.acceptance import replay_lookup
-from specformer_jax.training.budget import Budget
 from specformer_jax.training.checkpoints import Checkpoints
 from specformer_jax.training.config import TrainConfig
 from specformer_jax.training.folder import RunFolder
 from specformer_jax.training.hosts import failing_together, join_other_hosts
 from specformer_jax.training.interrupts import Interrupted, Interrupts
+from specformer_jax.training.plan import check_fits
+from specformer_jax.training.quantization import Int8Model
 from specformer_jax.training.step import TrainState
 from specformer_jax.training.trainer import Trainer
 
@@ -44,6 +45,9 @@ class TrainResult:
     steps: int
     # On the validation prompts, if there are any.
     tokens_per_step: float | None
+    lookup_tokens_per_step: float | None = None
+    # The lines of metrics.jsonl. Only the first host has them.
+    metrics: Sequence[Mapping[str, Any]] = ()
 
 
 def distill(config: TrainConfig, progress: Progress = no_progress) -> Corpus:
@@ -57,6 +61,8 @@ def train(config: TrainConfig, progress: Progress = no_progress) -> TrainResult:
         folder.check_unchanged()
         model = _open_model(config, folder, trains=True)
         parent = _open_parent(config, model)
+        if config.head.kind in WHOLE_VOCABULARY_KINDS and config.head.vocabulary:
+            log.info("This head will not export: other engines need head.vocabulary=null.")
         corpus = _useful_corpus(config, model, progress)
         gc.collect()  # The devices must be rid of that engine's cache before the head comes.
         folder.check_unchanged(corpus.digest)
@@ -79,8 +85,8 @@ def train(config: TrainConfig, progress: Progress = no_progress) -> TrainResult:
             if folder.writes:
                 head.save(folder.head)
         score = trainer.validate(state).tokens_per_step or None
-        _compare_with_lookup(score, corpus, config.head.depth)
-        return TrainResult(str(folder.head), trainer.steps, score)
+        lookup = _compare_with_lookup(score, corpus, config.head.depth)
+        return TrainResult(str(folder.head), trainer.steps, score, lookup, folder.metrics.lines)
 
 
 def _useful_corpus(config: TrainConfig, model: TargetModel, progress: Progress) -> Corpus:
@@ -95,16 +101,17 @@ def _useful_corpus(config: TrainConfig, model: TargetModel, progress: Progress) 
     return corpus
 
 
-def _compare_with_lookup(score: float | None, corpus: Corpus, depth: int) -> None:
+def _compare_with_lookup(score: float | None, corpus: Corpus, depth: int) -> float | None:
+    """Returns lookup's tokens a step."""
     if score is None:
         log.warning("Warning: the head is untested, for want of validation answers.")
-    elif score <= (free := replay_lookup(corpus.validation, depth).tokens_per_step):
+        return None
+    if score <= (lookup := replay_lookup(corpus.validation, depth).tokens_per_step):
         log.warning(
-            "Warning: this head is no better than --head lookup, which needs no training: %.2f "
-            "tokens a step against %.2f. Raise data.answer_tokens or train.steps.",
-            score,
-            free,
+            "Warning: this head is no better than --head lookup, which needs no training. "
+            "Raise data.answer_tokens or train.steps, in a new output_dir."
         )
+    return lookup
 
 
 @dataclass(frozen=True)
@@ -123,6 +130,7 @@ class _Loop:
             began = time.perf_counter()
             state, metrics = self.trainer.step(state, step - 1)
             if not metrics.finite:
+                self.folder.metrics.flush()
                 raise SpecformerError(
                     f"The loss or the weights stopped being finite at step {step}, and were not "
                     "saved. Lower train.learning_rate, and set another output_dir."
@@ -145,6 +153,7 @@ class _Loop:
             signal = self.interrupts.agreed()
             if signal or step % train.checkpoint_every == 0 or step == steps:
                 self.folder.check_claim()
+                self.folder.metrics.flush()  # A resumed run does not write these lines again.
                 self.checkpoints.save(step, state)
             if signal:
                 raise Interrupted(signal)
@@ -170,9 +179,8 @@ def _open_model(config: TrainConfig, folder: RunFolder, *, trains: bool) -> Targ
         model = TargetModel.open(
             config.model, config.dtype, config.mesh or {MODEL: 1}, jax.devices(), revision
         )
-        _check_hosts_fit(model)
-        distills = Manifest.read(corpus_folder(config)) is None
-        Budget.of(config, model).check(free_bytes(model.mesh), distills=distills, trains=trains)
+        model = Int8Model.of(model) if config.quantization else model
+        check_fits(config, model, trains=trains)
     log.info("Running %s on %s.", model.name, model.describe_devices())
     if trains and (idle := -config.train.batch_size % model.mesh.size):
         log.warning(
@@ -181,15 +189,6 @@ def _open_model(config: TrainConfig, folder: RunFolder, *, trains: bool) -> Targ
             model.mesh.size,
         )
     return model
-
-
-def _check_hosts_fit(model: TargetModel) -> None:
-    local, shards = jax.local_device_count(), model.compute.shards
-    if jax.process_count() > 1 and (model.mesh.size < jax.device_count() or local % shards):
-        raise SpecformerError(
-            f"With several hosts the mesh must use all {jax.device_count()} devices, and its model "
-            f"axis must divide the {local} of one host. Set only that axis, as in mesh=model=1."
-        )
 
 
 def _on_this_host(model: TargetModel) -> TargetModel:

@@ -1,17 +1,22 @@
 """The commands around a run. Runs themselves are tested in tests/training."""
 
+import re
 import shlex
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from specformer_jax import Engine
+from specformer_jax import Engine, SpecformerError
+from specformer_jax.bench.limits import Limits
 from specformer_jax.drafters.formats.head import Head
+from specformer_jax.drafters.registry import KINDS
 from specformer_jax.training import run
-from specformer_jax.training.config import load_train_config
+from specformer_jax.training.config import TrainConfig, load_train_config
 from specformer_jax.training.interrupts import Interrupted
+from tests.support.runs import ROOT, head_bytes
 
 
 @pytest.fixture(autouse=True)
@@ -25,13 +30,14 @@ def config(tmp_path):
 def test_train_ends_with_a_command_to_paste(specformer, monkeypatch, program, decode):
     def train(config, progress):
         progress("Training", 3, config.train.steps)
-        return run.TrainResult(f"{config.output_dir}/head", config.train.steps, 1.5)
+        return run.TrainResult(f"{config.output_dir}/head", config.train.steps, 1.5, 1.25)
 
     monkeypatch.setattr(run, "train", train)
     monkeypatch.setattr(sys, "argv", [program])
     result = specformer("train", "--config", "run.yaml", "train.steps=9", "output_dir=my $run")
     assert result.code == 0
-    assert "Training: 3/9" in result.stderr and "1.50 tokens a step" in result.stderr
+    assert "Training: 3/9" in result.stderr
+    assert re.search(r"this head +1.50 tokens a step\s+lookup +1.25", result.stderr)
     assert shlex.split(result.stdout)[:4] == [*decode.split(), "--head", "my $run/head"]
 
 
@@ -70,3 +76,65 @@ def test_a_run_from_the_shipped_head_takes_its_keys():
     config = load_train_config(None, ["output_dir=run", "train.init_from=shipped"])
     assert config.head == Head.load("shipped").settings
     assert config.head.vocabulary == 8192
+
+
+def test_the_help_lists_every_key_and_imports_nothing_slow():
+    command = [sys.executable, "-X", "importtime", "train.py", "--help"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+    config = load_train_config(None, ["output_dir=run"])
+    keys = {*TrainConfig.model_fields, *KINDS} - {"data", "head", "train"}
+    keys |= {key for section in (config.data, config.head, config.train) for key, _ in section}
+    assert keys - set(re.findall(r"[\w-]+", result.stdout)) == set()
+    assert max(map(len, result.stdout.splitlines())) <= 80
+    assert not re.search(r"\| +(jax|numpy)$", result.stderr, re.MULTILINE)
+
+
+@pytest.mark.parametrize("flags", [["--config", "run.yaml"], []])
+def test_a_dry_run_prints_the_plan_and_writes_nothing(specformer, tiny_model, monkeypatch, flags):
+    def minutes(flops):
+        monkeypatch.setattr(
+            "specformer_jax.cli.train_plan.measure_limits", lambda _: Limits(flops, flops)
+        )
+        keys = f"model={tiny_model}", "output_dir=runs/first", "data.answer_tokens=5000"
+        plan = specformer("train", "--dry-run", *flags, *keys).stdout
+        assert re.search(r"Corpus +5,000 answer tokens", plan)
+        assert re.search(r"Memory +[\d.]+ GB a device \(modelled\)", plan)
+        assert ("vocabulary: 4096" in plan) == (not flags)
+        return int(re.search(r"Time +(\d+) min \(modelled\)", plan)[1])
+
+    assert minutes(1e7) == pytest.approx(2 * minutes(2e7), abs=1)
+    assert [path.name for path in Path().iterdir()] == ["run.yaml"]
+
+
+def test_a_dry_run_refuses_what_the_run_would(specformer, tiny_model):
+    keys = "train", "--dry-run", f"model={tiny_model}", "output_dir=run"
+    assert "missing.jsonl" in specformer(*keys, "data.sources=missing.jsonl").last_line
+    assert "make the head smaller" in specformer(*keys, "head.mlp_width=1000000000").last_line
+
+
+def test_settings_are_saved_when_work_begins_and_not_when_refused(
+    specformer, tiny_model, monkeypatch
+):
+    def train(config, progress):
+        if config.seed:
+            raise SpecformerError("Refused.")
+        progress("Training", 0, 1)
+        raise Interrupted(signal.SIGINT)
+
+    monkeypatch.setattr(run, "train", train)
+    specformer("train", f"model={tiny_model}", "output_dir=run", "train.log_every=7")
+    specformer("train", "output_dir=run", "seed=1")
+    specformer("train", "output_dir=run", "train.cache_gb=3")
+    saved = load_train_config("run/config.yaml")
+    assert (saved.seed, saved.train.log_every, saved.train.cache_gb) == (0, 7, 3)
+
+
+@pytest.mark.slow
+def test_a_run_with_no_file_leaves_a_config_that_repeats_it(specformer, tiny_model):
+    keys = "data.answer_tokens=200", "data.max_new_tokens=12", "data.max_length=256", "mesh=data=1"
+    first = specformer("train", f"model={tiny_model}", "output_dir=run", *keys)
+    assert first.code == 0 and "lookup" in first.stderr
+    assert Path("run/curves.png").read_bytes().startswith(b"\x89PNG")
+    assert "Resuming from step" in specformer("train", "output_dir=run").stderr
+    assert specformer("train", "--config", "run/config.yaml", "output_dir=again").code == 0
+    assert head_bytes(Path("again")) == head_bytes(Path("run"))

@@ -10,10 +10,13 @@ import pytest
 
 from specformer_jax import Engine, Sampling
 from specformer_jax.distill.corpus_folder import check_sources
+from specformer_jax.engine import core
+from specformer_jax.engine.model_runner import ModelRunner
 from specformer_jax.errors import SpecformerError
 from tests.support.checkpoints import CHATML, write_tiny_model
-from tests.support.corpora import QUESTIONS, distill, distill_config, write_records
+from tests.support.corpora import QUESTIONS, distill, distill_config, open_model, write_records
 from tests.support.dates import DATED, TODAY, TOMORROW, on
+from tests.support.engines import lively_head
 from tests.support.stand_in_bucket import serve_buckets_from
 
 
@@ -60,6 +63,55 @@ def test_a_restart_makes_only_what_is_missing(tiny_model, tmp_path, source):
     distill(tiny_model, tmp_path, progress=lambda *call: calls.append(call[1:3]), **data)
     assert (calls[0], calls[-1]) == ((12, 23), (23, 23))
     assert files(tmp_path) == files(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("drafter", ["head", pytest.param("draft_model", marks=pytest.mark.slow)])
+def test_any_drafter_under_a_budget_resumes_step_for_step_whatever_the_timing(
+    tiny_model, tmp_path, source, drafter, monkeypatch
+):
+    """The CPU kernels would give equal tokens even from other passes, so those are compared."""
+    lively_head("medusa", open_model(str(tiny_model))).save(tmp_path / "head")
+    name = tmp_path / "head" if drafter == "head" else tiny_model
+    data = {"sources": source, drafter: str(name), "k": 3, "draft_budget": 1}
+    steps, decode = [], ModelRunner.decode
+
+    def record(*arguments):
+        output, seconds = decode(*arguments)
+        steps.extend(output.verified.tolist())
+        return output, seconds
+
+    monkeypatch.setattr(ModelRunner, "decode", record)
+    distill(tiny_model, tmp_path / "whole", **data)
+    whole, steps[:] = steps.copy(), []
+    assert max(map(max, whole)) > 1 and max(map(sum, whole)) == 4
+
+    shutil.copytree(tmp_path / "whole" / "corpus", tmp_path / "corpus")
+    for lost in ("*-00003.safetensors", "*-ending.json"):
+        next((tmp_path / "corpus").glob(lost)).unlink()
+    monkeypatch.setattr(core, "MULTI_STEP_SECONDS", 1e-9)  # One step a call.
+    distill(tiny_model, tmp_path, **data)
+    assert steps and steps == whole[-len(steps) :]
+    assert files(tmp_path) == files(tmp_path / "whole")
+
+    distill(tiny_model, tmp_path / "plain", sources=source)
+    assert files(tmp_path) == files(tmp_path / "plain")
+
+
+@pytest.mark.parametrize(
+    ("data", "cure"),
+    [
+        ({"head": "shipped"}, "Set data.k to"),
+        ({"draft_budget": 1}, "Set data.k to"),
+        ({"head": "none", "k": 2}, "set data.k=0"),
+        ({"head": "shipped", "draft_model": "a/b", "k": 2}, "Give one of them"),
+        ({"draft_budget": 1.5, "k": 2}, "integer"),
+        ({"k": "auto"}, "integer"),
+        ({"head": "shipped", "k": 2}, "does not fit"),
+    ],
+)
+def test_a_drafter_that_cannot_serve_is_refused_at_once(tiny_model, tmp_path, source, data, cure):
+    with pytest.raises(SpecformerError, match=cure):
+        distill(tiny_model, tmp_path, sources=source, progress=never, **data)
 
 
 @pytest.mark.parametrize("stops_at", [3, 8])
@@ -112,7 +164,7 @@ def test_a_growing_corpus_can_be_read_but_has_one_writer(tiny_model, tmp_path, s
     early = []
 
     def second_run(task, done, total, note=""):
-        if done == 8:
+        if done == 8 and not early:
             named = {"corpus": str(tmp_path / "corpus"), "answer_tokens": 1}
             early.append(distill(tiny_model, tmp_path / "other", **named))
         if done in (1, 8):

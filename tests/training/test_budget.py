@@ -1,25 +1,56 @@
+import functools
+import shutil
+from dataclasses import replace
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import pytest
 
+from benchmarks.tpu.programs import DTYPE, Steps
 from specformer_jax import SpecformerError
+from specformer_jax.drafters.initial import trainable
 from specformer_jax.models.chips import CHIPS
+from specformer_jax.models.config import LayerSpec, ModelConfig
+from specformer_jax.models.memory import count_bytes
+from specformer_jax.models.mesh import make_mesh
 from specformer_jax.models.presets import PRESETS
-from specformer_jax.training.budget import estimate
+from specformer_jax.training.budget import Budget, Rates, estimate
 from specformer_jax.training.config import load_train_config
+from specformer_jax.training.optimizer import muon_flops
+from tests.support.checkpoints import CHATML
 
 CONFIGS = Path(__file__).parents[2] / "configs"
+MODELS = {
+    **PRESETS,
+    "qwen2.5-3b-instruct": ModelConfig(
+        151_936, 32_768, (LayerSpec(2048, 11_008, 16, 2, 128, qkv_bias=True),) * 36, tied=True
+    ),
+}
+
+
+@functools.cache
+def budget_of(name, chips, *changes):
+    config = load_train_config(CONFIGS / f"{name}.yaml", changes)
+    assert config.template_options == {"enable_thinking": False}
+    model = MODELS[config.model.removeprefix("Qwen/").lower()]
+    make_mesh(config.mesh, model, range(chips))
+    return replace(Budget.on_chips(config, model, chips), rewrites_history="Qwen3" in config.model)
 
 
 def plan(name, chip, chips, *changes):
-    config = load_train_config(CONFIGS / f"{name}.yaml", changes)
-    assert config.template_options == {"enable_thinking": False}
-    return estimate(config, chip, chips, model=PRESETS[config.model.removeprefix("Qwen/").lower()])
+    budget = budget_of(name, chips, *changes)
+    budget.check(CHIPS[chip].usable_bytes)
+    return budget.estimate(CHIPS[chip])
 
 
 @pytest.mark.parametrize(
     ("name", "chip", "chips"),
-    [*((name, "v5e", 8) for name in PRESETS), ("qwen3-8b-gpu", "h100", 1)],
+    [
+        *((name, "v5e", 8) for name in PRESETS),
+        ("qwen3-8b-gpu", "h100", 1),
+        ("qwen3-8b-dspark", "v6e", 8),
+    ],
 )
 def test_each_config_fits_its_machine_and_fills_half_of_it(name, chip, chips):
     assert 0.5 < plan(name, chip, chips).bytes_per_chip / CHIPS[chip].usable_bytes <= 1
@@ -43,3 +74,71 @@ def test_the_pilot_leaves_time_for_its_download():
 def test_the_setting_at_fault_is_named_first(change, cure):
     with pytest.raises(SpecformerError, match=f"takes now: {cure}"):
         plan("qwen3-8b", "v5e", 8, change)
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in CONFIGS.glob("paper/*.yaml")))
+def test_each_paper_config_fits_a_v6e_8_as_its_readme_says(name):
+    size, chip_hours = plan(f"paper/{name}", "v6e", 8, "data.answer_tokens=300000000")
+    mesh = load_train_config(CONFIGS / "paper" / f"{name}.yaml").mesh
+    row = f"| `{name}.yaml` | `{mesh}` | {size / 1e9:.1f} GB | {chip_hours / 8:.1f} |"
+    assert row in (CONFIGS / "paper" / "README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param("qwen3-8b", marks=pytest.mark.slow), "qwen3-8b-dspark"]
+)
+def test_a_slice_takes_about_what_its_gradient_keeps(name):
+    """The compiler fuses some of that away: for the first, about half."""
+    budget = budget_of(name, 8)
+    model = budget.model
+    steps = Steps(budget.config, model, make_mesh(None, model))
+    drafter, (state, frozen) = trainable(budget.config.head, model, DTYPE), steps.head_in_training()
+    batch = steps.teacher().out_info
+
+    def kept_bytes(anchors):
+        def keep(params, frozen, batches):
+            batch = jax.tree.map(lambda x: x[0], batches)
+
+            def loss(module):
+                return module.score(module.encode(batch), batch, jnp.arange(anchors)).loss
+
+            return jax.vjp(
+                lambda x: drafter.apply({"params": x, "frozen": frozen}, method=loss), params
+            )[1]
+
+        return count_bytes(jax.eval_shape(keep, state.params, frozen, batch))
+
+    kept = kept_bytes(budget.config.train.slice_length + 1) - kept_bytes(1)
+    assert 0.5 < budget.training()["lower train.slice_length"] / kept < 1.1
+
+
+def test_a_template_that_rewrites_the_history_takes_longer(tiny_model, tmp_path):
+    model = Path(shutil.copytree(tiny_model, tmp_path / "model"))
+    drops_thinking = "message['content'].split('</think>')[-1]"
+    (model / "chat_template.jinja").write_text(CHATML.replace("message['content']", drops_thinking))
+
+    def hours(folder):
+        keys = "output_dir=run", "data.sources=a.jsonl", "data.answer_tokens=1000000000"
+        return estimate(load_train_config(None, [f"model={folder}", *keys]), "v5e", 8).chip_hours
+
+    assert hours(model) > hours(tiny_model)
+    rewritten, rates = budget_of("qwen3-8b", 8), Rates(1, 1, 1)
+    seconds = [
+        budget.seconds(10**9, rates)["teacher"]
+        for budget in (rewritten, replace(rewritten, rewrites_history=False))
+    ]
+    assert seconds[0] / seconds[1] == pytest.approx(2.4 / 1.3, rel=1e-3)
+
+
+def test_a_cache_saves_the_teacher_its_second_epoch():
+    once, twice = (
+        budget_of("qwen3-8b", 8, f"train.cache_gb={size}").seconds(10**9, Rates(1, 1, 1))["teacher"]
+        for size in (10**6, 1)
+    )
+    assert twice / once == pytest.approx(2, rel=1e-3)
+
+
+def test_muon_is_charged_for_its_products():
+    shapes = {"dense": {"kernel": jnp.zeros((96, 32)), "bias": jnp.zeros(32)}}
+    gram, square, update = 2 * 32 * 96 * 32, 2 * 32**3, 2 * 32 * 32 * 96
+    assert muon_flops(shapes) == 5 * (gram + square + update)

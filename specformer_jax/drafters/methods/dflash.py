@@ -109,6 +109,10 @@ class DFlash(PortableDrafter):
     def default_spec(self) -> LayerSpec:
         return replace(super().default_spec, qk_norm=True)
 
+    @property
+    def mlp_passes(self) -> int:
+        return len(self.masks) * self.settings.block_size
+
     def check_settings(self) -> None:
         super().check_settings()
         if self.settings.mask_token >= self.target.vocab_size:

@@ -71,6 +71,10 @@ class SpecFormer(TrainedDrafter):
         """How far back the context attention sees. None: all the way."""
         return None
 
+    @property
+    def context_passes(self) -> int:
+        return 1
+
     def setup(self) -> None:
         spec, compute, depth = self.spec, self.compute, self.settings.depth
         norm = partial(RMSNorm, spec.norm_epsilon, compute)

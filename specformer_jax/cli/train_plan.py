@@ -1,0 +1,85 @@
+"""`specformer train --dry-run`."""
+
+import textwrap
+
+from specformer_jax.bench.limits import measure_limits
+from specformer_jax.cli.terminal import count, explain_wait
+from specformer_jax.distill.config import SELF
+from specformer_jax.distill.corpus_folder import check_sources, corpus_folder, is_started
+from specformer_jax.models.files import fetch_model
+from specformer_jax.models.loader import TargetModel
+from specformer_jax.models.memory import free_bytes
+from specformer_jax.training.budget import Budget
+from specformer_jax.training.config import TrainConfig
+from specformer_jax.training.folder import RunFolder
+from specformer_jax.training.hosts import join_other_hosts
+from specformer_jax.training.plan import check_fits, rates_of, without_weights
+from specformer_jax.training.saved_config import SavedConfig
+
+COLUMNS, INDENT = 80, 10
+
+
+def print_plan(chosen: SavedConfig) -> None:
+    """It refuses what the run would, as far as that needs no weights."""
+    config = chosen.config
+    with explain_wait("Working out the plan."):
+        join_other_hosts()
+        check_sources(config)
+        RunFolder(config).check_unchanged()
+        model = without_weights(config, fetch_model(config.model, config.revision, weights=False))
+        budget, free = check_fits(config, model), free_bytes(model.mesh)
+        rows = {
+            "Model": f"{config.model} on {model.describe_devices()}",
+            "Corpus": _corpus(config),
+            "Head": f"{config.head.kind}, {count(config.head.depth, 'draft')} deep, with "
+            f"{budget.head_weights / 1e6:,.1f} million weights",
+            "Training": _training(budget),
+            "Memory": f"{budget.peak_bytes / 1e9:.1f} GB a device (modelled), of "
+            f"{free / 1e9:.1f} GB free",
+            "Time": _time(budget, model),
+        }
+    for name, text in rows.items():
+        lines = textwrap.wrap(
+            text, COLUMNS - INDENT, break_long_words=False, break_on_hyphens=False
+        )
+        print(name.ljust(INDENT) + f"\n{' ' * INDENT}".join(lines))
+    if text := chosen.unsaved_text:
+        print(f"\nThe run would save this as {chosen.file}:\n\n{text}", end="")
+
+
+def _corpus(config: TrainConfig) -> str:
+    answers, folder = config.data.answer_tokens, corpus_folder(config)
+    size = count(answers, "answer token") if answers else "every answer"
+    if is_started(folder):
+        return f"{size}, begun or finished in {folder}"
+    paths = (source.path for source in config.data.prompt_sources)
+    return f"{size}, to {', '.join('its own prompts' if x == SELF else x for x in paths)}"
+
+
+def _training(budget: Budget) -> str:
+    train, answers = budget.config.train, budget.config.data.answer_tokens
+    if train.steps is not None:
+        length = count(train.steps, "step")
+    else:
+        length = f"{train.epochs:g} x the corpus"
+        length += f", in about {count(budget.steps(answers), 'step')}" if answers else ""
+    return f"{length}, with {count(train.batch_size, 'pack')} a step and {train.optimizer}"
+
+
+def _time(budget: Budget, model: TargetModel) -> str:
+    if (answers := budget.config.data.answer_tokens) is None:
+        return "cannot be modelled without data.answer_tokens"
+    limits = measure_limits(model)
+    rates = rates_of(model, limits.bytes_per_second, limits.flops_per_second)
+    phases = {name: x / model.mesh.size for name, x in budget.seconds(answers, rates).items()}
+    parts = ", ".join(f"{name} {_duration(seconds)}" for name, seconds in phases.items())
+    return (
+        f"{_duration(sum(phases.values()))} (modelled): {parts}. That is from the start, without "
+        f"downloads and compilation, at the {limits} measured just now"
+    )
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"

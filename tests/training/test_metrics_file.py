@@ -1,0 +1,59 @@
+import itertools
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from specformer_jax.files.storage import as_path, write_atomically
+from specformer_jax.training import metrics_file
+from specformer_jax.training.checkpoints import Checkpoints
+from specformer_jax.training.metrics_file import MetricsFile
+from specformer_jax.training.run import train
+from tests.support.runs import metrics_of
+from tests.support.stand_in_bucket import serve_buckets_from
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    clock.monotonic = lambda: clock.now
+    clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
+    monkeypatch.setattr(metrics_file, "time", clock)
+    return clock
+
+
+def test_a_bucket_gets_every_line_in_one_write_a_second(tmp_path, monkeypatch, clock):
+    serve_buckets_from(monkeypatch, tmp_path)
+    writes = []
+
+    def write(path, data):
+        writes.append(clock.now)
+        write_atomically(path, data)
+
+    monkeypatch.setattr(metrics_file, "write_atomically", write)
+    metrics = MetricsFile(as_path("gs://bucket/metrics.jsonl"))
+    metrics.rewind(0)
+    for step in range(1, 31):
+        clock.sleep(0.125)
+        metrics.append({"step": step})
+    assert clock.now == 30 * 0.125  # No step waited.
+    metrics.flush()
+    assert {later - earlier for earlier, later in itertools.pairwise(writes)} == {1}
+    assert metrics_of(tmp_path / "bucket", "step") == list(range(1, 31))
+
+
+def test_a_checkpoint_is_never_ahead_of_the_metrics(
+    configure, unbroken, tmp_path, monkeypatch, clock
+):
+    """With a clock that stands still, every line is held back."""
+    monkeypatch.setattr(metrics_file, "is_remote", lambda _: True)
+    seen = []
+    monkeypatch.setattr(
+        Checkpoints,
+        "save",
+        lambda _, step, __: seen.append((step, metrics_of(tmp_path, "step")[-1])),
+    )
+    result = train(configure(f"data.corpus={unbroken / 'corpus'}"))
+    assert seen == [(2, 2), (4, 4), (6, 6)]
+    lines = (tmp_path / "metrics.jsonl").read_text().splitlines()
+    assert result.metrics == [json.loads(line) for line in lines]

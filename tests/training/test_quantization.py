@@ -1,0 +1,60 @@
+"""A target model in 8 bits."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from specformer_jax import SpecformerError
+from specformer_jax.drafters.formats.head import Head
+from specformer_jax.ops.cpu import load_kernels
+from specformer_jax.training.batch_source import BatchCache, BatchSource
+from specformer_jax.training.packing import Packs
+from specformer_jax.training.quantization import Int8Model
+from specformer_jax.training.run import train
+from tests.support.corpora import open_model
+from tests.support.runs import head_bytes
+
+
+def test_it_teaches_nearly_the_same_and_shares_no_cached_batch(tiny_model, tmp_path):
+    if not load_kernels().byte_weight_offset():
+        pytest.skip("This processor has no 8-bit products.")
+    model, cache = open_model(str(tiny_model)), BatchCache(tmp_path, 1e9)
+    tokens = np.random.default_rng(0).integers(32, 127, (1, 64), np.int32)
+    pack = Packs(tokens, np.zeros_like(tokens), np.arange(64)[None] > 0)
+    exact, rounded = (BatchSource(x, (2,), 64, cache)(pack) for x in (model, Int8Model.of(model)))
+    expected, found = (np.float32(batch.hidden_states) for batch in (exact, rounded))
+    assert 0.005 < np.linalg.norm(found - expected) / np.linalg.norm(expected) < 0.15
+    assert np.mean(rounded.likely_tokens[..., 0] == exact.likely_tokens[..., 0]) > 0.8
+
+
+@pytest.mark.slow
+def test_a_run_resumes_exactly_and_its_head_is_for_the_model_itself(configure, unbroken, tmp_path):
+    train(config := configure("quantization=int8"))
+    whole = head_bytes(tmp_path)
+    shutil.rmtree(tmp_path / "checkpoints" / "6")
+    next((tmp_path / "corpus").glob("*-00004.safetensors")).unlink()
+    train(config)
+    assert head_bytes(tmp_path) == whole
+    ours, theirs = (Head.load(folder / "head") for folder in (tmp_path, unbroken))
+    assert ours.base_fingerprint == theirs.base_fingerprint
+
+    shutil.rmtree(tmp_path / "checkpoints")
+    shutil.rmtree(tmp_path / "head")
+    with pytest.raises(SpecformerError, match='quantization was "int8" and is now null'):
+        train(configure())
+
+
+def test_it_cannot_be_switched_on_in_a_run_of_the_first_release(configure, unbroken, tmp_path):
+    shutil.copytree(unbroken, tmp_path, dirs_exist_ok=True)
+    record = json.loads((tmp_path / "run.json").read_text())
+    del record["settings"]["quantization"]
+    (tmp_path / "run.json").write_text(json.dumps(record))
+    with pytest.raises(SpecformerError, match="quantization was None and is now 'int8'"):
+        train(configure("quantization=int8"))
+
+
+def test_it_is_refused_without_the_cpu_kernels(configure):
+    with pytest.raises(SpecformerError, match="Set quantization=null"):
+        train(configure("quantization=int8", "mesh=data=2"))
