@@ -12,6 +12,7 @@ from specformer_jax.sampling.grammar import Grammar, GrammarCompiler, GrammarErr
 SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # llguidance follows $refs by recursion, and a chain of thousands would overflow the stack.
 MOST_OBJECTS = 1000
+_SHARED_KEYS = ("$defs", "definitions", "x-guidance")
 _ANY_TEXT = "/(?s:.*)/"
 
 
@@ -32,6 +33,11 @@ def answer_grammar(
     rest = lark.text_up_to(CLOSING) + r" /\n{1,2}/?" if thinking is not Thinking.NONE else ""
     thought = f"({lark.literal(OPENING)} {rest})?" if thinking is Thinking.OPTIONAL else rest
     return compiler.compile("\n".join([f"start: {thought} ({answer})", *lark.rules]))
+
+
+def lenient(schema: Schema) -> Schema:
+    """Keywords that cannot be enforced are then passed over."""
+    return {"x-guidance": {**SPACING, "lenient": True}, **schema}
 
 
 class _Lark:
@@ -57,19 +63,15 @@ class _Lark:
         return self.rule(f"{_ANY_TEXT} {self.literal(mark)}", "[lazy]")
 
     def json(self, schema: Schema) -> str:
+        objects: list[object] = []
         try:
             text = json.dumps({"x-guidance": SPACING, **schema}, allow_nan=False)
+            json.loads(text, object_hook=objects.append)
         except (TypeError, ValueError, RecursionError) as error:
             raise GrammarError(f"it is not JSON ({error})") from None
-        if _count_objects(schema) > MOST_OBJECTS:
+        if len(objects) > MOST_OBJECTS:
             raise GrammarError(f"it has over {MOST_OBJECTS:,} objects")
         return self.rule(f"%json {text}")
-
-
-def _count_objects(schema: Schema) -> int:
-    objects: list[object] = []
-    json.loads(json.dumps(schema), object_hook=objects.append)
-    return len(objects)
 
 
 def _calls(lark: _Lark, tools: Tools, first_opening: str) -> str:
@@ -85,19 +87,19 @@ def _call(lark: _Lark, form: ToolFormat, name: str, parameters: Schema) -> str:
     if form.arguments_key:
         start = f'{{"name": {json.dumps(name)}, "{form.arguments_key}": '
         return f'{lark.literal(start)} {lark.json({"type": "object", **parameters})} "}}"'
-    shared = {key: parameters[key] for key in ("$defs", "definitions") if key in parameters}
-    parts = [lark.literal(f"<function={name}>\n")]
-    for key, schema in parameters.get("properties", {}).items():
+    shared = {key: value for key, value in parameters.items() if key in _SHARED_KEYS}
+    parts, required = [lark.literal(f"<function={name}>\n")], parameters.get("required") or ()
+    for key, schema in (parameters.get("properties") or {}).items():
         tag = lark.literal(f"<parameter={key}>\n")
         value = _xml_value(lark, schema if isinstance(schema, Mapping) else {}, shared)
-        parts.append(f'({tag} {value} "\\n"){"" if key in parameters.get("required", ()) else "?"}')
+        parts.append(f'({tag} {value} "\\n")' + ("" if key in required else "?"))
     return " ".join([*parts, lark.literal("</function>")])
 
 
-def _xml_value(lark: _Lark, schema: Schema, definitions: Schema) -> str:
+def _xml_value(lark: _Lark, schema: Schema, shared: Schema) -> str:
     closing = "\n</parameter>"
     if not is_bare_text(schema):
-        return f"{lark.json({**definitions, **schema})} {lark.literal(closing)}"
+        return f"{lark.json({**shared, **schema})} {lark.literal(closing)}"
     if isinstance(choices := schema.get("enum"), list) and choices:
         return f"({' | '.join(lark.literal(f'{choice}{closing}') for choice in choices)})"
     return lark.text_up_to(closing)

@@ -1,15 +1,16 @@
 """A chat request's messages and tools, as the model's template reads them."""
 
 import contextlib
-import json
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
+import pydantic_core
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from specformer_jax.data.prompt import ChatOptions, Message, Prompt
 from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.data.tool_calls import ToolFormat, Tools
+from specformer_jax.sampling.answer_grammar import lenient
 from specformer_jax.serve.errors import ApiError, blaming
 from specformer_jax.serve.validation import Part
 
@@ -39,8 +40,9 @@ class _ToolCall(Part):
     def for_template(self) -> dict[str, Any]:
         """Templates expect the arguments as an object, and OpenAI sends them as JSON text."""
         arguments = self.function.arguments or {}
-        with contextlib.suppress(TypeError, ValueError, RecursionError):
-            arguments = json.loads(arguments)  # type: ignore[arg-type]
+        if isinstance(arguments, str):
+            with contextlib.suppress(ValueError):
+                arguments = pydantic_core.from_json(arguments)
         function = {"name": self.function.name, "arguments": arguments}
         return {"id": self.id, "type": self.type, "function": function}
 
@@ -160,6 +162,9 @@ class Conversation(Part):
             raise ApiError(400, "'tool_choice' asks for a tool that 'tools' lacks.", "tool_choice")
         if not schemas:
             return None
+        if not is_required:  # A strict tool must not get the others refused.
+            loose = (function["name"] for function in functions if not function.get("strict"))
+            schemas |= {name: lenient(schemas[name]) for name in loose}
         is_parallel = self.parallel_tool_calls and not is_named
         return Tools(self._tool_format(tokenizer), schemas, is_required, is_parallel)
 

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
+import pydantic_core
 from transformers.utils.chat_parsing import ResponseParser, parse_response
 
 from specformer_jax.data.thinking import CLOSING, OPENING, Thinking
@@ -114,6 +115,7 @@ def _read_calls(text: str, tools: Tools) -> list[tuple[str, str]]:
     # With no marks, only a tool's name tells a call from an answer in JSON.
     if not form.opening and not all(name in tools.parameters for name, _ in pairs):
         raise ValueError("No such tool.")
+    pydantic_core.to_json(pairs)  # Half a surrogate pair could not be sent.
     return [(str(n), json.dumps(a, ensure_ascii=False, allow_nan=False)) for n, a in pairs]
 
 

@@ -254,6 +254,25 @@ def test_a_templated_text_gains_no_default_system_turn(with_template):
     assert ids_of(ours, {"text": text}) == theirs.encode(text)
 
 
+@pytest.mark.parametrize(
+    ("body", "sampling"),
+    [
+        ({"response_format": {"type": "text"}, "logprobs": False}, {}),
+        ({"response_format": {"type": "json_object"}}, {"json_schema": {"type": "object"}}),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {}}}},
+            {"json_schema": {}},
+        ),
+        ({"logprobs": True, "presence_penalty": 1}, {"logprobs": 0, "presence_penalty": 1}),
+        ({"logprobs": True, "top_logprobs": 3}, {"logprobs": 3}),
+        ({"logprobs": 0}, {"logprobs": 0}),
+    ],
+)
+def test_a_batch_line_may_ask_for_a_schema_penalties_and_logprobs(body, sampling):
+    line = parse_record({"body": {"prompt": "Hi", **body}}, "Line 1")
+    assert (line.sampling, line.unused_fields) == (sampling, ())
+
+
 def test_only_a_batch_lines_body_sets_sampling():
     body = {"messages": [ASK], "temperature": "1.5", "top_k": -1.0, "top_p": None, "stop": "\n"}
     line = parse_record({"custom_id": "a", "min_p": 0.5, "body": body}, "here")

@@ -115,6 +115,15 @@ def test_calls_that_the_template_would_drop_are_written_into_their_turn(
     assert with_template(offline.tokenizer, DROPPING_TEMPLATE).encode_prompt(record) == tokens
 
 
+def test_a_keyword_that_cannot_be_enforced_matters_only_where_it_must_be(client, knows_tools):
+    tags = {"properties": {"tags": {"type": "array", "uniqueItems": True}}}
+    loose = {"type": "function", "function": {"name": "tag", "parameters": tags}}
+    strict = {"type": "function", "function": {"name": "time", "strict": True}}
+    assert chat(client, tools=[loose, strict], max_tokens=1).choices
+    with pytest.raises(openai.BadRequestError, match=r"Invalid .{1,2}tools.*uniqueItems"):
+        chat(client, tools=[loose], tool_choice="required")
+
+
 def test_a_template_that_ignores_tools_says_so_unless_none_may_be_called(client):
     with pytest.raises(openai.BadRequestError, match="template ignores tools"):
         chat(client, tools=TOOLS)

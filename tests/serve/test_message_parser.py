@@ -13,6 +13,7 @@ from tests.support.tools import NOTE, WEATHER
 OSLO = ("weather", {"city": "Oslo", "days": 2})
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo", "days": 2}}\n</tool_call>'
 BARE = '{"name": "weather", "parameters": {"city": "Oslo", "days": 2}}'
+NO_TEXT = CALL.replace("Oslo", "\\ud800")
 BROKEN = '<tool_call>{"name": "weather",}</tool_call>'
 
 
@@ -42,6 +43,7 @@ def parse(pieces, form, thinking=Thinking.OPTIONAL, moves=True, **options):
         (HERMES, CALL[:40], ("", CALL[:40], [])),
         (HERMES, "<tool_call>[1]</tool_call>", ("", "<tool_call>[1]</tool_call>", [])),
         (HERMES, '<tool_call>{"name": "time"}</tool_call>', ("", "", [("time", {})])),
+        (HERMES, NO_TEXT, ("", NO_TEXT, [])),
         (LLAMA3, f"{BARE}; {BARE}", ("", "", [OSLO] * 2)),
         (LLAMA3, '{"name": "Ada"}', ("", '{"name": "Ada"}', [])),
         (LLAMA3, f"Write {BARE}", ("", f"Write {BARE}", [])),
