@@ -49,7 +49,7 @@ def bench(
     sampling_flags: BenchSamplingFlags,
     random: RandomWeightFlags,
 ) -> None:
-    """Measure what heads are worth on your prompts and this machine."""
+    """Time drafters on your prompts and this machine."""
     if random.random_weights is not None:
         refuse_flags("does not apply to --random-weights", subject, sampling_flags)
     else:
