@@ -73,7 +73,7 @@ def train(config: ConfigFile = None, dry_run: DryRun = False, overrides: Overrid
 
         print_plan(chosen)
         return
-    with _resumable_run(chosen, "Setting up the head.") as (settings, progress):
+    with _resumable_run(chosen, "Compiling the training step.") as (settings, progress):
         from specformer_jax.training import run
 
         result = run.train(settings, progress)
@@ -134,7 +134,7 @@ def _resumable_run(
                 if done == total:
                     wait.enter_context(explain_wait(afterwards[task]))
 
-            wait.enter_context(explain_wait("Loading the model."))
+            wait.enter_context(explain_wait("Loading and compiling."))
             yield chosen.config, progress
     except Interrupted as interruption:
         stop("Stopped, with the work so far saved. The same command resumes.", interruption.signal)

@@ -103,7 +103,8 @@ class CorpusBuilder:
             tokens = reader.answer_tokens + (answer_tokens * jax.process_count() if index else 0)
             # The task goes on past its target, to the end of the shard.
             done = min(tokens, reader.target - 1) if reader.target else prompts_before + prompts
-            note = f"{self._maker.generated_tokens:,} generated{'' if index else ' for validation'}"
+            validation = f"validation prompts: {prompts}/{len(batch.prompts)}"
+            note = f"{tokens:,} answer tokens" if index else validation
             self._progress(TASK, done, self._total, note)
 
         report(0, 0)

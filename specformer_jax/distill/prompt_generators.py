@@ -1,6 +1,6 @@
 """Runs many conversations at once, each written as if it had the model to itself."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -22,9 +22,7 @@ class _Waiting(Generic[Result]):
 
 
 def run_generators(
-    engine: Engine,
-    generators: Iterable[PromptGenerator[Result]],
-    after_step: Callable[[], None] = lambda: None,
+    engine: Engine, generators: Iterable[PromptGenerator[Result]]
 ) -> Iterator[tuple[int, Result]]:
     """Each generator's number and result, as it ends.
 
@@ -53,7 +51,6 @@ def run_generators(
             if not waiting:
                 return
             engine.step()
-            after_step()
             for sequence, row in list(waiting.items()):
                 row.loops.update(sequence.tokens)
                 if sequence.finish_reason:

@@ -55,27 +55,18 @@ class ShardMaker:
                 self._answerer.check(prompt)
 
     def make(self, batch: Batch, report: Callable[[int, int], None]) -> Shard:
-        """At each step, `report` is told how many prompts are done, and their answer tokens."""
+        """`report` is told how many prompts are done so far, and their answer tokens."""
         # The longest start first, so that few rows are left to run alone at the end.
         order = sorted(batch.prompts, key=lambda number: -_tokens_to_write(batch.prompts[number]))
         generators = (self._write(batch.prompts[number], number) for number in order)
         written: dict[int, list[Transcript]] = {}
         answer_tokens = 0
-
-        def tell() -> None:
-            report(len(written), answer_tokens)
-
-        for place, transcripts in run_generators(self._answerer.engine, generators, tell):
+        for place, transcripts in run_generators(self._answerer.engine, generators):
             written[order[place]] = transcripts
             answer_tokens += sum(sum(transcript.is_answer) for transcript in transcripts)
-            tell()
+            report(len(written), answer_tokens)
         rows = ((t.tokens, t.is_answer) for number in batch.prompts for t in written[number])
         return Shard(Sequences.of(rows), batch.digest)
-
-    @property
-    def generated_tokens(self) -> int:
-        """Of answers and of self-written prompts, finished or not."""
-        return self._answerer.engine.stats.tokens
 
     def close(self) -> None:
         self._answerer.engine.release()

@@ -128,7 +128,7 @@ def _schedule(config: TrainConfig, model: TargetModel, scale: Scale) -> Values:
         "optimizer": optimizer,
         "learning_rate": float(f"{rate:.1e}"),
         "checkpoint_every": _clip(steps / 10, 10, 200),
-        "validate_every": _clip(steps / 10, 2, 200),
+        "validate_every": _clip(steps / 10, 4, 200),
         "log_every": _clip(steps / 200, 1, 10),
     }
     if is_on_cpu(model) and not is_remote(folder := train.cache_dir or config.output_dir):

@@ -125,7 +125,6 @@ class _Loop:
 
     def run(self, state: TrainState, start: int) -> TrainState:
         train, steps, note = self.config.train, self.trainer.steps, ""
-        self.progress("Training", start, steps)
         for step in range(start + 1, steps + 1):
             began = time.perf_counter()
             state, metrics = self.trainer.step(state, step - 1)
@@ -148,6 +147,7 @@ class _Loop:
                 note = f", {stats.tokens_per_step:.2f} tokens a step"
             if validates or step % train.log_every == 0:
                 self.folder.log(line)
+            # Not before the first step, whose compilation says nothing of the pace.
             self.progress("Training", step, steps, f"loss {metrics.loss:.3f}{note}")
 
             signal = self.interrupts.agreed()

@@ -164,7 +164,7 @@ def test_a_growing_corpus_can_be_read_but_has_one_writer(tiny_model, tmp_path, s
     early = []
 
     def second_run(task, done, total, note=""):
-        if done == 8 and not early:
+        if done == 8:
             named = {"corpus": str(tmp_path / "corpus"), "answer_tokens": 1}
             early.append(distill(tiny_model, tmp_path / "other", **named))
         if done in (1, 8):
