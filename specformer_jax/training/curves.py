@@ -27,7 +27,7 @@ def draw_curves(title: str, metrics: Sequence[Mapping[str, Any]], lookup: float 
         axes.grid(axis="y", alpha=0.25)
     if lookup is not None:
         axes.axhline(lookup, color="grey", ls="--", lw=1, label="lookup, with no training")
-        axes.set_ylim(bottom=1)
+        axes.set_ylim(1, 1.05 * max([lookup, *values]))
         axes.legend(loc="lower right", frameon=False, fontsize=9)
     return figure
 
