@@ -127,3 +127,7 @@ void attend(Pool& pool, const Cache<Word>& cache, const Runs& runs, int64_t head
     if (begin < end) attend_tile(cache, run.slot, head, part, end - begin);
   });
 }
+
+// See products.cc.
+extern template void attend(Pool&, const Cache<float>&, const Runs&, int64_t, Rows<>, Rows<>);
+extern template void attend(Pool&, const Cache<Pair>&, const Runs&, int64_t, Rows<>, Rows<>);

@@ -8,6 +8,7 @@ import platform
 import shlex
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -20,7 +21,7 @@ SOURCES = Path(__file__).parent
 HANDLERS = ["embed", "pack", "linear", "rms_norm", "rotate", "swiglu"]
 HANDLERS += ["write", "attend", "layer", "sample"]
 # No -ffast-math: reordering a sum would make a row's result depend on its batch.
-FLAGS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-shared", "-fPIC", "-pthread", "-w"]
+FLAGS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fPIC", "-pthread", "-w"]
 FLAGS += ["-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"]
 
 
@@ -59,23 +60,33 @@ def _find_whole(folder: Path, key: str) -> Path | None:
 
 
 def _compile(folder: Path, key: str) -> Path:
-    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    """The sources are compiled side by side, since a first start waits for them."""
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        built = Path(scratch) / "kernels.so"
-        arguments = [*FLAGS, "-I", jax.ffi.include_dir(), SOURCES / "handlers.cc", "-o", built]
-        try:
-            result = subprocess.run(
-                [*compiler, *map(str, arguments)], capture_output=True, text=True
-            )
-        except FileNotFoundError as error:
-            raise KernelsUnavailableError(
-                f"there is no C++ compiler named {compiler[0]}. Install g++ or clang, or set CXX."
-            ) from error
-        if result.returncode:
-            errors = [line for line in result.stderr.splitlines() if "error" in line]
-            raise KernelsUnavailableError(
-                f"{compiler[0]} failed ({errors[0] if errors else result.returncode}). "
-                "Set CXX to a compiler for C++17."
-            )
+    with tempfile.TemporaryDirectory(dir=folder) as scratch, ThreadPoolExecutor() as pool:
+
+        def compile_one(source: Path) -> Path:
+            arguments = "-I", jax.ffi.include_dir(), "-c", source
+            return _run_compiler(Path(scratch, f"{source.stem}.o"), *arguments)
+
+        objects = pool.map(compile_one, sorted(SOURCES.glob("*.cc")))
+        built = _run_compiler(Path(scratch, "kernels.so"), "-shared", *objects)
         return built.replace(folder / _file_name(key, built))
+
+
+def _run_compiler(output: Path, *arguments: str | Path) -> Path:
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    try:
+        result = subprocess.run(
+            [*compiler, *FLAGS, *arguments, "-o", output], capture_output=True, text=True
+        )
+    except FileNotFoundError as error:
+        raise KernelsUnavailableError(
+            f"there is no C++ compiler named {compiler[0]}. Install g++ or clang, or set CXX."
+        ) from error
+    if result.returncode:
+        errors = [line for line in result.stderr.splitlines() if "error" in line]
+        raise KernelsUnavailableError(
+            f"{compiler[0]} failed ({errors[0] if errors else result.returncode}). "
+            "Set CXX to a compiler for C++17."
+        )
+    return output

@@ -1,11 +1,10 @@
 // The entry points: XLA custom calls, and a few C functions for ctypes.
+#include "binding.h"
 #include "layer.h"
 #include "sample.h"
-#include "xla/ffi/api/ffi.h"
 
 namespace {
 
-namespace ffi = xla::ffi;
 using Any = ffi::AnyBuffer;
 using F32 = ffi::Buffer<ffi::F32>;
 using I32 = ffi::Buffer<ffi::S32>;
@@ -154,13 +153,13 @@ ffi::Error attend_cache(F32 queries, Any keys, Any values, I32 slots, I32 start,
 // `weights` are the four matrices, their scales, then the vectors in the order of Layer's fields.
 // One that the layer lacks is empty. The results alias the first three arguments.
 ffi::Error run_layer(Any, Any, F32, F32 cos, F32 sin, I32 slots, I32 start, I32 first, I32 counts,
-                     ffi::RemainingArgs weights, ffi::Result<Any> keys, ffi::Result<Any> values,
+                     Rest weights, ffi::Result<Any> keys, ffi::Result<Any> values,
                      ffi::Result<F32> y, int64_t qkv_width, float epsilon, bool gelu, bool may_round) {
   const int64_t width = y->dimensions().back();
   const auto matrix = [&](int i, int64_t outputs) {
-    return matrix_of(*weights.get<Any>(i), *weights.get<F32>(4 + i), outputs);
+    return matrix_of(weights.get<Any>(i), weights.get<F32>(4 + i), outputs);
   };
-  const auto vector = [&](int i) { return or_null(*weights.get<F32>(8 + i)); };
+  const auto vector = [&](int i) { return or_null(weights.get<F32>(8 + i)); };
   const Matrix down = matrix(3, width);
   const Layer layer{matrix(0, qkv_width), matrix(1, width), matrix(2, 2 * down.inputs), down,
                     vector(0), vector(1), vector(2), vector(3),
@@ -213,32 +212,13 @@ extern "C" void pack_panels(const uint32_t* words, uint32_t* panels, int columns
   pack(*pool, words, panels, columns, depth);
 }
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(specformer_embed, embed_rows,
-                              ffi::Ffi::Bind().Arg<Any>().Arg<I32>().Ret<F32>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(specformer_linear, linear,
-                              ffi::Ffi::Bind().Arg<F32>().Arg<I32>().Arg<Any>().Arg<F32>().Ret<F32>()
-                                  .Attr<bool>("may_round"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(specformer_pack, pack_matrix,
-                              ffi::Ffi::Bind().Arg<Any>().Ret<Any>().Attr<bool>("transposed"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(specformer_rms_norm, norm_rows,
-                              ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Ret<F32>()
-                                  .Attr<float>("epsilon"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(specformer_rotate, rotate_rows,
-                              ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(specformer_swiglu, swiglu_rows,
-                              ffi::Ffi::Bind().Arg<F32>().Ret<F32>().Attr<bool>("gelu"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(specformer_write, write_cache,
-                              ffi::Ffi::Bind().Arg<Any>().Arg<Any>().Arg<F32>().Arg<F32>()
-                                  .Arg<I32>().Arg<I32>().Arg<I32>().Ret<Any>().Ret<Any>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(specformer_attend, attend_cache,
-                              ffi::Ffi::Bind().Arg<F32>().Arg<Any>().Arg<Any>()
-                                  .Arg<I32>().Arg<I32>().Arg<I32>().Ret<F32>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(specformer_layer, run_layer,
-                              ffi::Ffi::Bind().Arg<Any>().Arg<Any>().Arg<F32>().Arg<F32>().Arg<F32>()
-                                  .Arg<I32>().Arg<I32>().Arg<I32>().Arg<I32>().RemainingArgs()
-                                  .Ret<Any>().Ret<Any>().Ret<F32>().Attr<int64_t>("qkv_width")
-                                  .Attr<float>("epsilon").Attr<bool>("gelu").Attr<bool>("may_round"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(specformer_sample, sample_rows,
-                              ffi::Ffi::Bind().Arg<F32>().Arg<I32>().Arg<I32>().Arg<F32>()
-                                  .Arg<ffi::Buffer<ffi::U32>>().Ret<I32>().Ret<F32>()
-                                  .Attr<float>("softness"));
+CUSTOM_CALL(specformer_embed, embed_rows)
+CUSTOM_CALL(specformer_linear, linear, "may_round")
+CUSTOM_CALL(specformer_pack, pack_matrix, "transposed")
+CUSTOM_CALL(specformer_rms_norm, norm_rows, "epsilon")
+CUSTOM_CALL(specformer_rotate, rotate_rows)
+CUSTOM_CALL(specformer_swiglu, swiglu_rows, "gelu")
+CUSTOM_CALL(specformer_write, write_cache)
+CUSTOM_CALL(specformer_attend, attend_cache)
+CUSTOM_CALL(specformer_layer, run_layer, "qkv_width", "epsilon", "gelu", "may_round")
+CUSTOM_CALL(specformer_sample, sample_rows, "softness")

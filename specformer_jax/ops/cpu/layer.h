@@ -88,3 +88,7 @@ void decoder_layer(Pool& pool, const Layer& layer, const Cache<Word>& cache, con
     add_to_residual(row, layer.down_bias, layer.mlp_post_scale);
   });
 }
+
+// See products.cc.
+extern template void decoder_layer(Pool&, const Layer&, const Cache<float>&, const Runs&, Angles, Rows<>);
+extern template void decoder_layer(Pool&, const Layer&, const Cache<Pair>&, const Runs&, Angles, Rows<>);
