@@ -1,3 +1,4 @@
 extends: base.yaml
 output_dir: runs/compare/dflash
-head: {kind: dflash}
+# Near the other heads' size. The published ones have five layers, on targets of 36.
+head: {kind: dflash, layers: 2}

@@ -87,6 +87,7 @@ class MessageParser:
             form = self._tools.form
             yield from self._content(form.opening + text + ("" if is_cut_short else form.closing))
             return
+        self._space = ""
         for name, arguments in calls:
             if self._tools.is_parallel or not self.calls:
                 function = {"name": name, "arguments": arguments}

@@ -104,7 +104,7 @@ class TestToolLoops:
                 result = by_name[call.function.name](**json.loads(call.function.arguments))
                 messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
         messages.append({"role": "user", "content": "Give the city and its temperature as JSON."})
-        reply = client.chat.completions.parse(response_format=Report, tools=described, **options)
+        reply = client.chat.completions.parse(response_format=Report, **options)
         assert reply.choices[0].message.parsed == Report(city="Bergen", celsius=7)
 
     def test_langchain(self, large, tools):

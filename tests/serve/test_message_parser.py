@@ -43,6 +43,7 @@ def parse(pieces, form, thinking=Thinking.OPTIONAL, moves=True, **options):
         (HERMES, CALL[:40], ("", CALL[:40], [])),
         (HERMES, "<tool_call>[1]</tool_call>", ("", "<tool_call>[1]</tool_call>", [])),
         (HERMES, '<tool_call>{"name": "time"}</tool_call>', ("", "", [("time", {})])),
+        (HERMES, f"{CALL}\n{CALL}\nDone.", ("", "\nDone.", [OSLO] * 2)),
         (HERMES, NO_TEXT, ("", NO_TEXT, [])),
         (LLAMA3, f"{BARE}; {BARE}", ("", "", [OSLO] * 2)),
         (LLAMA3, '{"name": "Ada"}', ("", '{"name": "Ada"}', [])),
