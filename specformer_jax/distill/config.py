@@ -36,8 +36,7 @@ class DataSettings(Settings):
     # Rows that run at once on each host, and drafts a step.
     batch_size: int = Field(default=32, ge=1)
     k: int = Field(default=0, ge=0)
-    # A whole number, since the engine would carry a fraction over from one shard to the next.
-    draft_budget: int | None = Field(default=None, ge=1)
+    draft_budget: float | None = Field(default=None, gt=0, le=32)
     # As in `Engine.load`. With neither, lookup drafts.
     head: str | None = Field(default=None, min_length=1)
     draft_model: str | None = Field(default=None, min_length=1)

@@ -164,6 +164,7 @@ class EngineCore:
     def reset_prefix_cache(self) -> None:
         """Makes what follows independent of what went before. No row may be running."""
         self._cache.prefixes.reset()
+        self._policy.restart()
 
     def reset_stats(self) -> None:
         self.stats = Stats()

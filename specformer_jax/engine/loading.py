@@ -51,7 +51,6 @@ def default_drafter(model: TargetModel, tokenizer: Tokenizer, k: DraftLength) ->
         log.info("Drafting with %s. --head lookup does without it.", known.draft_model)
         return source
     settings = f"model={shlex.quote(model.name)} output_dir=runs/mine"
-    settings += " data.answer_tokens=100000 head.vocabulary=8192"
     cure = (
         f"try --draft-model {known.draft_model}"
         if known

@@ -72,7 +72,7 @@ def test_any_drafter_under_a_budget_resumes_step_for_step_whatever_the_timing(
     """The CPU kernels would give equal tokens even from other passes, so those are compared."""
     lively_head("medusa", open_model(str(tiny_model))).save(tmp_path / "head")
     name = tmp_path / "head" if drafter == "head" else tiny_model
-    data = {"sources": source, drafter: str(name), "k": 3, "draft_budget": 1}
+    data = {"sources": source, drafter: str(name), "k": 3, "draft_budget": 1.3}
     steps, decode = [], ModelRunner.decode
 
     def record(*arguments):
@@ -83,7 +83,7 @@ def test_any_drafter_under_a_budget_resumes_step_for_step_whatever_the_timing(
     monkeypatch.setattr(ModelRunner, "decode", record)
     distill(tiny_model, tmp_path / "whole", **data)
     whole, steps[:] = steps.copy(), []
-    assert max(map(max, whole)) > 1 and max(map(sum, whole)) == 4
+    assert max(map(max, whole)) > 1 and max(map(sum, whole)) == 6
 
     shutil.copytree(tmp_path / "whole" / "corpus", tmp_path / "corpus")
     for lost in ("*-00003.safetensors", "*-ending.json"):
@@ -104,7 +104,7 @@ def test_any_drafter_under_a_budget_resumes_step_for_step_whatever_the_timing(
         ({"draft_budget": 1}, "Set data.k to"),
         ({"head": "none", "k": 2}, "set data.k=0"),
         ({"head": "shipped", "draft_model": "a/b", "k": 2}, "Give one of them"),
-        ({"draft_budget": 1.5, "k": 2}, "integer"),
+        ({"draft_budget": 0, "k": 2}, "greater than 0"),
         ({"k": "auto"}, "integer"),
         ({"head": "shipped", "k": 2}, "does not fit"),
     ],

@@ -67,6 +67,9 @@ class AutoPolicy:
         self._costs = costs
         self._plans.clear()
 
+    def restart(self) -> None:
+        self._probe_seconds = 0.0
+
     def plan(self, running: int) -> Plan:
         if running not in self._plans:
             self._plans[running] = self._compare(running)

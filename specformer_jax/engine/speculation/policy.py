@@ -22,6 +22,9 @@ class Policy(Protocol):
     def prepare(self, runner: ModelRunner) -> None:
         """Called on each new cache, which is empty and may be written to."""
 
+    def restart(self) -> None:
+        """Drops what earlier steps left over. What was learnt of costs and drafts may stay."""
+
     def plan(self, running: int) -> Plan:
         """For so many rows in the fullest shard."""
 
@@ -46,6 +49,9 @@ class FixedPolicy:
 
     def prepare(self, runner: ModelRunner) -> None:
         self._shapes = self.shapes(runner.size)
+
+    def restart(self) -> None:
+        self._phase = 0
 
     def plan(self, running: int) -> Plan:
         shape = next(shape for shape in self._shapes if shape.rows >= running)
