@@ -13,17 +13,18 @@ from specformer_jax.models.compute import Compute
 from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.mesh import model_axes
 from specformer_jax.models.weights import weight_table
+from specformer_jax.ops.cgroup import memory_left
 from specformer_jax.ops.cpu import CpuBackend
 
 NARROWEST, FLOAT32 = 2, 4  # Bytes a weight.
 
 
 def free_bytes(mesh: Mesh) -> int:
-    """On each of this host's devices. CPU devices share the host's memory."""
+    """On each of this host's devices. CPU devices share the host's memory, or the container's."""
     devices = mesh.local_devices or jax.local_devices()
     if stats := devices[0].memory_stats():
         return stats["bytes_limit"] - stats["bytes_in_use"]
-    return psutil.virtual_memory().available // len(devices)
+    return int(min(psutil.virtual_memory().available, memory_left())) // len(devices)
 
 
 def count_bytes(tree: PyTree) -> int:

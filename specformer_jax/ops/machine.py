@@ -13,6 +13,7 @@ import psutil
 from jax._src import compilation_cache
 
 from specformer_jax.files.cache import cache_dir
+from specformer_jax.ops.cgroup import cpu_quota
 
 
 def thread_count() -> int:
@@ -21,7 +22,10 @@ def thread_count() -> int:
     if wish.isdigit() and int(wish) > 0:
         return int(wish)
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    # Rounded down: waiting threads spin, and would use a quota up.
+    return max(int(min(cores, cpu_quota())), 1)
 
 
 @functools.cache
@@ -35,8 +39,12 @@ def machine_key() -> str:
 
 @functools.cache
 def remember_compilations() -> None:
-    """Turns on JAX's persistent cache, unless the user has set one up."""
+    """Turns on JAX's persistent cache, unless the user has set one up or hosts have joined."""
     if jax.config.values["jax_compilation_cache_dir"]:
+        return
+    # Only the first host would write it. It would then load what the others compile afresh, and
+    # the programs of one collective need not be the same.
+    if jax.distributed.is_initialized():
         return
     folder = cache_dir("programs") / machine_key()
     try:
