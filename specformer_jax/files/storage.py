@@ -39,6 +39,7 @@ def as_path(path: str | os.PathLike[str]) -> epath.Path:
             raise SpecformerError(
                 f"{name} needs the gcsfs package. Run: pip install 'specformer-jax[gcs]'"
             )
+        _stop_caching_listings()
         return epath.Path(name)
     if "://" in name:
         raise SpecformerError(
@@ -47,6 +48,13 @@ def as_path(path: str | os.PathLike[str]) -> epath.Path:
     if "\0" in name:
         raise SpecformerError(f"{name!r} is not a path: it holds a zero byte.")
     return epath.Path(name).expanduser().resolve()
+
+
+def _stop_caching_listings() -> None:
+    """gcsfs keeps a folder's listing for good, and so would never see what other hosts write."""
+    from fsspec.config import conf
+
+    conf.setdefault("gcs", {})["use_listings_cache"] = False
 
 
 @contextlib.contextmanager

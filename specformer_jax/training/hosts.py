@@ -1,8 +1,10 @@
 """Several hosts in one run."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,8 +12,11 @@ from jax.experimental import multihost_utils
 
 from specformer_jax.errors import SpecformerError
 
-# How long a host that has stopped waits for the others to.
-LEAVING_SECONDS = 60
+log = logging.getLogger(__name__)
+
+# How long a host waits for the others to start, and to stop. The hosts of a fresh slice boot,
+# install and download at their own pace, and XLA's coordinator allows them an hour at most.
+JOINING_SECONDS, LEAVING_SECONDS = 50 * 60, 60
 
 
 def join_other_hosts() -> None:
@@ -19,9 +24,14 @@ def join_other_hosts() -> None:
     if os.environ.get("SPECFORMER_DISTRIBUTED") != "1" or jax.distributed.is_initialized():
         return
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from us.
-    if "JAX_NUM_PROCESSES" not in os.environ:
-        jax.distributed.initialize(shutdown_timeout_seconds=LEAVING_SECONDS)
-        return
+    hosts = _named_hosts() if "JAX_NUM_PROCESSES" in os.environ else {}
+    log.info("Waiting for the other hosts, for up to %d minutes.", JOINING_SECONDS // 60)
+    jax.distributed.initialize(
+        **hosts, initialization_timeout=JOINING_SECONDS, shutdown_timeout_seconds=LEAVING_SECONDS
+    )
+
+
+def _named_hosts() -> dict[str, Any]:
     address, count, index = (
         os.environ.get(f"JAX_{name}", "")
         for name in ("COORDINATOR_ADDRESS", "NUM_PROCESSES", "PROCESS_ID")
@@ -31,14 +41,13 @@ def join_other_hosts() -> None:
             "Several hosts need JAX_COORDINATOR_ADDRESS=HOST:PORT, JAX_NUM_PROCESSES and a "
             f"JAX_PROCESS_ID from 0 to one less. They are {address!r}, {count!r} and {index!r}."
         )
-    jax.distributed.initialize(
-        address,
-        int(count),
-        int(index),
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=os.environ.get("JAX_COORDINATOR_BIND_ADDRESS", address),
-        shutdown_timeout_seconds=LEAVING_SECONDS,
-    )
+    return {
+        "coordinator_address": address,
+        "num_processes": int(count),
+        "process_id": int(index),
+        "cluster_detection_method": "deactivate",
+        "coordinator_bind_address": os.environ.get("JAX_COORDINATOR_BIND_ADDRESS", address),
+    }
 
 
 def largest_of_all_hosts(number: int) -> int:
@@ -46,6 +55,17 @@ def largest_of_all_hosts(number: int) -> int:
     if jax.process_count() == 1:
         return number
     return int(multihost_utils.process_allgather(np.int32(number)).max())
+
+
+def texts_of_all_hosts(text: str) -> list[str]:
+    """In the hosts' order. Every host must ask at the same point."""
+    if jax.process_count() == 1:
+        return [text]
+    data = np.frombuffer(text.encode(), np.uint8)
+    padded = np.pad(data, (0, largest_of_all_hosts(len(data)) + 1 - len(data)))
+    return [
+        row.tobytes().rstrip(b"\0").decode() for row in multihost_utils.process_allgather(padded)
+    ]
 
 
 @contextlib.contextmanager

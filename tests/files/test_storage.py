@@ -1,5 +1,6 @@
 import errno
 import os
+import subprocess
 import sys
 
 import pytest
@@ -7,6 +8,21 @@ import pytest
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.storage import as_path, read_json, write_atomically
 from tests.support.stand_in_bucket import serve_buckets_from
+from tests.support.stand_in_gcs_server import serve_gcs
+
+TWO_WRITERS = """
+import pathlib, sys
+import fsspec
+from specformer_jax.files.storage import as_path, write_atomically
+
+folder, behind_its_back = as_path("gs://bucket/corpus"), pathlib.Path(sys.argv[1])
+write_atomically(folder / "ours", b"1")
+print([path.name for path in folder.iterdir()], (folder / "theirs").exists())
+(behind_its_back / "theirs").write_text("2")
+(behind_its_back / "ours").write_text("longer")
+print((folder / "theirs").exists(), (folder / "ours").read_text(), len(list(folder.iterdir())))
+print(fsspec.get_filesystem_class("gcs").__name__)
+"""
 
 
 def test_local_paths_become_absolute(tmp_path, monkeypatch):
@@ -22,6 +38,16 @@ def test_a_bucket_is_written_and_read(tmp_path, monkeypatch):
     write_atomically("gs://bucket/a.json", b'{"a": 1}')
     assert (tmp_path / "bucket/a.json").read_bytes() == b'{"a": 1}'
     assert read_json("gs://bucket/a.json") == {"a": 1}
+
+
+def test_what_another_host_writes_is_seen_after_a_listing(tmp_path):
+    """In a process of its own, through the class that gcsfs gives its users."""
+    (tmp_path / "bucket").mkdir()
+    with serve_gcs(tmp_path) as stand_in:
+        command = [sys.executable, "-c", TWO_WRITERS, tmp_path / "bucket/corpus"]
+        done = subprocess.run(command, env=os.environ | stand_in, capture_output=True, text=True)
+    expected = ["['ours'] False", "True longer 2", "ExtendedGcsFileSystem"]
+    assert done.stdout.splitlines() == expected, done.stderr
 
 
 def test_a_bucket_without_gcsfs_names_the_extra(monkeypatch):

@@ -26,7 +26,6 @@ def serve_gcs(folder):
             "STORAGE_EMULATOR_HOST": f"http://{address}",
             "TENSORSTORE_GCS_HTTP_URL": f"http://{address}",
             "TENSORSTORE_GCS_BACKEND": "gcs",
-            "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
             "FSSPEC_GCS_TOKEN": "anon",
             "GOOGLE_AUTH_TOKEN_FOR_TESTING": "none",
             "GOOGLE_APPLICATION_CREDENTIALS": str(server.folder / "no-credentials.json"),
