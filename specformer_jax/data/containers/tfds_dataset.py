@@ -21,9 +21,10 @@ def read_tfds_records(source: str) -> Iterator[RawRecord]:
     assert match
     name, split, portion = match.groups()
     try:
-        builder = _prepare(name)
-        split = choose_split(source, split, list(builder.info.splits))
-        records = builder.as_data_source(split=split + (portion or ""))
+        with contextlib.redirect_stdout(sys.stderr):  # Standard output is for the model's text.
+            builder = _prepare(name)
+            split = choose_split(source, split, list(builder.info.splits))
+            records = builder.as_data_source(split=split + (portion or ""))
         for first in range(0, len(records), _BATCH):
             indices = list(range(first, min(first + _BATCH, len(records))))
             for number, record in enumerate(records.__getitems__(indices), first + 1):
@@ -32,11 +33,23 @@ def read_tfds_records(source: str) -> Iterator[RawRecord]:
         raise
     except Exception as error:  # Builders are programs, and fail in their own ways.
         reason = str(error).strip().partition("\n")[0][:300]
-        nearest = re.search(r"Did you mean: \S+ -> (\S+)", str(error))
-        cure = (
-            f"Did you mean tfds:{nearest[1]}?" if nearest else "Check the name and TFDS_DATA_DIR."
-        )
-        raise SpecformerError(f"Cannot read {source}: {reason.rstrip('.')}. {cure}") from error
+        raise SpecformerError(
+            f"Cannot read {source}: {reason.rstrip('.')}. {_cure(error)}"
+        ) from error
+
+
+def _cure(error: Exception) -> str:
+    if nearest := re.search(r"Did you mean: \S+ -> (\S+)", str(error)):
+        return f"Did you mean tfds:{nearest[1]}?"
+    # TFDS raises these anew, with the module's name in the text only.
+    if not (missing := re.search(r"No module named '(\w+)", str(error))):
+        return "Check the name and TFDS_DATA_DIR."
+    if missing[1] == "array_record":
+        return "TFDS needs array-record, which is for Linux. Give the prompts as a file or as hf:."
+    return (
+        f"Its builder needs the package {missing[1]}. Install that, or prepare the data set "
+        "elsewhere with `tfds build --file_format array_record` and give tfds:FOLDER."
+    )
 
 
 def _prepare(name: str) -> Any:
@@ -52,11 +65,10 @@ def _prepare(name: str) -> Any:
             f"tfds:{name} is neither a name nor a prepared folder, which holds dataset_info.json."
         )
     if not builder.is_prepared():
-        with contextlib.redirect_stdout(sys.stderr):  # Standard output is for the model's text.
-            builder.download_and_prepare(
-                file_format="array_record",
-                download_config=tfds.download.DownloadConfig(try_download_gcs=False),
-            )
+        builder.download_and_prepare(
+            file_format="array_record",
+            download_config=tfds.download.DownloadConfig(try_download_gcs=False),
+        )
     if not builder.info.available_file_formats() & tfds.core.FileFormat.with_random_access():
         raise SpecformerError(
             f"{builder.data_dir} was prepared as TFRecord, which needs TensorFlow. Prepare it with "

@@ -4,10 +4,11 @@ import sys
 
 import pytest
 from tensorflow_datasets.core import constants
+from tensorflow_datasets.core.utils import lazy_imports_utils
 
 from specformer_jax.errors import SpecformerError
 from tests.support.prompt_files import texts
-from tests.support.tfds_dataset import QUESTIONS, prepare_tiny_chat
+from tests.support.tfds_dataset import QUESTIONS, TinyChat, prepare_tiny_chat
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +38,15 @@ def test_wrong_names_are_explained(source, tmp_path, monkeypatch):
         texts("tfds:tiny_chats")
     with pytest.raises(SpecformerError, match="nor a prepared folder"):
         texts(f"tfds:{tmp_path}")
+
+
+@pytest.mark.parametrize("method", ["_info", "_split_generators"])
+def test_a_builder_that_needs_tensorflow_says_so(method, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(constants, "DATA_DIR", str(tmp_path))
+    monkeypatch.setattr(TinyChat, method, lambda *_, **__: lazy_imports_utils.tensorflow.io)
+    with pytest.raises(SpecformerError, match=r"needs the package tensorflow\. Install that, or"):
+        texts("tfds:tiny_chat")
+    assert capsys.readouterr().out == ""
 
 
 def test_tfrecord_is_explained(source, tmp_path):
