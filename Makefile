@@ -1,8 +1,9 @@
 PYTHON ?= python3
+CUDA ?= cuda13
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --requirement requirements.txt
 
-.PHONY: references check-exports tpu-compile bench-gpu bench-tpu peers demo test lint
+.PHONY: references check-exports tpu-compile bench-gpu bench-tpu peers demo test test-gpu lint
 
 demo: .venv/has-run-time
 	$(BIN)/python decode.py --compare --batch-size 1 --max-new-tokens 128 \
@@ -13,13 +14,18 @@ demo: .venv/has-run-time
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
+# With a driver older than 580: make test-gpu CUDA=cuda12
+test-gpu: .venv/has-development
+	$(PIP_INSTALL) --editable '.[$(CUDA)]'
+	JAX_PLATFORMS=cuda,cpu $(BIN)/pytest -m gpu
+
 lint: .venv/has-development
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench-gpu: EXTRA = cuda
+bench-gpu: EXTRA = $(CUDA)
 bench-tpu: EXTRA = tpu
 bench-gpu bench-tpu: .venv/has-run-time
 	$(PIP_INSTALL) --editable '.[$(EXTRA)]'

@@ -10,15 +10,23 @@ from tests.support.checkpoints import SMOLLM, write_tiny_model
 
 # Tiny models spend their time compiling, and this more than halves it.
 QUICK_COMPILER = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
-os.environ.setdefault("XLA_FLAGS", QUICK_COMPILER)
 # Kept between runs, so that kernels and programs are compiled once.
 os.environ.setdefault("SPECFORMER_CACHE", str(Path(__file__).parents[1] / ".test_cache"))
 remember_compilations()
-# A GPU stays the default where there is one. These are then under `jax.devices("cpu")`.
+# With `-m gpu` these are under `jax.devices("cpu")`.
 jax.config.update("jax_num_cpu_devices", 8)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """All but `-m gpu` runs on the CPU, whatever the machine has. JAX has not started yet."""
+    if config.option.markexpr == "gpu":
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Tests start processes.
+        return
+    os.environ.setdefault("XLA_FLAGS", QUICK_COMPILER)
+    jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
 
 
 @pytest.fixture(scope="session")
