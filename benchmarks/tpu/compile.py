@@ -1,7 +1,7 @@
-"""Puts the Qwen3 configs' programs through the real TPU compiler, which needs no chip.
+"""Puts the programs of the Qwen3 configs and of `specformer check` through the TPU compiler.
 
-Run it with `make tpu-compile`. Figures are for one chip. Rows are kept in a file, so a second run
-goes on where the first stopped: delete it after a change.
+It needs no chip: run `make tpu-compile`. Figures are for one chip. Rows are kept in a file, so a
+second run goes on where the first stopped: delete it after a change.
 """
 
 import argparse
@@ -10,7 +10,7 @@ import math
 import multiprocessing
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,8 +18,10 @@ from pathlib import Path
 import jax
 from jax.experimental import topologies
 from jax.sharding import Mesh
+from jax.stages import Traced
 from jaxtyping import PyTree
 
+from benchmarks.tpu.check_programs import check_programs, workload_on
 from benchmarks.tpu.programs import Steps
 from benchmarks.tpu.traffic import Program
 from specformer_jax.models.chips import CHIPS
@@ -37,6 +39,7 @@ COMPARED_MODEL, MOST_BYTES = "qwen3-8b", 1.2
 DRAFT_BUDGET, MOST_ARITHMETIC = 2, 1.1
 # Each config's chips. Training a DSpark head of a billion weights takes more than a v5e has.
 CHIPS_OF = {**dict.fromkeys(PRESETS, ("v5e", "v6e")), "qwen3-8b-dspark": ("v6e",)}
+CHECK = "check"
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,19 @@ def bytes_a_chip(tree: PyTree) -> int:
 def build(case: Case, folder: Path) -> None:
     """Leaves the compiler's reports in `folder`, and notes what else the chip holds meanwhile."""
     devices = topologies.get_topology_desc(f"{case.chip}:2x4", "tpu").devices
+    traced, facts = trace(case, devices)
+    (folder / "facts.json").write_text(json.dumps(facts))
+    traced.lower().compile({"xla_dump_to": str(folder), "xla_dump_hlo_as_text": True})
+
+
+def programs_of_check(chip: str, devices: Sequence[jax.Device]) -> dict[str, Callable[[], Traced]]:
+    workload = workload_on(chip, SLICE_CHIPS)
+    return check_programs(workload, make_mesh(workload.config.mesh, workload.whole, devices))
+
+
+def trace(case: Case, devices: Sequence[jax.Device]) -> tuple[Traced, dict[str, object]]:
+    if case.model == CHECK:
+        return programs_of_check(case.chip, devices)[case.step](), {"beside": 0}
     mesh = make_mesh(case.config.mesh, case.base, devices)
     if case.batch == 1:
         mesh = Mesh(mesh.devices[:1], mesh.axis_names)
@@ -90,8 +106,7 @@ def build(case: Case, folder: Path) -> None:
             "cache": sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(caches)) / mesh.size,
             "cache_shape": ",".join(map(str, [slots // mesh.size, *rest])),
         }
-    (folder / "facts.json").write_text(json.dumps(facts))
-    traced.lower().compile({"xla_dump_to": str(folder), "xla_dump_hlo_as_text": True})
+    return traced, facts
 
 
 def measure(case: Case) -> dict[str, float]:
@@ -118,7 +133,7 @@ def measure(case: Case) -> dict[str, float]:
         total = re.findall(r"Total bytes: (\d+)", read("memory-usage-report.txt"))[0]
         scratch = re.findall(r"size (\d+), preallocated-temp", read("-buffer-assignment.txt"))
         row = {"peak": int(total) + facts["beside"], "scratch": sum(map(int, scratch))}
-        if case.step in ("teacher", "student"):
+        if "cache" not in facts:
             return row
         text = read(".after_optimizations.txt")
         copies = re.findall(rf"= \(?bf16\[{facts['cache_shape']}\].* copy(-start)?\(", text)
@@ -166,6 +181,12 @@ class Table:
             f"{fixed / 1e9:.0f}: {shared / fixed:.2f}x."
         )
 
+    def check(self, chip: str, generates_code: bool) -> Iterator[str]:
+        """The kernels go on to machine code in any case, since only there can they be refused."""
+        for name in programs_of_check(chip, range(SLICE_CHIPS)):
+            case = Case(CHECK, chip, None, generates_code or name.startswith("attention"), name)
+            yield f"check on {chip}, {name}: {_gb(self._row(case)['peak'])} GB a chip."
+
     def _row(self, case: Case) -> dict[str, float]:
         key = f"version {FORMAT_VERSION}: {case}"
         if key not in self._rows:
@@ -186,7 +207,8 @@ def _gb(size: float) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", default=list(CHIPS_OF), choices=CHIPS_OF)
+    models = [*CHIPS_OF, CHECK]
+    parser.add_argument("--models", nargs="+", default=models, choices=models)
     parser.add_argument("--chips", nargs="+", default=["v5e", "v6e"], choices=["v5e", "v6e"])
     parser.add_argument("--layers", type=int, help="fewer than the model's, for a quick look")
     parser.add_argument("--generate-code", action="store_true", help="compile to the very end")
@@ -200,11 +222,14 @@ def main() -> None:
     print("|", " | ".join(titles), "|\n" + "|---" * len(titles) + "|", flush=True)
     table = Table(options.rows)
     for model in options.models:
-        for chip in (chip for chip in options.chips if chip in CHIPS_OF[model]):
+        for chip in (chip for chip in options.chips if chip in CHIPS_OF.get(model, ())):
             case = Case(model, chip, options.layers, options.generate_code)
             print("|", " | ".join(table.cells(case)), "|", flush=True)
     for chip in options.chips if COMPARED_MODEL in options.models else ():
         print(table.arithmetic(Case(COMPARED_MODEL, chip, options.layers, options.generate_code)))
+    for chip in options.chips if CHECK in options.models else ():
+        for line in table.check(chip, options.generate_code):
+            print(line, flush=True)
     if table.faults:
         raise SystemExit("\n".join(table.faults))
 

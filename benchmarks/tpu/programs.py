@@ -12,7 +12,9 @@ from jax.sharding import PartitionSpec as P
 from jax.stages import Traced
 from jaxtyping import PyTree
 
+from specformer_jax.drafters.base import Drafter
 from specformer_jax.drafters.initial import param_shapes, trainable
+from specformer_jax.drafters.methods.draft_model import DraftModel, DraftModelSettings
 from specformer_jax.drafters.registry import KINDS
 from specformer_jax.engine.cache_size import CacheSize
 from specformer_jax.engine.model_runner import dummy_batch
@@ -21,11 +23,13 @@ from specformer_jax.engine.speculation.budget import DraftBudget
 from specformer_jax.engine.speculation.policy import FixedPolicy
 from specformer_jax.engine.state import CacheState, Weights
 from specformer_jax.engine.step import Decoder
+from specformer_jax.models.compute import Compute
 from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.loader import choose_compute
 from specformer_jax.models.mesh import DATA, MODEL
 from specformer_jax.models.transformer import Transformer
 from specformer_jax.models.weights import weight_table
+from specformer_jax.ops.pallas import PallasBackend
 from specformer_jax.ops.xla import Columns
 from specformer_jax.training.config import TrainConfig
 from specformer_jax.training.optimizer import make_optimizer
@@ -34,7 +38,6 @@ from specformer_jax.training.step import Student
 from specformer_jax.training.teacher import BATCHES, Teacher
 
 DTYPE = jnp.dtype(jnp.bfloat16)
-LENGTH = 1024
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,10 @@ class Steps:
     config: TrainConfig
     base: ModelConfig
     mesh: Mesh
+    # Of a slot.
+    length: int = 1024
+    # It drafts in place of the config's head.
+    draft_model: ModelConfig | None = None
 
     def teacher(self) -> Traced:
         train, aux_layers = (
@@ -80,19 +87,32 @@ class Steps:
 
     def _size(self, batch: int) -> CacheSize:
         shards = self.mesh.shape[DATA]
-        return CacheSize(shards, batch // shards, LENGTH, self._model.compute.backend.prefill_chunk)
+        spare = self._model.compute.backend.prefill_chunk
+        return CacheSize(shards, -(-batch // shards), self.length, spare)
 
     def _engine(self, size: CacheSize, drafts: bool) -> tuple[Programs, Weights, CacheState]:
-        head, model = self.config.head, self._model
-        drafter = KINDS[head.kind](head, self.base, replace(model.compute, shards=1))
-        programs = Programs(Decoder(model, drafter if drafts else None), self.mesh)
-        params = {
-            name: self._split(x.shape) if name[-1] == "kernel" else self._array(x.shape, x.dtype)
-            for name, x in flatten_dict(param_shapes(head, self.base)).items()
-        }
-        variables = {"params": unflatten_dict(params), "frozen": self._frozen(self._split)}
-        weights = Weights(self.base_weights(), variables if drafts else {})
+        drafter, variables = self._drafter() if drafts else (None, {})
+        programs = Programs(Decoder(self._model, drafter), self.mesh)
+        weights = Weights(self.base_weights(), variables)
         return programs, weights, programs.cache_layout(size.slots, size.capacity)
+
+    def _drafter(self) -> tuple[Drafter, PyTree]:
+        def placed(shapes: PyTree) -> PyTree:
+            params = {
+                name: self._split(x.shape)
+                if name[-1] == "kernel"
+                else self._array(x.shape, x.dtype)
+                for name, x in flatten_dict(shapes).items()
+            }
+            return unflatten_dict(params)
+
+        head, compute = self.config.head, replace(self._model.compute, shards=1)
+        if self.draft_model:
+            settings = DraftModelSettings(kind="draft model", model="random weights")
+            params = placed(replace(self, base=self.draft_model).base_weights())
+            return DraftModel(settings, self.base, compute, self.draft_model), {"params": params}
+        params, frozen = placed(param_shapes(head, self.base)), self._frozen(self._split)
+        return KINDS[head.kind](head, self.base, compute), {"params": params, "frozen": frozen}
 
     def base_weights(self) -> PyTree:
         weights = {}
@@ -113,6 +133,10 @@ class Steps:
 
     @property
     def _model(self) -> Transformer:
+        if (
+            self.mesh.devices.flat[0].platform == "tpu"
+        ):  # With no chip, the kernel's trial would fail.
+            return Transformer(self.base, Compute(PallasBackend(), DTYPE, self.mesh.shape[MODEL]))
         return Transformer(self.base, choose_compute(self.base, self.mesh, DTYPE.name))
 
     def _frozen(self, matrix: Callable[..., PyTree]) -> PyTree:

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,16 +15,27 @@ from specformer_jax.bench.timing import interleave
 from specformer_jax.drafters.base import TrainedSettings
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.engine.cache_size import CacheSize
-from specformer_jax.engine.model_runner import ModelRunner
+from specformer_jax.engine.model_runner import ModelRunner, dummy_batch
 from specformer_jax.engine.programs import Programs
-from specformer_jax.engine.speculation.budget import StepShape
-from specformer_jax.engine.speculation.step_costs import Trial
+from specformer_jax.engine.speculation.budget import DraftBudget, StepShape
 from specformer_jax.engine.state import Weights
 from specformer_jax.engine.step import Decoder
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.mesh import DATA
+from specformer_jax.sampling.sampler import NOT_FINITE
 
 STEPS = 16
+
+
+class SharedBudget(NamedTuple):
+    """The longest chain, and the drafts that are verified for each row on average."""
+
+    k: int
+    per_row: int
+
+
+# A number is a fixed `k`.
+Drafts = int | SharedBudget
 
 
 @dataclass(frozen=True)
@@ -35,6 +47,7 @@ class StepCost:
     seconds: list[float]
     # Each round's time over that round's plain step.
     over_plain: list[float]
+    draft_budget: int | None = None
 
     @property
     def theta(self) -> float:
@@ -49,39 +62,57 @@ class StepTimer:
     """Runs the engine's own programs, one batch size at a time."""
 
     def __init__(
-        self, model: TargetModel, head: TrainedSettings, lengths: Sequence[int], context: int
+        self, model: TargetModel, head: TrainedSettings, lengths: Sequence[Drafts], context: int
     ) -> None:
-        self._model, self._lengths, self._context = model, sorted(lengths), max(context, 2)
+        self._model, self._context = model, max(context, 2)
+        self._lengths = sorted(lengths, key=lambda drafts: _shape(1, drafts).k)
         self._drafter, variables = Head.random(head, model).bind(model)
         self._weights = Weights(model.params, variables)
 
     def measure(self, batch: int, rounds: int) -> Iterator[StepCost]:
         results = interleave(self.trials(batch), [None], rounds)
-        seconds = {k: [time for (time,) in times] for k, times in results.items()}
-        for k, times in seconds.items():
-            yield StepCost(batch, k, times, np.divide(times, seconds[0]).tolist())
+        seconds = {drafts: [time for (time,) in times] for drafts, times in results.items()}
+        for drafts, times in seconds.items():
+            k, budget = drafts if isinstance(drafts, SharedBudget) else (drafts, None)
+            yield StepCost(batch, k, times, np.divide(times, seconds[0]).tolist(), budget)
 
-    def trials(self, batch: int) -> dict[int, Callable[[None], float]]:
-        """For each `k`, a function that gives the seconds a step. They hold a cache in turns."""
+    def trials(self, batch: int) -> dict[Drafts, Callable[[None], float]]:
+        """For each length, a function that gives the seconds a step. They hold a cache in turns."""
         model, shards = self._model, self._model.mesh.shape[DATA]
-        rows, length = -(-batch // shards), self._context + STEPS * (self._lengths[-1] + 1) + 1
-        size = CacheSize(shards, rows, length, self._lengths[-1] + 1)
-
-        def time_steps(runner: ModelRunner, shape: StepShape, _: None) -> float:
-            runner.allocate(_fill_with_noise)
-            try:
-                Trial(shape, rows).seconds(runner, self._context)  # To warm up.
-                return Trial(shape, rows).seconds(runner, self._context, STEPS)
-            finally:
-                runner.release()
-
-        trials: dict[int, Callable[[None], float]] = {}
+        rows, widest = -(-batch // shards), _shape(1, self._lengths[-1]).k + 1
+        size = CacheSize(shards, rows, self._context + STEPS * widest + 1, widest)
+        trials: dict[Drafts, Callable[[None], float]] = {}
         for drafter, lengths in ((None, [0]), (self._drafter, self._lengths)):
             programs = Programs(Decoder(model.module, drafter), model.mesh)
-            shapes = [StepShape(rows, k) for k in lengths]
-            runner = ModelRunner(programs, self._weights, size, shapes, reads_prompts=False)
-            trials |= {shape.k: partial(time_steps, runner, shape) for shape in shapes}
+            shapes = {drafts: _shape(rows, drafts) for drafts in lengths}
+            runner = ModelRunner(
+                programs, self._weights, size, list(shapes.values()), reads_prompts=False
+            )
+            trials |= {key: partial(self._time, runner, shape) for key, shape in shapes.items()}
         return trials
+
+    def _time(self, runner: ModelRunner, shape: StepShape, _: None) -> float:
+        drafts = shape.tokens - shape.rows
+        batch = dummy_batch(runner.size, shape.rows, shape.rows, self._context)
+        reward = -np.arange((shape.drafts or 0) + 1)  # No random head's draft would pay otherwise.
+        budget = DraftBudget.of(shape, per_row=drafts / shape.rows, price=reward)
+        runner.allocate(_fill_with_noise)
+        try:
+            runner.decode(shape, batch, budget, 1)  # To warm up.
+            output, seconds = runner.decode(shape, batch, budget, STEPS)
+        finally:
+            runner.release()
+        if (output.tokens == NOT_FINITE).any():
+            raise RuntimeError(f"A timed step's logits are not finite, in {shape}.")
+        if (verified := output.verified.sum()) != (due := STEPS * runner.size.shards * drafts):
+            raise RuntimeError(f"Timed steps verified {verified} of {due} drafts, in {shape}.")
+        return seconds
+
+
+def _shape(rows: int, drafts: Drafts) -> StepShape:
+    if isinstance(drafts, SharedBudget):
+        return StepShape(rows, drafts.k, rows * drafts.per_row)
+    return StepShape(rows, drafts)
 
 
 @jax.jit(donate_argnums=0)

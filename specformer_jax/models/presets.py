@@ -1,6 +1,9 @@
 """The shapes of the paper's models, for timing and planning without a download."""
 
+from collections.abc import Sequence
 from pathlib import Path
+
+import jax
 
 from specformer_jax.models.checkpoint import RandomCheckpoint
 from specformer_jax.models.config import LayerSpec, ModelConfig
@@ -22,10 +25,13 @@ PRESETS: dict[str, ModelConfig] = {
 
 
 def random_model(
-    config: ModelConfig, dtype: str | None = None, mesh: MeshShape | None = None
+    config: ModelConfig,
+    dtype: str | None = None,
+    mesh: MeshShape | None = None,
+    devices: Sequence[jax.Device] | None = None,
 ) -> TargetModel:
     """A model of this shape with random weights, and no tokenizer."""
-    placed = make_mesh(mesh, config)
+    placed = make_mesh(mesh, config, devices)
     compute = choose_compute(config, placed, dtype)
     return TargetModel(
         "random weights", config, RandomCheckpoint(), placed, compute, Path("/dev/null")

@@ -1,12 +1,10 @@
 """Attention through cuDNN's fused kernel, for half-precision types on NVIDIA GPUs."""
 
-import functools
 from dataclasses import dataclass
 from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
 from specformer_jax.ops.cache import KVCache
@@ -58,20 +56,3 @@ def _attend_in_order(
         implementation="cudnn",
     )
     return mixed.reshape(folded.shape).swapaxes(2, 3).reshape(queries.shape)
-
-
-@functools.cache
-def cudnn_fault(device: jax.Device, head_dim: int) -> str | None:
-    """Why cuDNN's attention cannot be trusted here, if so, from a trial beside XLA's."""
-    rng = np.random.default_rng(0)
-    queries, keys, values = (
-        jax.device_put(rng.normal(size=(2, time, heads, head_dim)).astype(jnp.bfloat16), device)
-        for time, heads in ((5, 8), (256, 2), (256, 2))
-    )
-    inputs = queries, KVCache(keys, values), AttentionMetadata.causal(jnp.array([3, 170]), 5)
-    try:
-        fused = np.asarray(jax.jit(CudnnBackend().attend)(*inputs), np.float32)
-    except Exception as error:  # JAX, XLA and cuDNN share no base class.
-        return f"{type(error).__name__}: {error}".splitlines()[0]
-    plain = np.asarray(jax.jit(Backend().attend)(*inputs), np.float32)
-    return None if np.allclose(fused, plain, atol=0.05) else "its result differs from XLA's"

@@ -20,8 +20,9 @@ from specformer_jax.ops.xla import LONG_ROW, MASKED, Backend, Matrix
 Ref = Any
 
 # Queries in that memory at once, over all heads. With their sums they fill about half of it.
+# A head that is wider than the lanes counts as several.
 TILE_QUERIES = 2048
-SUBLANES = 16
+SUBLANES, LANES = 16, 128
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,8 @@ class PallasBackend(Backend):
         # The heads that share a key head become extra rows, so each key is read once for all.
         group = heads // kv_heads
         rows = time * group
-        tile = pl.align_to(min(rows, TILE_QUERIES // max(kv_heads, 4)), SUBLANES)
+        room = TILE_QUERIES // max(kv_heads, 4) // pl.cdiv(dim, LANES)
+        tile = pl.align_to(min(rows, room), SUBLANES)
         folded = queries.reshape(batch, time, kv_heads, group, dim).swapaxes(1, 2)
         # Padding sees one position only, so that a tile of nothing else reads one block.
         is_token = jnp.arange(time) < metadata.counts[:, None]

@@ -3,40 +3,59 @@
 import logging
 import os
 
+import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from specformer_jax.errors import SpecformerError
+from specformer_jax.ops.attention_trial import Heads, attention_fault
 from specformer_jax.ops.cpu import CpuBackend, KernelsUnavailableError, load_kernels
-from specformer_jax.ops.cudnn import CudnnBackend, cudnn_fault
+from specformer_jax.ops.cudnn import CudnnBackend
 from specformer_jax.ops.xla import Backend
 
 log = logging.getLogger(__name__)
 
 CPU_PREFILL_CHUNK = 36
+# Query and key heads of a kernel's trial. An odd number leaves the cache's last tile part empty.
+TRIAL_HEADS = 12, 3
 
 
 def select_backend(mesh: Mesh, dtype: DTypeLike, head_dim: int) -> Backend:
-    """The fastest back end for `mesh`, or plain XLA if SPECFORMER_BACKEND=xla."""
-    wish = os.environ.get("SPECFORMER_BACKEND") or "auto"
-    if wish not in ("auto", "xla"):
-        raise SpecformerError(f"SPECFORMER_BACKEND is {wish!r}. Set it to auto or xla.")
-    device, narrow = mesh.devices.flat[0], jnp.dtype(dtype) != jnp.float32
-    if device.platform == "cpu":
-        if wish == "auto" and mesh.size == 1:
+    """The fastest back end for `mesh` that works, or plain XLA if SPECFORMER_BACKEND=xla."""
+    platform, wanted = mesh.devices.flat[0].platform, wants_kernels()
+    if platform == "cpu":
+        if wanted and mesh.size == 1:
             try:
-                load_kernels()
-                return CpuBackend(CPU_PREFILL_CHUNK, may_round=narrow)
+                return kernels_for(platform, dtype)
             except KernelsUnavailableError as reason:
                 log.warning("Using XLA, which is slower than the CPU kernels: %s", reason)
         return Backend(CPU_PREFILL_CHUNK)
-    if wish == "auto" and narrow and device.platform == "tpu":
+    if wanted and jnp.dtype(dtype) != jnp.float32:
+        backend, device = (
+            kernels_for(platform, dtype),
+            (mesh.local_devices or jax.local_devices())[0],
+        )
+        if (fault := attention_fault(backend, device, Heads(*TRIAL_HEADS, head_dim))) is None:
+            return backend
+        log.warning("Using XLA's attention, which is slower than %s: %s", backend.name, fault)
+    return Backend()
+
+
+def wants_kernels() -> bool:
+    wish = os.environ.get("SPECFORMER_BACKEND") or "auto"
+    if wish not in ("auto", "xla"):
+        raise SpecformerError(f"SPECFORMER_BACKEND is {wish!r}. Set it to auto or xla.")
+    return wish == "auto"
+
+
+def kernels_for(platform: str, dtype: DTypeLike) -> Backend:
+    """The platform's own back end, untried. Those of accelerators are for bfloat16."""
+    if platform == "cpu":
+        load_kernels()
+        return CpuBackend(CPU_PREFILL_CHUNK, may_round=jnp.dtype(dtype) != jnp.float32)
+    if platform == "tpu":
         from specformer_jax.ops.pallas import PallasBackend  # Pallas is slow to import.
 
         return PallasBackend()
-    if wish == "auto" and narrow:
-        if (fault := cudnn_fault(mesh.local_devices[0], head_dim)) is None:
-            return CudnnBackend()
-        log.warning("Using XLA's attention, which is slower than cuDNN's: %s", fault)
-    return Backend()
+    return CudnnBackend()

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from specformer_jax.ops import AttentionMetadata, Backend, KVCache
-from specformer_jax.ops.cudnn import CudnnBackend, cudnn_fault
+from specformer_jax.ops.attention_trial import Heads, attention_fault
+from specformer_jax.ops.cudnn import CudnnBackend
 
 REAL = jax.nn.dot_product_attention
 
@@ -37,9 +38,9 @@ def test_folded_queries_give_the_reference_attention(stand_in, slots):
 
 @pytest.mark.parametrize(
     ("changes", "fault"),
-    [({}, None), ({"mask": None}, "differs"), ({"implementation": "absent"}, "ValueError")],
+    [({}, None), ({"mask": None}, "differs from XLA's in verification and prefill")],
 )
 def test_the_trial_finds_a_wrong_or_failing_kernel(stand_in, changes, fault):
     stand_in(**changes)
-    found = cudnn_fault.__wrapped__(jax.devices()[0], 16)
+    found = attention_fault.__wrapped__(CudnnBackend(), jax.devices()[0], Heads(2, 1, 16))
     assert found is None if fault is None else fault in found

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
+from specformer_jax.check.attention import HEADS
 from specformer_jax.ops import AttentionMetadata, Backend, pallas
+from specformer_jax.ops.attention_trial import PASSES, attention_errors
 from specformer_jax.ops.pallas import PallasBackend
 
 LENGTH, SLOTS = 600, 3
@@ -58,6 +60,13 @@ def test_it_equals_the_reference(start, time, window, slots, options):
         attention(b, metadata, slots, **options) for b in (PallasBackend(), Backend())
     )
     np.testing.assert_allclose(found, expected, atol=0.03 if "dtype" in options else 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("heads", HEADS, ids=str)
+def test_it_passes_its_trial_at_every_familys_head_size(heads):
+    errors = attention_errors(PallasBackend(), jax.devices("cpu")[0], heads, "bfloat16", PASSES)
+    assert max(errors.values()) < 0.6
 
 
 def test_a_long_pack_is_read_in_tiles_that_keep_its_sequences_apart(monkeypatch):

@@ -1,10 +1,12 @@
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import pytest
 from jax.sharding import Mesh
 
 from specformer_jax import SpecformerError
-from specformer_jax.ops import select, select_backend
+from specformer_jax.ops import attention_trial, select, select_backend
 from specformer_jax.ops.cpu import load_kernels
 
 
@@ -31,6 +33,25 @@ def test_kernels_serve_one_cpu_device(devices, dtype, wish, name, monkeypatch, c
     monkeypatch.setenv("SPECFORMER_BACKEND", wish)
     assert select_backend(cpu_mesh(devices), dtype, 64).name == name
     assert not caplog.messages
+
+
+def posing_as(platform):
+    """The CPU then runs the kernel's trial, and can compile neither accelerator's."""
+    devices = np.array([SimpleNamespace(platform=platform)])
+    return SimpleNamespace(devices=devices, local_devices=jax.devices("cpu")[:1])
+
+
+@pytest.mark.parametrize(("platform", "kernel"), [("tpu", "Pallas"), ("gpu", "cuDNN")])
+def test_a_kernel_serves_only_if_it_passes_its_trial(platform, kernel, monkeypatch, caplog):
+    assert select_backend(posing_as(platform), "bfloat16", 64).name == "XLA"
+    [notice] = caplog.messages
+    assert f"slower than {kernel} attention: " in notice
+    assert "\n" not in notice
+
+    monkeypatch.setattr(attention_trial, "attention_errors", lambda *_: {"prefill": 0.5})
+    assert select_backend(posing_as(platform), "bfloat16", 8).name == f"{kernel} attention"
+    assert select_backend(posing_as(platform), "float32", 8).name == "XLA"
+    assert caplog.messages == [notice]
 
 
 def test_an_unknown_back_end_is_refused(monkeypatch):

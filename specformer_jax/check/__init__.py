@@ -1,0 +1,1 @@
+"""`specformer check`: tests and times this machine's devices, with random weights."""

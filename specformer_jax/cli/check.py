@@ -1,0 +1,47 @@
+"""`specformer check`."""
+
+import contextlib
+import logging
+import textwrap
+from typing import Annotated
+
+from specformer_jax.cli.accelerators import idle_accelerator
+from specformer_jax.cli.flags import flag
+from specformer_jax.cli.outputs import write_stdout
+from specformer_jax.cli.terminal import say
+from specformer_jax.errors import SpecformerError
+
+
+def check(
+    output: Annotated[str | None, flag("FILE", "A JSON report, to attach to a bug.")] = None,
+) -> None:
+    """Test and time this machine's devices. It needs no download and no data."""
+    from specformer_jax.check.report import Report
+    from specformer_jax.check.run import choose_workload, run_parts
+    from specformer_jax.ops.machine import remember_compilations
+    from specformer_jax.ops.select import wants_kernels
+    from specformer_jax.training.hosts import failing_together, join_other_hosts
+
+    wants_kernels()  # Refuses a misspelt back end once, and not in every part.
+    join_other_hosts()
+    remember_compilations()
+    idle, workload = idle_accelerator(), choose_workload()
+    with failing_together():
+        report = Report(output)
+    with failing_together():  # Once every host has looked at the old one.
+        report.begin(workload)
+    say("Checking with random weights. It takes minutes, most of them to compile.")
+    logging.getLogger("specformer_jax").setLevel(logging.WARNING)  # The server's notices are noise.
+    with contextlib.closing(run_parts(workload, idle, report.file)) as findings:
+        for name, finding in findings:
+            report.add(name, finding)
+            heading = f"{finding.verdict:8}{name:11}"
+            summary = textwrap.indent(finding.summary, " " * len(heading)).lstrip()
+            write_stdout(f"{heading}{summary}\n")
+    report.finish()
+    if report.failed:
+        cure = f"attach {output}" if output else "run it again with --output FILE, and attach that"
+        raise SpecformerError(
+            f"The check failed: {', '.join(report.failed)}. To report this as a bug, {cure}."
+        )
+    say("The check passed." + (f" Its report is in {output}." if output else ""))
