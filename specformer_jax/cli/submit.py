@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from specformer_jax.training.config import TrainConfig
 
 JobName = Annotated[str, typer.Argument(metavar="JOB", help="Its name, or its gs:// folder.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Print every command, and run none.")]
 
 
 class _StartByDefault(TyperGroup):
@@ -74,19 +75,20 @@ class JobFlags:
         return Job(**values, output_dir=output_dir.rstrip("/"), create_flags=create_flags or [])
 
 
-@app.command(epilog="Follow the job with: specformer submit status|logs|watch|cancel JOB")
+@app.command(
+    epilog="Follow the job with: specformer submit status|logs|watch|cancel JOB\n\n"
+    "Test a slice first with: specformer submit check"
+)
 @with_flag_groups
 def start(
     config: ConfigFile,
     flags: JobFlags,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Print every command, and run none.")
-    ] = False,
+    dry_run: DryRun = False,
     overrides: Overrides = None,
 ) -> None:
     """Train on a Cloud TPU slice, which is released when the job ends."""
     from specformer_jax.cloud.inputs import make_bundle
-    from specformer_jax.cloud.submit import submit
+    from specformer_jax.files.hub import is_hub_name
     from specformer_jax.training.config import load_train_config
 
     settings = load_train_config(config, overrides or ())
@@ -94,12 +96,19 @@ def start(
     job = flags.checked(settings.output_dir, gcloud)
     needs = _check_fit(settings, job, dry_run)
     bundle = make_bundle(settings, job.output_dir)
-    job = submit(job, bundle, gcloud)
-    if dry_run:
-        _print_plan(job, needs, bundle, gcloud.skipped)
-    else:
-        say("\n".join([*needs, f"Submitted {_describe(job)}. Follow it:"]))
-        print(f"specformer submit watch {job.name}")
+    job = dataclasses.replace(job, prefetches=is_hub_name(settings.model))
+    _submit(job, needs, bundle, gcloud)
+
+
+@app.command()
+@with_flag_groups
+def check(flags: JobFlags, dry_run: DryRun = False) -> None:
+    """Run `specformer check` on a slice. Its report goes to the bucket."""
+    from specformer_jax.cloud.bundle import SLICE_EXTRAS, Bundle
+
+    gcloud = Gcloud(dry_run)
+    job = dataclasses.replace(flags.checked("check", gcloud), task="check")
+    _submit(job, [], Bundle({}, extras=(*SLICE_EXTRAS, "serve")), gcloud)
 
 
 @app.command()
@@ -148,7 +157,10 @@ def watch(name: JobName) -> None:
     say(f"Watching {job.name}. Ctrl-C leaves it running.")
     if (state := follow.watch(job, Gcloud(), show).state) != "succeeded":
         stop(f"The job ended: {state}. See `specformer submit logs {name}`.")
-    print(f"specformer decode --head {job.output_dir}/head --prompt 'Why is the sky blue?'")
+    if job.task == "check":
+        print(f"gcloud storage cat {job.result}")
+    else:
+        print(f"specformer decode --head {job.result} --prompt 'Why is the sky blue?'")
 
 
 @app.command()
@@ -159,6 +171,17 @@ def cancel(name: JobName) -> None:
     job = find_job(name, Gcloud())
     say(f"Stopping {job.name}. This can take a few minutes.")
     print(_summary(job, follow.cancel(job, Gcloud())))
+
+
+def _submit(job: Job, needs: list[str], bundle: "Bundle", gcloud: Gcloud) -> None:
+    from specformer_jax.cloud.submit import submit
+
+    job = submit(job, bundle, gcloud)
+    if gcloud.dry_run:
+        _print_plan(job, needs, bundle, gcloud.skipped)
+    else:
+        say("\n".join([*needs, f"Submitted {_describe(job)}. Follow it:"]))
+        print(f"specformer submit watch {job.name}")
 
 
 def _check_fit(settings: "TrainConfig", job: Job, dry_run: bool) -> list[str]:

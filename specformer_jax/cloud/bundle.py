@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 PACKAGE = Path(__file__).resolve().parents[1]
-_EXTRAS = ("tpu", "gcs")
+SLICE_EXTRAS = ("tpu", "gcs")
 
 
 class _QuotingDumper(yaml.SafeDumper):
@@ -30,11 +30,12 @@ class Bundle:
     config: dict[str, Any]
     inputs: dict[str, Path] = field(default_factory=dict)  # By their path under the output folder.
     carried: dict[str, Path] = field(default_factory=dict)  # By their path beside the code.
+    extras: tuple[str, ...] = SLICE_EXTRAS
 
     def write_archive(self, path: Path) -> None:
         texts = {
             "config.yaml": yaml.dump(self.config, Dumper=_QuotingDumper, sort_keys=False),
-            "requirements.txt": "".join(f"{line}\n" for line in pinned_requirements()),
+            "requirements.txt": "".join(f"{line}\n" for line in pinned_requirements(self.extras)),
         }
         with tarfile.open(path, "w:gz", compresslevel=1, dereference=True) as archive:
             for name, source in {PACKAGE.name: PACKAGE, **self.carried}.items():
@@ -51,10 +52,10 @@ class Bundle:
             (folder / name).symlink_to(source)
 
 
-def pinned_requirements() -> list[str]:
+def pinned_requirements(extras: tuple[str, ...] = SLICE_EXTRAS) -> list[str]:
     """The versions installed here, so that a slice made tomorrow gets the same as today's."""
     pinned = []
-    for requirement in _requirements():
+    for requirement in _requirements(extras):
         name, extras = re.findall(r"^([\w.-]+)(\[.*?\])?", requirement)[0]
         try:
             pinned.append(f"{name}{extras}=={metadata.version(name).partition('+')[0]}")
@@ -63,14 +64,14 @@ def pinned_requirements() -> list[str]:
     return pinned
 
 
-def _requirements() -> list[str]:
+def _requirements(extras: tuple[str, ...]) -> list[str]:
     # In a checkout, pyproject.toml may be newer than what pip noted when it installed it.
     if (file := PACKAGE.parent / "pyproject.toml").exists():
         project = tomllib.loads(file.read_text()).get("project", {})
         if project.get("name") == "specformer-jax":
-            extras = project["optional-dependencies"]
-            return [*project["dependencies"], *(line for name in _EXTRAS for line in extras[name])]
-    wanted = ["", *(f'extra == "{name}"' for name in _EXTRAS)]
+            optional = project["optional-dependencies"]
+            return [*project["dependencies"], *(line for name in extras for line in optional[name])]
+    wanted = ["", *(f'extra == "{name}"' for name in extras)]
     lines = (line.partition(";") for line in metadata.requires("specformer-jax") or [])
     return [requirement for requirement, _, marker in lines if marker.strip() in wanted]
 

@@ -12,7 +12,7 @@ from specformer_jax.cloud.shapes import Shape, find_shape
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.cache import cache_dir
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # gcloud gives meaning to commas, wildcards and leading dashes, so names are held to plain ones.
 _NAME = r"[a-z]([a-z0-9-]{0,38}[a-z0-9])?"
@@ -50,6 +50,9 @@ class Job:
     hosts: int = 1
     attempt: int = 1
     has_run: bool = False  # Whether a worker reported in an earlier attempt.
+    # Since version 2.
+    task: Literal["train", "check"] = "train"
+    prefetches: bool = False  # Whether set-up downloads the model.
 
     def __post_init__(self) -> None:
         for key, (flag, pattern, wanted) in _RULES.items():
@@ -81,6 +84,10 @@ class Job:
     @property
     def deadline(self) -> float:
         return self.submitted + 3600 * self.max_hours
+
+    @property
+    def result(self) -> str:
+        return f"{self.output_dir}/{'check.json' if self.task == 'check' else 'head'}"
 
     @property
     def resource(self) -> str:
@@ -116,7 +123,7 @@ def read_job(output_dir: str, gcloud: Gcloud) -> Job | None:
         return None
     try:
         record = json.loads(text)
-        if (version := record.pop("format_version")) != FORMAT_VERSION:
+        if (version := record.pop("format_version")) > FORMAT_VERSION:
             raise SpecformerError(f"{url} has format {version}. Upgrade specformer-jax to read it.")
         return Job(**record)
     except (AttributeError, KeyError, TypeError, ValueError):

@@ -10,9 +10,10 @@ from specformer_jax.cloud.job import Job
 from specformer_jax.cloud.slices import slice_of
 
 # TPU images come with Python 3.10 at best, so uv brings a newer one.
+# Its installer is saved first, since a pipe would hide a failed download.
 _INSTALL_UV = (
-    "command -v uv || curl --retry 5 -LsSf https://astral.sh/uv/install.sh"
-    " | UV_UNMANAGED_INSTALL=bin sh"
+    "command -v uv || (curl --retry 5 -LsSf -o install-uv.sh https://astral.sh/uv/install.sh"
+    " && UV_UNMANAGED_INSTALL=bin sh install-uv.sh)"
 )
 
 # The worker is written out here and not fetched: it must release the slice even if it turns
@@ -41,14 +42,18 @@ flock --timeout 90 worker.pid true
 
 
 def worker_steps(job: Job) -> list[Command]:
+    """All but the last are set-up, and may be run again."""
     python = "venv/bin/python"
+    prefetch = [python, "-m", "specformer_jax.cloud.prefetch", "config.yaml"]
+    arguments = ["--output", job.result] if job.task == "check" else ["--config", "config.yaml"]
     return [
         ["gcloud", "storage", "cp", f"{job.folder}/bundle.tar.gz", "bundle.tar.gz"],
         ["tar", "-xzf", "bundle.tar.gz"],
         ["sh", "-c", _INSTALL_UV],
         ["uv", "venv", "--allow-existing", f"--python={job.python}", "venv"],
         ["uv", "pip", "install", f"--python={python}", "--requirements=requirements.txt"],
-        [python, "-m", "specformer_jax", "train", "--config", "config.yaml"],
+        *([prefetch] if job.prefetches else []),
+        [python, "-m", "specformer_jax", job.task, *arguments],
     ]
 
 

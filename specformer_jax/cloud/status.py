@@ -69,7 +69,7 @@ def judge(
     states = [report.state for report in reports]
     is_down = slice_state.phase in ("lost", "gone")
     if states.count("succeeded") >= job.hosts:
-        return "succeeded", f"The head is at {job.output_dir}/head."
+        return "succeeded", f"The {'report' if job.task == 'check' else 'head'} is at {job.result}."
     if verdict:
         return verdict
     # A host that is preempted or out of time makes its peers fail too. So a failure counts only

@@ -1,4 +1,4 @@
-"""Runs on every host of a slice: sets up, trains, reports to the bucket and releases the slice.
+"""Runs on every host of a slice: sets up, works, reports to the bucket and releases the slice.
 
 It starts before anything is installed, under the image's own Python (3.8 or later), so it uses
 the standard library only. Its orders are in plan.json, in the folder where it runs.
@@ -16,6 +16,8 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -23,6 +25,7 @@ SAVE_SECONDS = 300  # Between SIGTERM and SIGKILL, for the trainer to write a ch
 PEER_SECONDS = 600  # For the other hosts to end, before the slice goes regardless.
 GCLOUD_SECONDS = 180
 RELEASE_ROUNDS = 10
+SET_UP_TRIES = 5
 
 
 class Worker:
@@ -51,18 +54,32 @@ class Worker:
 
     def run_steps(self) -> str:
         self.sync()
-        if self.plan["read_token"]:
-            token = self.gcloud(self.plan["read_token"])
-            if token is None:
-                return "failed"
-            self.token = os.environ["HF_TOKEN"] = token.strip()
-        for step in self.plan["steps"]:
-            succeeded = not self.stop_reason and self.run(step) == 0
-            if self.stop_reason or not succeeded:
-                return self.stop_reason or "failed"
-        return "succeeded"
+        *commands, work = self.plan["steps"]
+        set_up: list[Callable[[], bool]] = [self.read_token]
+        set_up += (partial(self.run, command) for command in commands)
+        succeeded = all(map(self.keep_trying, set_up)) and not self.stop_reason and self.run(work)
+        return self.stop_reason or ("succeeded" if succeeded else "failed")
 
-    def run(self, step: list[str]) -> int:
+    def keep_trying(self, step: Callable[[], bool]) -> bool:
+        """Set-up is mostly downloads, and one that fails on one host would end the whole job."""
+        for tries in range(SET_UP_TRIES):
+            if tries and not self.stop_reason:
+                self.log("Trying again.")
+                time.sleep(self.plan["poll_seconds"])
+                self.sync()
+            if not self.stop_reason and step():
+                return True
+        return False
+
+    def read_token(self) -> bool:
+        if not self.plan["read_token"]:
+            return True
+        token = self.gcloud(self.plan["read_token"])
+        if token is not None:
+            self.token = os.environ["HF_TOKEN"] = token.strip()
+        return token is not None
+
+    def run(self, step: list[str]) -> bool:
         self.log(f"$ {shlex.join(step)}")
         process = self.process = subprocess.Popen(
             step, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
@@ -78,7 +95,7 @@ class Worker:
         reader.join(timeout=5)
         if process.returncode < 0:
             self.log(f"Ended by {signal.Signals(-process.returncode).name}.")
-        return process.returncode
+        return process.returncode == 0
 
     def sync(self) -> None:
         """Reports, and stops if the time is up, the user cancelled or another host gave up."""

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shlex
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,14 +12,16 @@ import pytest
 from typer.testing import CliRunner
 
 from specformer_jax.cli.app import app
+from specformer_jax.cloud import prefetch
 from tests.support.checkpoints import files_of
 from tests.support.stand_in_cloud import QUOTA_ERROR, wait_until
 from tests.support.stand_in_gcs_server import serve_gcs
+from tests.support.stand_in_hosts import two_hosts
 from tests.support.stand_in_hub import stand_in_hub
 
 DECODE = Path(__file__).parents[2] / "decode.py"
 # Read now, since the `cloud` fixture changes them. The kernels need their compiler and cache.
-TOOLS = {key: os.environ[key] for key in ("PATH", "SPECFORMER_CACHE")}
+TOOLS = {key: os.environ.get(key, "") for key in ("PATH", "SPECFORMER_CACHE", "XLA_FLAGS")}
 
 
 def run(*arguments):
@@ -101,10 +102,7 @@ def test_a_whole_life_from_a_quota_error_to_decoding(cloud, request_, with_bucke
 
 @pytest.mark.slow
 def test_two_hosts_share_a_bucket_through_a_preemption(cloud, request_, with_buckets):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = "{}:{}".format(*free.getsockname())
-    hosts = {"JAX_COORDINATOR_ADDRESS": address, "JAX_NUM_PROCESSES": "2"}
-    install_the_real_trainer(cloud, with_buckets | hosts)
+    install_the_real_trainer(cloud, with_buckets | two_hosts())
     overrides = ["train.batch_size=2", "data.shard_prompts=2"]
     assert run(*request_, "--tpu=v5p-16", "--max-hours=0.1", *overrides).exit_code == 0
     preempt_in_training_and_watch(cloud)
@@ -167,3 +165,48 @@ def test_the_model_is_checked_at_its_revision(cloud, request_, tiny_model, monke
         plan = [*request_, "--dry-run", "--project=my-project", "model=lab/tiny"]
         assert "Memory (modelled)" in run(*plan, "revision=v1").stdout
         assert "no branch, tag or commit v2" in run(*plan, "revision=v2").stdout
+
+
+def test_a_model_on_the_hub_is_downloaded_in_set_up(
+    cloud, request_, tiny_model, monkeypatch, tmp_path
+):
+    plan, config = [*request_, "--dry-run", "--project=my-project"], tmp_path / "config.yaml"
+    assert "cloud.prefetch" not in run(*plan).stdout
+    config.write_text("{model: lab/tiny, revision: v1, output_dir: run, data: {answer_tokens: 9}}")
+    with stand_in_hub(monkeypatch, tmp_path) as hub:
+        with pytest.raises(SystemExit, match="no model called lab/tiny"):
+            prefetch.main(str(config))
+        hub.add("lab/tiny", files_of(tiny_model), "v1")
+        assert "-m specformer_jax.cloud.prefetch config.yaml" in run(*plan).stdout
+        assert not list(tmp_path.glob("**/snapshots/*/model.safetensors"))
+        prefetch.main(str(config))
+    assert list(tmp_path.glob("**/snapshots/*/model.safetensors"))
+
+
+CHECK = ["check", "--zone=us-east5-b", "--bucket=gs://bucket", "--poll-seconds=0.2"]
+
+
+def test_a_check_runs_on_a_slice_in_place_of_training(cloud):
+    cloud.order('echo "given $*"')
+    assert run(*CHECK, "--tpu=v6e-8").stdout == "specformer submit watch check\n"
+    watched = run("watch", "check")
+    assert watched.stdout == "gcloud storage cat gs://bucket/check/check.json\n"
+    assert "The report is at gs://bucket/check/check.json." in watched.stderr
+    command = "given -m specformer_jax check --output gs://bucket/check/check.json"
+    assert command in run("logs", "check").stdout
+    [requirements] = cloud.root.glob("hosts/*/specformer/*/requirements.txt")
+    assert "\nfastapi" in requirements.read_text()
+    assert not cloud.resources()
+
+
+@pytest.mark.slow
+def test_a_check_passes_on_two_hosts_and_leaves_its_report_in_the_bucket(cloud, with_buckets):
+    install_the_real_trainer(cloud, with_buckets | two_hosts())
+    assert run(*CHECK, "--tpu=v5p-16", "--poll-seconds=10", "--max-hours=0.2").exit_code == 0
+    assert run("watch", "check").exit_code == 0, run("logs", "check").stdout
+
+    folder = cloud.root / "buckets/bucket/check"
+    report = json.loads((folder / "check.json").read_text())
+    assert (report["verdict"], report["machine"]["hosts"]) == ("passed", 2)
+    assert {part["verdict"] for part in report["parts"].values()} == {"passed"}
+    assert not [path for path in folder.glob("specformer-check-*/**/*") if path.is_file()]

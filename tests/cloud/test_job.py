@@ -1,4 +1,6 @@
+import json
 import math
+from dataclasses import asdict
 
 import pytest
 
@@ -43,6 +45,15 @@ def test_impossible_requests_are_refused(make_job, changes, message):
         make_job(**changes)
 
 
+def test_a_record_of_version_1_is_a_training_job(cloud, make_job):
+    job = make_job()
+    record = {key: value for key, value in asdict(job).items() if key not in ("task", "prefetches")}
+    text = json.dumps({"format_version": 1, **record})
+    cloud.put(cloud.locate("gs://bucket/run/job/job.json"), text.encode())
+    assert find_job("gs://bucket/run", Gcloud()) == job
+    assert job.result == "gs://bucket/run/head"
+
+
 def test_shapes_add_up():
     for shape in SHAPES.values():
         assert math.prod(map(int, shape.topology.split("x"))) == shape.chips
@@ -52,7 +63,7 @@ def test_shapes_add_up():
 
 @pytest.mark.parametrize(
     ("record", "message"),
-    [(None, "no job"), ('{"format_version": 2}', "Upgrade"), ("[1", "not a job's record")],
+    [(None, "no job"), ('{"format_version": 3}', "Upgrade"), ("[1", "not a job's record")],
 )
 def test_an_unreadable_record_is_explained(cloud, record, message):
     if record:

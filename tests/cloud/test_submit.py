@@ -55,6 +55,23 @@ def test_a_failed_set_up_releases_the_slice_even_with_an_older_gcloud(cloud, sta
     assert cloud.calls(on_host=True)[-1][:2] == ["gcloud", "alpha"]
 
 
+def test_downloads_that_fail_in_set_up_are_tried_again(cloud, start):
+    (cloud.root / "secrets/hub").write_text("token")
+    cloud.fail("secrets versions access", "HTTPError 503", on_host=True, times=1)
+    cloud.fail("bundle.tar.gz", "HTTPError 503", on_host=True, times=1)
+    # The host has no uv, and the first download of its installer fails.
+    (cloud.root / "bin/uv").rename(cloud.root / "uv")
+    installer = 'cp "$STAND_IN_CLOUD/uv" "$STAND_IN_CLOUD/bin/"'
+    once = "[ -e tried ] || { touch tried; exit 6; }"
+    cloud.write_program("bin/curl", f"#!/bin/sh\n{once}\necho '{installer}' > install-uv.sh")
+    cloud.order("echo trained; exit 1")
+    job = start(hf_secret="hub")
+    wait_until(lambda: not cloud.resources())
+
+    [log] = read_logs(job, gcloud).values()
+    assert (log.count("Trying again."), log.count("trained")) == (3, 1)
+
+
 def test_the_worker_stops_and_releases_the_slice_at_the_deadline(cloud, start):
     job = start(max_hours=2 / 3600)
     wait_until(lambda: not cloud.resources())
