@@ -10,6 +10,7 @@ from typer.core import TyperGroup
 
 from specformer_jax.cli.bench import bench
 from specformer_jax.cli.chat import chat
+from specformer_jax.cli.check import check
 from specformer_jax.cli.decode import decode
 from specformer_jax.cli.export import export
 from specformer_jax.cli.failures import explain_failures
@@ -36,7 +37,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (chat, decode, serve, bench, train, distill, export, fetch_prompts):
+for command in (chat, decode, serve, bench, train, distill, export, fetch_prompts, check):
     app.command()(command)
 app.add_typer(submit, name="submit")
 
