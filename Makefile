@@ -1,9 +1,9 @@
 PYTHON ?= python3
 CUDA ?= cuda13
 BIN := .venv/bin
-PIP_INSTALL := $(BIN)/python -m pip install --quiet --requirement requirements.txt
+PIP_INSTALL := $(BIN)/python -m pip install --requirement requirements.txt
 
-.PHONY: references check-exports tpu-compile bench-gpu bench-tpu peers demo test test-gpu lint
+.PHONY: references check-exports check-clients tpu-compile bench-gpu bench-tpu peers demo test test-gpu lint
 
 demo: .venv/has-run-time
 	$(BIN)/python decode.py --compare --batch-size 1 --max-new-tokens 128 \
@@ -44,6 +44,16 @@ tpu-compile: .venv-tpu/has-libtpu
 .venv-tpu/has-libtpu: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv-tpu
 	.venv-tpu/bin/python -m pip install --quiet --requirement requirements.txt --editable '.[tpu]'
+	touch $@
+
+# Runs other people's clients against the server. It downloads SmolLM3-3B.
+check-clients: .venv/has-development build/clients/has-packages
+	SPECFORMER=$(CURDIR)/$(BIN)/specformer build/clients/bin/pytest --noconftest \
+		tests/clients/check_clients.py $(ARGS)
+
+build/clients/has-packages: tests/clients/requirements.txt
+	$(PYTHON) -m venv --clear build/clients
+	build/clients/bin/pip install --quiet --no-compile --requirement $<
 	touch $@
 
 # Records tests/references/outputs.zip anew. DEEPSPEC and EAGLE name your checkouts of
@@ -92,5 +102,5 @@ $(REFERENCES)/has-packages: tests/references/requirements.txt
 	touch $@
 
 .venv/has-development: requirements.txt pyproject.toml | .venv/pyvenv.cfg
-	$(PIP_INSTALL) --editable '.[dev]' torch==2.13.0 peft==0.22.0
+	$(PIP_INSTALL) --quiet --editable '.[dev]' torch==2.13.0 peft==0.22.0
 	touch $@ .venv/has-run-time

@@ -85,9 +85,8 @@ class StepTimer:
         for drafter, lengths in ((None, [0]), (self._drafter, self._lengths)):
             programs = Programs(Decoder(model.module, drafter), model.mesh)
             shapes = {drafts: _shape(rows, drafts) for drafts in lengths}
-            runner = ModelRunner(
-                programs, self._weights, size, list(shapes.values()), reads_prompts=False
-            )
+            runner = ModelRunner(programs, self._weights, size, list(shapes.values()))
+            runner.compile_decode()
             trials |= {key: partial(self._time, runner, shape) for key, shape in shapes.items()}
         return trials
 

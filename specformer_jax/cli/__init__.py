@@ -3,7 +3,12 @@
 Commands import JAX and other heavy libraries only when they run, so that `--help` is instant.
 """
 
+import sys
 from collections.abc import Sequence
+
+# Before the commands are imported: they need POSIX's locks and signals.
+if sys.platform == "win32":
+    sys.exit("Error: specformer runs on Linux and macOS. On Windows, install it under WSL 2.")
 
 import typer
 

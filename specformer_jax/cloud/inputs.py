@@ -50,6 +50,10 @@ def make_bundle(config: TrainConfig, output_dir: str) -> Bundle:
     values["model"] = _move_model(config, bundle)
     if config.train.init_from:
         values["train"]["init_from"] = _move_checkpoint(config.train.init_from, "head", bundle)
+    if data.head and data.head not in ("lookup", "none"):
+        values["data"]["head"] = _move_checkpoint(data.head, "head", bundle)
+    if data.draft_model:
+        values["data"]["draft_model"] = _move_checkpoint(data.draft_model, "model", bundle)
     if data.corpus and not is_remote(data.corpus):
         if _has_finished_corpus(data.corpus, data):
             values["data"]["corpus"] = _upload("corpus", _files_read_in(data.corpus), bundle)

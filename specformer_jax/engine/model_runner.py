@@ -1,7 +1,6 @@
 """Holds a cache of one size on the devices, and runs compiled programs on it."""
 
 import contextlib
-import os
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -25,7 +24,7 @@ from specformer_jax.engine.state import (
     StepOutput,
     Weights,
 )
-from specformer_jax.ops.machine import return_freed_memory
+from specformer_jax.ops.machine import return_freed_memory, thread_count
 from specformer_jax.sampling.guidance import Guidance
 from specformer_jax.sampling.logprobs import Logprobs
 from specformer_jax.sampling.metadata import SamplingMetadata
@@ -58,7 +57,6 @@ class ModelRunner:
         weights: Weights,
         size: CacheSize,
         shapes: Sequence[StepShape],
-        reads_prompts: bool = True,
     ) -> None:
         self.size, self._programs, self._weights = size, programs, weights
         self.vocab_size = programs.decoder.model.config.vocab_size
@@ -69,8 +67,6 @@ class ModelRunner:
         self._cache: CacheState | None = None
         self._clear_slot = programs.clear_slot()  # Only a damaged model needs it compiled.
         self._compile_cache()
-        if not reads_prompts:
-            self.compile_decode()
 
     def guided_shape(self, rows: int) -> StepShape:
         """The smallest for so many rows of a shard."""
@@ -186,7 +182,7 @@ class ModelRunner:
             return
         compile_ = self._programs.decoder.model.compute.backend.compile
         # Tracing needs the interpreter and compiling does not, so the two overlap.
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
+        with ThreadPoolExecutor(thread_count()) as pool:
             futures = {key: pool.submit(compile_, wanted[key]()) for key in missing}
         self._compiled |= {key: future.result() for key, future in futures.items()}
         return_freed_memory()

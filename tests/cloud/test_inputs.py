@@ -40,6 +40,14 @@ def test_awkwardly_named_prompt_files_read_the_same_from_the_bucket(tmp_path):
     assert len(here) == 12
 
 
+@pytest.mark.parametrize("key", ["head", "draft_model"])
+def test_a_local_drafter_for_distillation_goes_along(tiny_model, tmp_path, key):
+    config = config_with(data__k=2, data__answer_tokens=9, **{f"data__{key}": str(tiny_model)})
+    bundle = make_bundle(config, RUN)
+    bundle.link_inputs(tmp_path)
+    assert files_of(bundle.config["data"][key].replace(RUN, str(tmp_path))) == files_of(tiny_model)
+
+
 def test_the_config_arrives_as_it_was(tmp_path):
     texts = ["1e5", "no", "null", "a: b # c", "$(id) `id` '\"\\", "\u2028\x85😀\n"]
     options = {f"key{index}": text for index, text in enumerate(texts)}
