@@ -38,7 +38,9 @@ inline void add_line(Floats (&sums)[2], const float* x, int64_t k, const Pair* l
   sums[1] += x[2 * k + 1] * (Floats)(right & 0xffff0000u);
 }
 
-#if defined(__AVX512BF16__)
+// Only on AMD. On an Emerald Rapids Xeon, these products run at 0.56x the rate of floats'.
+#if defined(__AVX512BF16__) && defined(__SSE4A__)
+#define HAS_BFLOAT16_PRODUCTS
 #include <immintrin.h>
 
 // Rounds a row of floats to bfloat16, which this processor multiplies twice as fast.

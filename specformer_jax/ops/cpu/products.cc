@@ -22,7 +22,7 @@ void multiply(Pool& pool, Rows<> x, int64_t rows, Matrix matrix, Rows<> y, bool 
 #endif
   if (matrix.per_word == 1) return over(x, static_cast<const float*>(matrix.panels));
   const Pair* pairs = static_cast<const Pair*>(matrix.panels);
-#if defined(__AVX512BF16__)
+#if defined(HAS_BFLOAT16_PRODUCTS)
   if (may_round) {
     const Rows<Pair> rounded = scratch.rows<Pair>(rows, depth);
     pool.for_each_row(rows, matrix.inputs, [&](int64_t row) { narrow(x[row], rounded[row], matrix.inputs); });
