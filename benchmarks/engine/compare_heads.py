@@ -15,7 +15,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Int
 
 from benchmarks.common import Setup, make_parser
 from specformer_jax.bench.markdown import table
@@ -23,17 +22,15 @@ from specformer_jax.bench.metrics import loops
 from specformer_jax.data.corpus import Sequences
 from specformer_jax.data.prompt import Prompt
 from specformer_jax.data.tokenizer import Tokenizer
-from specformer_jax.drafters.base import Text
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.drafters.frozen_embeddings import frozen_embeddings
 from specformer_jax.drafters.initial import trainable
-from specformer_jax.drafters.methods.lookup import LOOKUP, Lookup
 from specformer_jax.drafters.training_batch import TrainingBatch
 from specformer_jax.engine.engine import Engine
 from specformer_jax.engine.stats import Stats
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.sampling.params import Sampling
-from specformer_jax.training.acceptance import replay
+from specformer_jax.training.acceptance import replay, replay_lookup
 from specformer_jax.training.batch_source import BatchSource
 from specformer_jax.training.packing import Packer
 from specformer_jax.training.step import Student
@@ -61,21 +58,6 @@ class Pupil:
         return stats.tokens_per_step
 
 
-def lookup_tokens_per_step(model: TargetModel, rows: Sequences, length: int) -> float:
-    lookup, stats = Lookup(LOOKUP, model.config, model.compute), Stats()
-
-    @jax.jit
-    def drafts_from_each_position(tokens: Int[Array, " length"]) -> Int[Array, "length k"]:
-        text = Text(jnp.tile(tokens, (length, 1)), jnp.arange(length) + 2)
-        return lookup.apply({}, (), text, LOOKUP_K, None, method="propose")[0]
-
-    for row in rows:
-        tokens, is_answer = (np.pad(x, (0, length - len(x))) for x in row)
-        drafts = np.asarray(drafts_from_each_position(tokens))
-        replay(tokens[None], is_answer[None], drafts[None], stats)
-    return stats.tokens_per_step
-
-
 def answered(engine: Engine, prompts: Sequence[Prompt], tokens: int) -> Sequences:
     requests, rows = list(engine.requests(prompts, Sampling(tokens))), []
     for request, answer in zip(requests, engine.complete(requests), strict=True):
@@ -100,7 +82,7 @@ def compare(setup: Setup, options: argparse.Namespace) -> list[dict[str, object]
     for set_name, rows in sets.items():
         packer = Packer(rows, length)
         batches = [teach(packer.packs([number])) for number in range(len(packer))]
-        figures["lookup"][set_name] = lookup_tokens_per_step(setup.model, rows, length)
+        figures["lookup"][set_name] = replay_lookup(rows, LOOKUP_K).tokens_per_step
         for name, pupil in pupils.items():
             figures[name][set_name] = pupil.tokens_per_step(batches, aux_layers)
     return [

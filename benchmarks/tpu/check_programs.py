@@ -34,6 +34,8 @@ def check_programs(workload: Workload, mesh: Mesh) -> dict[str, Callable[[], Tra
     for name, drafts in {"plain": (0, None), **lossless.DRAFTS}.items():
         programs[f"lossless, {name}"] = partial(drafted.decode, rows, *drafts)
     programs["serving, prefill"] = partial(shallow.prefill, 1)
+    for part in ("prefill", "propose", "verify"):
+        programs[f"serving, guided {part}"] = partial(shallow.guided, 1, k, part)
     programs["training, teacher"] = whole.teacher
     programs["training, student"] = lambda: whole.student(whole.teacher().out_info)
     timed = {"plain": (0, None), "fixed": (speed.FIXED, None), "shared": (k, per_row)}

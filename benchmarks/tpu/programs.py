@@ -17,7 +17,7 @@ from specformer_jax.drafters.initial import param_shapes, trainable
 from specformer_jax.drafters.methods.draft_model import DraftModel, DraftModelSettings
 from specformer_jax.drafters.registry import KINDS
 from specformer_jax.engine.cache_size import CacheSize
-from specformer_jax.engine.model_runner import dummy_batch
+from specformer_jax.engine.model_runner import dummy_batch, no_proposal
 from specformer_jax.engine.programs import ROWS, Programs
 from specformer_jax.engine.speculation.budget import DraftBudget
 from specformer_jax.engine.speculation.policy import FixedPolicy
@@ -31,6 +31,7 @@ from specformer_jax.models.transformer import Transformer
 from specformer_jax.models.weights import weight_table
 from specformer_jax.ops.pallas import PallasBackend
 from specformer_jax.ops.xla import Columns
+from specformer_jax.sampling.guidance import Guidance
 from specformer_jax.training.config import TrainConfig
 from specformer_jax.training.optimizer import make_optimizer
 from specformer_jax.training.packing import empty_packs
@@ -84,6 +85,23 @@ class Steps:
         programs, weights, cache = self._engine(size, drafts=True)
         rows = self._placed(dummy_batch(size, size.prefill_rows), ROWS)
         return programs.prefill().trace(weights, cache, rows, rows.slot, rows.slot)
+
+    def guided(self, batch: int, k: int, part: str) -> Traced:
+        """The "prefill", "propose" or "verify" of requests with a grammar or penalties."""
+        size = self._size(batch)
+        shape = FixedPolicy(k, None).shapes(size)[-1]
+        programs, weights, cache = self._engine(size, drafts=True)
+        rows = dummy_batch(size, size.prefill_rows if part == "prefill" else shape.rows)
+        count = len(rows.slot)
+        tokens = count if part == "prefill" else size.shards * shape.tokens
+        inputs = rows, no_proposal(count, k), Guidance.none(count, tokens, self.base.vocab_size)
+        rows, proposal, guidance = self._placed(inputs, ROWS)
+        if part == "prefill":
+            return programs.prefill().trace(weights, cache, rows, rows.slot, rows.slot, guidance)
+        if part == "verify":
+            return programs.verify(shape).trace(weights, cache, rows, proposal, guidance)
+        budget = self._placed(DraftBudget.of(shape), P())
+        return programs.propose(shape).trace(weights, cache, rows, budget, proposal.drafts)
 
     def _size(self, batch: int) -> CacheSize:
         shards = self.mesh.shape[DATA]

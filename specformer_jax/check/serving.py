@@ -2,7 +2,6 @@
 
 import contextlib
 import http.client
-import importlib.util
 import json
 import secrets
 import threading
@@ -10,6 +9,7 @@ from typing import Any
 
 import tokenizers
 
+from specformer_jax import serve
 from specformer_jax.check.finding import Finding
 from specformer_jax.check.lossless import MAX_LENGTH, NEW_TOKENS, first_wrong_token
 from specformer_jax.check.workload import Workload
@@ -23,17 +23,17 @@ from specformer_jax.sampling.params import Sampling
 
 PROMPT = (3, 1, 4, 1, 5, 9, 2, 6)
 PATIENCE_SECONDS = 300
-_EXTRA = ("fastapi", "prometheus_client", "uvicorn")
 
 
 def check_serving(workload: Workload) -> Finding:
-    if not all(map(importlib.util.find_spec, _EXTRA)):
+    if not serve.is_installed():
         return Finding("skipped", "It needs an extra: pip install 'specformer-jax[serve]'")
     model = workload.load(workload.shallow)
     # `k` is left to `auto`, as users leave it.
     head = Head.random(workload.config.head, model)
     config = EngineConfig(head, batch_size=1, max_length=MAX_LENGTH)
     body = {"prompt": " ".join(map(str, PROMPT)), "max_tokens": NEW_TOKENS, "temperature": 0}
+    body["min_tokens"] = NEW_TOKENS // 2  # So the first steps are guided, and the rest fused.
     status, reply = _ask(Engine(model, _numerals(model.config.vocab_size), config), body)
     if status != http.HTTPStatus.OK:
         return Finding("failed", f"The server answered {status}: {reply}")

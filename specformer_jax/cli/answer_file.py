@@ -78,6 +78,16 @@ def read_date(path: Path | None) -> datetime:
         return datetime.fromtimestamp((journal if journal.exists() else path).stat().st_mtime)
 
 
+def heeds_line_settings(path: Path | None) -> bool:
+    """Whether a job lets a batch line set its sampling. One of the first release did not."""
+    if path is None or not holds_answers(path):
+        return True
+    try:
+        return "line_settings" in json.loads(next(_whole_lines(journal_of(path)), b""))
+    except (ValueError, TypeError):
+        return True
+
+
 class AnswerFile(contextlib.AbstractContextManager):
     def __init__(self, path: Path, engine: "Engine", sampling: Sampling) -> None:
         self.kept = 0  # Rows that an earlier run finished.
@@ -107,6 +117,9 @@ class AnswerFile(contextlib.AbstractContextManager):
     def start(self, requests: Iterable["Request"], resume: bool) -> Iterator["Request"]:
         """Returns the requests that are left to do. A refused file is left untouched."""
         requests, resume = self._note_digests(requests), resume and holds_answers(self._path)
+        self._mark = (
+            {"line_settings": True} if not resume or heeds_line_settings(self._path) else {}
+        )
         with explain_failure("write", self._path):
             self._output = self._open(self._path)
             self._lock()
@@ -212,7 +225,7 @@ class AnswerFile(contextlib.AbstractContextManager):
 
     def _rewrite_journal(self, waiting: dict[int, str]) -> None:
         entries = [
-            self._header | self._source | self._date,
+            self._header | self._source | self._date | self._mark,
             *([self._furthest] if "input" in self._furthest else []),
         ]
         entries += [{"index": index, "row": row} for index, row in waiting.items()]

@@ -10,13 +10,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from specformer_jax.cli.answer_file import AnswerFile, read_date, read_pin
+from specformer_jax.cli.answer_file import AnswerFile, heeds_line_settings, read_date, read_pin
 from specformer_jax.cli.failures import stop
 from specformer_jax.cli.flags import ModelFlags, SamplingFlags, flag, with_flag_groups
 from specformer_jax.cli.inputs import InputFlags, OnBad, Skips, ignore
 from specformer_jax.cli.outputs import STDOUT, InOrder, OutputFlags
 from specformer_jax.cli.streaming import Streaming
 from specformer_jax.cli.terminal import count, explain_wait, say
+from specformer_jax.data.prompt import Prompt
+from specformer_jax.data.tool_calls import ToolChoice
 from specformer_jax.engine.stats import Stats
 
 if TYPE_CHECKING:
@@ -58,8 +60,12 @@ def decode(
 
     skips, comparison, unused = Skips(), Comparison(), UnusedFields(engine.tokenizer, inputs.raw)
 
+    heeds_lines = heeds_line_settings(resumed)
+
     def read(on_skip: OnBad = ignore) -> Iterator["Request"]:
         prompts = inputs.prompts(inputs.input, on_skip)
+        if not heeds_lines:
+            prompts = map(_without_line_settings, prompts)
         return inputs.requests(prompts, engine, sampling, unused, on_skip)
 
     total, longest = None, 0
@@ -103,6 +109,13 @@ def decode(
         stats["compare"] = comparison.run(engine)
     outputs.write_stats(stats)
     comparison.raise_if_lossy()
+
+
+def _without_line_settings(prompt: Prompt) -> Prompt:
+    """So that a job ends as it began. They are named among the fields that were not used."""
+    ignored = (*prompt.sampling, *["tool_choice"] * prompt.tool_choice.is_required)
+    unused = (*prompt.unused_fields, *ignored)
+    return replace(prompt, sampling={}, tool_choice=ToolChoice(), unused_fields=unused)
 
 
 def _survey(requests: Iterator["Request"]) -> tuple[int, int]:

@@ -1,16 +1,15 @@
 """`specformer serve`."""
 
-import importlib.util
 import ipaddress
 from typing import Annotated
 
 import typer
 
 from specformer_jax.cli.flags import ModelFlags, flag, with_flag_groups
+from specformer_jax.cli.streaming import COMPILING
 from specformer_jax.cli.terminal import explain_wait, say
 from specformer_jax.errors import SpecformerError
-
-_EXTRA = ("fastapi", "prometheus_client", "uvicorn")
+from specformer_jax.serve import is_installed
 
 
 @with_flag_groups
@@ -27,7 +26,7 @@ def serve(
     ] = False,
 ) -> None:
     """Serve the model to any OpenAI client."""
-    if not all(map(importlib.util.find_spec, _EXTRA)):
+    if not is_installed():
         raise SpecformerError("Serving needs an extra. Run: pip install 'specformer-jax[serve]'")
     if api_key is not None and not (api_key and all("!" <= letter <= "~" for letter in api_key)):
         raise SpecformerError("The API key must be ASCII text with no spaces, and not empty.")
@@ -38,7 +37,7 @@ def serve(
         if api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             say("Warning: anyone who can reach this machine can use the model. Set --api-key.")
         engine = model_flags.load()
-        with explain_wait("Compiling, which takes longest the first time."):
+        with explain_wait(COMPILING):
             thread = EngineThread(engine, max_queue)
         allow_connections(thread.rows + max_queue)
         Server(thread, listener, api_key, reasoning).run()

@@ -15,6 +15,7 @@ from specformer_jax.data.fields import (
     show,
 )
 from specformer_jax.data.prompt import ChatOptions, Message
+from specformer_jax.data.tool_calls import ToolChoice
 
 _CALLER = "function_call"  # ShareGPT's role for a turn whose words are calls.
 _ROLES = {
@@ -64,6 +65,19 @@ def read_chat_options(fields: Fields, *, continues: bool, has_bare_tools: bool) 
         in_variables = as_flag(variables.pop(name, default))
         flags[name] = bool(in_variables) if stated is None else stated
     return ChatOptions(variables, **flags)
+
+
+def read_tool_choice(fields: Fields) -> ToolChoice:
+    """Only a forced call changes an answer, so any other choice stays an unused field."""
+    match as_structure(fields.values.get("tool_choice")):
+        case "required":
+            name = None
+        case {"function": {"name": str() as name}}:
+            pass
+        case _:
+            return ToolChoice()
+    fields.first("tool_choice")
+    return ToolChoice(True, name, fields.optional(as_flag, "parallel_tool_calls") is not False)
 
 
 def _message(item: Any, number: int) -> Message:

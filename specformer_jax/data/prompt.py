@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from specformer_jax.data.tool_calls import ToolChoice
+
 
 @dataclass(frozen=True)
 class Message:
@@ -44,6 +46,7 @@ class Prompt:
     raw: bool = False
     # Fields of `Sampling` that the record sets, not yet checked.
     sampling: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    tool_choice: ToolChoice = field(default_factory=ToolChoice)
     # The record's own answer, which only training without self-distillation reads.
     answer: Message | tuple[int, ...] | None = field(default=None, compare=False)
     unused_fields: tuple[str, ...] = field(default=(), compare=False)

@@ -17,7 +17,12 @@ from specformer_jax.data.fields import (
     is_blank,
     show,
 )
-from specformer_jax.data.messages import read_chat_options, read_history, read_messages
+from specformer_jax.data.messages import (
+    read_chat_options,
+    read_history,
+    read_messages,
+    read_tool_choice,
+)
 from specformer_jax.data.prompt import ChatOptions, Message, Prompt
 from specformer_jax.data.tokenized import split_token_ids
 from specformer_jax.errors import SpecformerError
@@ -139,6 +144,7 @@ def _from_mapping(fields: Fields, origin: str, field: str | None, template: str 
         origin,
         **{"options": options, **content, "answer": content.get("answer") or stored},
         **request,
+        tool_choice=read_tool_choice(fields),
         id=identifier,
         seed=as_whole_number(*fields.first("seed"), least=0, most=2**63 - 1),
         max_new_tokens=as_whole_number(*fields.first(*_CAP_FIELDS), least=1, most=2**31 - 1),

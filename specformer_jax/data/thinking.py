@@ -4,7 +4,9 @@ import enum
 import itertools
 from collections.abc import Sequence
 
+from specformer_jax.data.prompt import Prompt
 from specformer_jax.data.tokenizer import Tokenizer
+from specformer_jax.errors import SpecformerError
 
 OPENING, CLOSING = "<think>", "</think>"
 
@@ -26,3 +28,13 @@ class Thinking(enum.Enum):
         if text.rfind(OPENING) > text.rfind(CLOSING):
             return Thinking.BEGUN
         return Thinking.NONE if CLOSING in text else Thinking.OPTIONAL
+
+
+def check_only_thinking_is_begun(prompt: Prompt) -> None:
+    """A grammar starts where the answer does, so it cannot go on from a part of one."""
+    begun = prompt.conversation[-1].content if prompt.options.continue_final_message else ""
+    is_thinking = begun.lstrip().startswith(OPENING) and CLOSING not in begun
+    if not is_thinking and begun.rpartition(CLOSING)[2].strip():
+        raise SpecformerError(
+            "A schema or a forced call cannot continue a started answer. Leave the start out."
+        )

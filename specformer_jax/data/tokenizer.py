@@ -18,11 +18,13 @@ import tokenizers
 from specformer_jax.data.chat_template import ChatTemplate
 from specformer_jax.data.prompt import ChatOptions, Message, Prompt
 from specformer_jax.data.tokenizer_files import Description, read_tokenizer
+from specformer_jax.data.tool_calls import Tools, check_choice
 from specformer_jax.data.turn_marks import TurnMarks
 from specformer_jax.errors import SpecformerError
 
 logger = logging.getLogger(__name__)
 
+TOOL_CURE = "Leave them out, or use SmolLM3, Qwen or Llama 3.1."
 _NO_OPTIONS = ChatOptions()
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _PIECE_CHARS = 2**15
@@ -148,6 +150,19 @@ class Tokenizer:
             variables = {**self._description.special_tokens, **self.template_options}
             self._templates[source] = ChatTemplate(source, variables)
         return self._templates[source]
+
+    def callable_tools(self, prompt: Prompt) -> Tools | None:
+        """Refuses tools that the model would not see, or whose calls could not be read."""
+        options, tools = prompt.options, prompt.options.variables.get("tools") or []
+        check_choice(tools, prompt.tool_choice)
+        if not tools:
+            return None
+        without = replace(options, variables={**options.variables, "tools": None})
+        if len({self.render(prompt.conversation, options=own) for own in (options, without)}) == 1:
+            raise SpecformerError(f"This model's chat template ignores tools. {TOOL_CURE}")
+        if (form := self.template_for(options).tool_format) is None:
+            raise SpecformerError(f"This model calls tools in an unknown form. {TOOL_CURE}")
+        return Tools.of(form, tools, prompt.tool_choice)
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
         """The conversation, ready for the assistant's turn. The template adds special tokens."""

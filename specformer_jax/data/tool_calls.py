@@ -1,11 +1,19 @@
 """Tools, and the forms in which models call them."""
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from specformer_jax.errors import SpecformerError
+
 Schema = Mapping[str, Any]
+
+_NAME = re.compile(r"[^\s<>]{1,256}")
+_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+# What is read here of a tool's schema. llguidance checks the rest, if it is enforced.
+_PARTS = {"properties": dict, "required": list}
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,13 @@ QWEN3_5 = ToolFormat("<tool_call>", "</tool_call>", "\n", None)
 LLAMA3 = ToolFormat("", "", "; ", "parameters")
 
 
+class ToolChoice(NamedTuple):
+    is_required: bool = False
+    # The one tool to call, once.
+    name: str | None = None
+    is_parallel: bool = True
+
+
 class Tools(NamedTuple):
     """Those that one answer may call."""
 
@@ -36,6 +51,39 @@ class Tools(NamedTuple):
     parameters: Mapping[str, Schema]  # By name.
     is_required: bool = False
     is_parallel: bool = True
+    # Of the others' schemas, what cannot be enforced is passed over.
+    strict: Collection[str] = ()
+
+    @classmethod
+    def of(cls, form: ToolFormat, tools: Sequence[Schema], choice: ToolChoice) -> "Tools":
+        functions = [tool.get("function", tool) for tool in tools]
+        schemas = dict(map(_name_and_schema, functions))
+        if len(schemas) < len(functions):
+            raise SpecformerError("Two of the tools have one name. Rename one.")
+        if choice.name is not None:
+            schemas = {choice.name: schemas[choice.name]}
+        strict = {function["name"] for function in functions if function.get("strict")}
+        is_parallel = choice.is_parallel and choice.name is None
+        return cls(form, schemas, choice.is_required, is_parallel, strict)
+
+
+def check_choice(tools: Sequence[Schema], choice: ToolChoice) -> None:
+    names = [_name_and_schema(tool.get("function", tool))[0] for tool in tools]
+    if choice.is_required and not (names and choice.name in (None, *names)):
+        raise SpecformerError("'tool_choice' asks for a tool that 'tools' lacks. Add it there.")
+
+
+def _name_and_schema(function: object) -> tuple[str, Schema]:
+    match function:
+        case {"name": str() as name, **rest} if _NAME.fullmatch(name):
+            schema = rest.get("parameters") or _NO_PARAMETERS
+            if isinstance(schema, Mapping):
+                schema = {k: v for k, v in schema.items() if v is not None or k not in _PARTS}
+                if all(isinstance(schema.get(k, kind()), kind) for k, kind in _PARTS.items()):
+                    return name, schema
+    raise SpecformerError(
+        "A tool needs a 'name' without spaces, and its 'parameters' as an object's JSON Schema."
+    )
 
 
 def write_hermes_calls(content: str, calls: Sequence[Mapping[str, Any]]) -> str:

@@ -9,8 +9,9 @@ from typing import Any
 
 from specformer_jax.data.prompt import Prompt
 from specformer_jax.data.records import each_prompt, parse_record
-from specformer_jax.data.thinking import Thinking
+from specformer_jax.data.thinking import Thinking, check_only_thinking_is_begun
 from specformer_jax.data.tokenizer import PromptTooLongError, Tokenizer
+from specformer_jax.data.tool_calls import Schema
 from specformer_jax.data.unused_fields import UnusedFields
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.drafters.methods.draft_model import DraftModelSource
@@ -129,7 +130,9 @@ class Engine(EngineCore):
         cap = min(prompt.max_new_tokens or sampling.max_new_tokens, longest - len(ids))
         try:
             own = replace(sampling, **prompt.sampling, seed=seed, max_new_tokens=cap)
-            grammar = self._grammar(own, ids)
+            grammar = self._grammar(prompt, ids, own.json_schema)
+            if own.logprobs is not None:
+                self.grammars.token_text(0)  # Refuses now a tokenizer that it could not spell.
         except SpecformerError as error:
             raise SpecformerError(f"{prompt.origin}: {error}") from None
         return Request(index, index if prompt.id is None else prompt.id, ids, own, grammar)
@@ -170,11 +173,11 @@ class Engine(EngineCore):
                 yield finished.pop(awaited.index)
                 awaited = next(order, None)
 
-    def _grammar(self, sampling: Sampling, prompt: Sequence[int]) -> Grammar | None:
-        if sampling.json_schema is None and sampling.logprobs is None:
+    def _grammar(self, prompt: Prompt, ids: list[int], schema: Schema | None) -> Grammar | None:
+        is_forced = prompt.tool_choice.is_required and prompt.input_ids is None
+        if schema is None and not is_forced:
             return None
-        compiler = self.grammars  # It spells tokens too, and may refuse the tokenizer.
-        if sampling.json_schema is None:
-            return None
-        thinking = Thinking.after(prompt, self.tokenizer)
-        return answer_grammar(compiler, thinking, sampling.json_schema)
+        if prompt.input_ids is None:
+            check_only_thinking_is_begun(prompt)
+        tools = self.tokenizer.callable_tools(prompt) if is_forced else None
+        return answer_grammar(self.grammars, Thinking.after(ids, self.tokenizer), schema, tools)

@@ -35,11 +35,6 @@ def answer_grammar(
     return compiler.compile("\n".join([f"start: {thought} ({answer})", *lark.rules]))
 
 
-def lenient(schema: Schema) -> Schema:
-    """Keywords that cannot be enforced are then passed over."""
-    return {"x-guidance": {**SPACING, "lenient": True}, **schema}
-
-
 class _Lark:
     """Pieces of a grammar. A client's names and schemas enter it only as JSON."""
 
@@ -76,7 +71,11 @@ class _Lark:
 
 def _calls(lark: _Lark, tools: Tools, first_opening: str) -> str:
     form = tools.form
-    call = " | ".join(_call(lark, form, *tool) for tool in tools.parameters.items())
+    lenient = {"x-guidance": {**SPACING, "lenient": True}}
+    call = " | ".join(
+        _call(lark, form, name, schema if name in tools.strict else {**lenient, **schema})
+        for name, schema in tools.parameters.items()
+    )
     line_break = lark.literal("\n" if form.opening else "")
     rest = lark.rule(f"{line_break} ({call}) {line_break} {lark.literal(form.closing)}")
     more = f"({lark.literal(form.separator)} {lark.literal(form.opening)} {rest})*"

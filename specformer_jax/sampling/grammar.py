@@ -37,9 +37,12 @@ class Grammar:
         source = LLMatcher.grammar_from_lark(lark)
         self.start = LLMatcher(vocabulary, source, log_level=0, limits=_LIMITS)
         self.end_tokens = vocabulary.eos_tokens
-        self.start.compute_bitmask()  # Some limits are first met here.
-        if self.start.is_error():
-            raise GrammarError(self.start.get_error())
+        self.start.compute_bitmask()
+        trial = self.start.deep_copy()  # Some limits are first met in the text that is forced.
+        trial.consume_tokens(trial.compute_ff_tokens())
+        trial.compute_bitmask()
+        if trial.is_error():
+            raise GrammarError(trial.get_error())
 
 
 class GrammarCompiler:

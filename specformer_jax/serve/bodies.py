@@ -7,15 +7,15 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from specformer_jax.data.prompt import Prompt
-from specformer_jax.data.thinking import Thinking
+from specformer_jax.data.thinking import Thinking, check_only_thinking_is_begun
 from specformer_jax.data.tokenizer import PromptTooLongError
-from specformer_jax.data.tool_calls import Schema, Tools
+from specformer_jax.data.tool_calls import Schema, ToolChoice, Tools, check_choice
 from specformer_jax.engine.engine import Engine
 from specformer_jax.engine.sequence import Request
 from specformer_jax.sampling.answer_grammar import answer_grammar
 from specformer_jax.sampling.guidance import MOST_BIASES
 from specformer_jax.sampling.params import MOST_LOGPROBS, Sampling
-from specformer_jax.serve.conversation import Conversation
+from specformer_jax.serve.chat_input import ChatInput
 from specformer_jax.serve.errors import ApiError, blaming
 from specformer_jax.serve.validation import Part, TokenIds
 
@@ -179,7 +179,7 @@ class Body(Part):
         )
 
 
-class ChatBody(Body, Conversation):
+class ChatBody(Body, ChatInput):
     PROMPT_FIELD = "messages"
 
     logprobs: bool = False
@@ -189,10 +189,20 @@ class ChatBody(Body, Conversation):
         self.check_last_turn()
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "'top_logprobs' needs 'logprobs' to be true.", "top_logprobs")
-        tools, prompt = self.callable_tools(engine.tokenizer), self.as_prompt(engine.tokenizer)
+        prompt, tools = self.as_prompt(engine.tokenizer), None
+        with blaming("tools"):
+            check_choice(self.offered_tools, ToolChoice())
+        with blaming("tool_choice"):
+            check_choice(self.offered_tools, prompt.tool_choice)
         rows = self._requests(engine, [prompt], self.top_logprobs if self.logprobs else None)
+        if self.offered_tools:
+            with blaming("tools"):
+                tools = engine.tokenizer.callable_tools(prompt)
         has_schema = self.response_format.enforced is not None
-        enforced = tools if tools and (tools.is_required or self.is_strict or has_schema) else None
+        enforced = tools if tools and (tools.is_required or tools.strict or has_schema) else None
+        if has_schema or (tools and tools.is_required):
+            with blaming("continue_final_message"):
+                check_only_thinking_is_begun(prompt)
         grammar = self._constrained(rows[0], engine, enforced).grammar
         rows = [replace(row, grammar=grammar) for row in rows]
         return Job(rows, tools, Thinking.after(rows[0].prompt, engine.tokenizer))

@@ -83,7 +83,7 @@ class MessageParser:
         text, self._call_text = self._call_text, ""
         try:
             calls = _read_calls(text.strip(), self._tools)
-        except (ValueError, RecursionError):
+        except (ValueError, TypeError, RecursionError):  # TypeError: a malformed schema.
             form = self._tools.form
             yield from self._content(form.opening + text + ("" if is_cut_short else form.closing))
             return
@@ -125,6 +125,8 @@ def _read_objects(text: str) -> Iterator[Json]:
         call, end = json.JSONDecoder(strict=False).raw_decode(text)
         if not isinstance(call, dict):
             raise ValueError("A call is an object.")
+        if isinstance(call.get("arguments"), str):  # As the API itself spells them.
+            call["arguments"] = json.loads(call["arguments"])
         yield call
         text = text[end:].lstrip("; \n")
 
@@ -143,7 +145,9 @@ def _read_xml(text: str, tools: Tools) -> Json:
 def _typed(value: object, schema: Schema | None) -> object:
     """transformers converts by a schema's `type`, which leaves out `$ref`s and quoted strings."""
     if isinstance(value, str) and schema is not None and not is_bare_text(schema):
+        described = json.dumps(schema)
+        may_be_text = '"string"' in described or json.dumps(value) in described
         with contextlib.suppress(ValueError):
-            if value.startswith('"') or '"string"' not in json.dumps(schema):
+            if value.startswith('"') or not may_be_text:
                 return json.loads(value)
     return value

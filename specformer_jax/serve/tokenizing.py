@@ -4,7 +4,7 @@ from typing import Any
 
 from specformer_jax.engine.engine import Engine
 from specformer_jax.serve.bodies import check_token_ids
-from specformer_jax.serve.conversation import Conversation
+from specformer_jax.serve.chat_input import ChatInput
 from specformer_jax.serve.errors import blaming
 from specformer_jax.serve.validation import Part, TokenIds
 
@@ -15,7 +15,7 @@ class _Text(Part):
     return_token_strs: bool = False
 
 
-class _Chat(Conversation):
+class _Chat(ChatInput):
     add_special_tokens: bool = False
     return_token_strs: bool = False
 

@@ -1,6 +1,7 @@
 """A request's JSON as a checked object, or a 400 that names the parameter."""
 
 import json
+import re
 from typing import Annotated, Any, ClassVar, Self
 
 import pydantic
@@ -30,6 +31,8 @@ NEUTRAL: dict[str, list[object]] = {
     "function_call": ["none", "auto"],
     "functions": [[]],
     "modalities": [["text"]],
+    "skip_special_tokens": [True],
+    "stop_token_ids": [[]],
     "suffix": [""],
     "tool_choice": ["none", "auto"],
     "tools": [[]],
@@ -61,7 +64,9 @@ class Part(pydantic.BaseModel):
             return cls.model_validate(values)
         except pydantic.ValidationError as error:
             fault = max(error.errors(), key=lambda fault: len(fault["loc"]))
-            place = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in fault["loc"])[1:]
+            # pydantic names the member of a union too, as in `_Tool` and `list[int]`.
+            path = [p for p in fault["loc"] if not re.search(r"^_|\[", str(p))]
+            place = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in path)[1:]
             problem = "It should be an object" if fault["type"] == "model_type" else fault["msg"]
             message = f"Invalid '{place[:200]}': {problem.removeprefix('Value error, ')}."
             raise ApiError(400, message, str(fault["loc"][0])) from None

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 
 from specformer_jax.data.prompt import ChatOptions, Message
+from specformer_jax.data.shards import Manifest
 from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.distill.corpus_folder import corpus_folder, is_started
 from specformer_jax.drafters.registry import WHOLE_VOCABULARY_KINDS
@@ -61,7 +62,7 @@ def recommend(given: Values) -> Values:
     files = fetch_model(config.model, config.revision, weights=False)
     model = without_weights(config, files)
     scale = ON_A_CPU if is_on_cpu(model) else ON_AN_ACCELERATOR
-    values = _filled(given, _template(files) | {"head": _head(config, model, scale)})
+    values = _filled(given, _template(config, files) | {"head": _head(config, model, scale)})
     # A corpus that is there already has a recipe and a size, and sequences of its own length.
     if not is_started(corpus_folder(config)):
         values = _filled(values, _corpus(config, model, scale))
@@ -69,9 +70,12 @@ def recommend(given: Values) -> Values:
     return _fitted(values, files, scale)
 
 
-def _template(files: ModelFiles) -> Values:
+def _template(config: TrainConfig, files: ModelFiles) -> Values:
     """Thinking would fill every capped answer, and the head would see none of what follows."""
     tokenizer, turns = Tokenizer.load(files.folder), [Message("user", "Why?")]
+    corpus = Manifest.read(folder) if is_started(folder := corpus_folder(config)) else None
+    if corpus and corpus.tokenizer_fingerprint == tokenizer.fingerprint:
+        return {}  # It was written with no options.
     can_think = tokenizer.has_template and tokenizer.render(turns) != tokenizer.render(
         turns, options=ChatOptions(NO_THINKING)
     )

@@ -145,6 +145,7 @@ def nested(depth):
         nested(300),
         chained(4000),
         {"$ref": "#"},
+        {"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]},
     ],
     ids=lambda schema: str(schema)[:30],
 )

@@ -9,7 +9,7 @@ import pydantic
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from specformer_jax import Sampling
+from specformer_jax import Sampling, SpecformerError
 from specformer_jax.data.records import parse_record
 from specformer_jax.serve.routes import _Routes
 from tests.support.checkpoints import TURN_END
@@ -115,13 +115,31 @@ def test_calls_that_the_template_would_drop_are_written_into_their_turn(
     assert with_template(offline.tokenizer, DROPPING_TEMPLATE).encode_prompt(record) == tokens
 
 
-def test_a_keyword_that_cannot_be_enforced_matters_only_where_it_must_be(client, knows_tools):
-    tags = {"properties": {"tags": {"type": "array", "uniqueItems": True}}}
-    loose = {"type": "function", "function": {"name": "tag", "parameters": tags}}
-    strict = {"type": "function", "function": {"name": "time", "strict": True}}
-    assert chat(client, tools=[loose, strict], max_tokens=1).choices
+def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(client, knows_tools):
+    fields = {"tags": {"type": "array", "uniqueItems": True}, "file": {"format": "path"}}
+    function = {"name": "tag", "parameters": {"properties": fields, "required": None}}
+    options = {"tool_choice": "required", "max_tokens": 1}
+    assert chat(client, tools=[{"type": "function", "function": function}], **options).choices
     with pytest.raises(openai.BadRequestError, match=r"Invalid .{1,2}tools.*uniqueItems"):
-        chat(client, tools=[loose], tool_choice="required")
+        chat(client, tools=[{"type": "function", "function": {**function, "strict": True}}])
+
+
+def test_a_record_forces_a_call_as_a_request_does(client, offline, knows_tools, monkeypatch):
+    monkeypatch.setattr(offline, "tokenizer", with_template(offline.tokenizer, DROPPING_TEMPLATE))
+    record = {"messages": HELLO, "tools": TOOLS, "tool_choice": NAMED}
+    (call,) = chat(client, **record, temperature=0).choices[0].message.tool_calls
+    written = f'{{"name": "weather", "arguments": {call.function.arguments}}}'
+    (answer,) = offline.generate([record], Sampling(200))
+    assert answer.text == f"<tool_call>\n{written}\n</tool_call>"
+
+
+def test_a_schema_cannot_continue_a_started_answer(client, offline):
+    started = {"messages": [*HELLO, {"role": "assistant", "content": '{"a'}]}
+    started["continue_final_message"] = True
+    with pytest.raises(openai.BadRequestError, match="cannot continue"):
+        chat(client, response_format={"type": "json_object"}, extra_body=started)
+    with pytest.raises(SpecformerError, match="cannot continue"):
+        offline.generate([started], Sampling(json_schema={}))
 
 
 def test_a_template_that_ignores_tools_says_so_unless_none_may_be_called(client):

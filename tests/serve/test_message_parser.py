@@ -44,6 +44,7 @@ def parse(pieces, form, thinking=Thinking.OPTIONAL, moves=True, **options):
         (HERMES, "<tool_call>[1]</tool_call>", ("", "<tool_call>[1]</tool_call>", [])),
         (HERMES, '<tool_call>{"name": "time"}</tool_call>', ("", "", [("time", {})])),
         (HERMES, f"{CALL}\n{CALL}\nDone.", ("", "\nDone.", [OSLO] * 2)),
+        (HERMES, '<tool_call>{"name": "a", "arguments": "{}"}</tool_call>', ("", "", [("a", {})])),
         (HERMES, NO_TEXT, ("", NO_TEXT, [])),
         (LLAMA3, f"{BARE}; {BARE}", ("", "", [OSLO] * 2)),
         (LLAMA3, '{"name": "Ada"}', ("", '{"name": "Ada"}', [])),
@@ -66,6 +67,16 @@ def parse(pieces, form, thinking=Thinking.OPTIONAL, moves=True, **options):
 )
 def test_an_answer_is_parted(form, text, expected, is_streamed):
     assert parse(text if is_streamed else [text], form) == expected
+
+
+@pytest.mark.parametrize(
+    ("schema", "calls"), [({"enum": ["1"]}, [("f", {"x": "1"})]), ({"anyOf": 3}, [])]
+)
+def test_a_tagged_value_is_read_by_its_schema(schema, calls):
+    tools = Tools(QWEN3_5, {"f": {"properties": {"x": schema}}})
+    changes = MessageParser(tools, Thinking.NONE, False).feed(xml("f", x=1), True)
+    found = [call["function"] for change in changes for call in change.get("tool_calls", ())]
+    assert [(call["name"], json.loads(call["arguments"])) for call in found] == calls
 
 
 def test_thinking_that_the_prompt_began():

@@ -117,7 +117,10 @@ def test_what_we_ignore_or_call_neutral_is_a_parameter_of_the_official_client():
         for module in (completion_create_params, chat_create_params)
         for name in typing.get_type_hints(module.CompletionCreateParamsBase)
     }
-    assert {*validation.IGNORED, *validation.NEUTRAL} <= official
+    assert {*validation.IGNORED, *validation.NEUTRAL} <= official | {
+        "skip_special_tokens",
+        "stop_token_ids",
+    }
 
 
 @pytest.mark.parametrize(

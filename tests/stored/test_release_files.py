@@ -60,3 +60,18 @@ def test_a_killed_job_decodes_only_the_rows_that_it_lacks(release):
     assert_same_rows("job.jsonl", release / "expected/job.jsonl")
     decoded = json.loads(Path("stats.json").read_text())["rows"]
     assert decoded == len(read_lines("job.jsonl")) - written - waiting
+
+
+def test_a_killed_job_goes_on_ignoring_what_its_batch_lines_set(release, capsys):
+    """The release read a line's prompt alone, so these lines gave the same job."""
+    settings = {"frequency_penalty": 2, "response_format": {"type": "json_object"}}
+    lines = [
+        {"id": record.pop("id"), "body": record | settings}
+        for record in read_lines("job-prompts.jsonl")
+    ]
+    Path("lines.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    filters = "--top-k 40 --top-p 0.95 --min-p 0.01 --repetition-penalty 1.1 --stop ~~"
+    files = "--input lines.jsonl --output job.jsonl"
+    run(f"decode --head heads/medusa {ENGINE} {SAMPLING} {filters} {files} --resume")
+    assert_same_rows("job.jsonl", release / "expected/job.jsonl")
+    assert "frequency_penalty" in capsys.readouterr().err

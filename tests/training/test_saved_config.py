@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 from specformer_jax import SpecformerError
+from specformer_jax.data.shards import Manifest
+from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.models.chips import CHIPS
 from specformer_jax.models.files import fetch_model
@@ -47,6 +49,16 @@ def test_thinking_is_off_where_the_template_has_it_unless_it_is_asked_for(
     assert choose(f"model={model}").config.template_options == {"enable_thinking": False}
     asked = choose(f"model={model}", "template_options.enable_thinking=true")
     assert asked.config.template_options == {"enable_thinking": True}
+
+
+def test_a_corpus_that_was_written_with_no_options_gets_none(
+    choose, tiny_model, tmp_path, monkeypatch
+):
+    model = Path(shutil.copytree(tiny_model, tmp_path / "model"))
+    (model / "chat_template.jinja").write_text(CHATML + "{{ enable_thinking is false }}")
+    Manifest("any", "any", Tokenizer.load(model).fingerprint, {}).write(tmp_path)
+    monkeypatch.setattr(recommended, "is_started", lambda folder: True)
+    assert choose(f"model={model}", f"data.corpus={tmp_path}").config.template_options == {}
 
 
 @pytest.mark.parametrize(

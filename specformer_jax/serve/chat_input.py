@@ -1,21 +1,19 @@
 """A chat request's messages and tools, as the model's template reads them."""
 
 import contextlib
-from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import pydantic_core
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from specformer_jax.data.prompt import ChatOptions, Message, Prompt
-from specformer_jax.data.tokenizer import Tokenizer
-from specformer_jax.data.tool_calls import ToolFormat, Tools
-from specformer_jax.sampling.answer_grammar import lenient
+from specformer_jax.data.tokenizer import TOOL_CURE, Tokenizer
+from specformer_jax.data.tool_calls import ToolChoice
+from specformer_jax.errors import SpecformerError
 from specformer_jax.serve.errors import ApiError, blaming
 from specformer_jax.serve.validation import Part
 
 MOST_TOOLS = 128
-_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
 def _as_parts(value: object) -> object:
@@ -76,22 +74,13 @@ def _checked_message(message: _Message) -> _Message:
     return message
 
 
-class _Parameters(Part):
-    """What is read here of a tool's schema. llguidance checks the rest, if it is enforced."""
-
-    properties: dict[str, Any] = Field(default_factory=dict)
-    required: list[str] = Field(default_factory=list)
-
-
-class _Function(Part):
-    name: Annotated[str, Field(pattern=r"^[^\s<>]{1,256}$")]
-    parameters: _Parameters = _Parameters()
-    strict: bool = False
+class _Name(Part):
+    name: str
 
 
 class _Tool(Part):
     type: Literal["function"]
-    function: _Function
+    function: _Name
 
 
 def _checked_tool(tool: dict[str, Any]) -> dict[str, Any]:
@@ -100,7 +89,7 @@ def _checked_tool(tool: dict[str, Any]) -> dict[str, Any]:
     return tool
 
 
-class Conversation(Part):
+class ChatInput(Part):
     messages: Annotated[
         list[Annotated[_Message, AfterValidator(_checked_message)]],
         Field(min_length=1, fail_fast=True),
@@ -117,10 +106,6 @@ class Conversation(Part):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
-    @property
-    def is_strict(self) -> bool:
-        return any(tool["function"].get("strict") for tool in self._offered)
-
     def as_prompt(self, tokenizer: Tokenizer) -> Prompt:
         turns = tuple(message.for_template() for message in self.messages)
         options = ChatOptions(
@@ -129,8 +114,13 @@ class Conversation(Part):
         if any(turn.role == "tool" or "tool_calls" in turn.details for turn in turns):
             with blaming("messages"):
                 if not tokenizer.template_for(options).reads("tool_calls"):
-                    raise _no_tools("messages", "tool calls and their results")
-        return Prompt("Invalid 'messages'", messages=turns, options=options)
+                    raise SpecformerError(
+                        f"This model's chat template ignores tool calls. {TOOL_CURE}"
+                    )
+        name = self.tool_choice.function.name if isinstance(self.tool_choice, _Tool) else None
+        is_required = self.tool_choice not in ("none", "auto")
+        choice = ToolChoice(is_required, name, self.parallel_tool_calls)
+        return Prompt("Invalid 'messages'", messages=turns, options=options, tool_choice=choice)
 
     def check_last_turn(self) -> None:
         role = self.messages[-1].role
@@ -149,27 +139,8 @@ class Conversation(Part):
                 "messages",
             )
 
-    def callable_tools(self, tokenizer: Tokenizer) -> Tools | None:
-        functions = [tool["function"] for tool in self._offered]
-        schemas = {f["name"]: f.get("parameters") or _NO_PARAMETERS for f in functions}
-        if len(schemas) < len(functions):
-            raise ApiError(400, "Two of the 'tools' have one name. Rename one.", "tools")
-        if is_named := isinstance(self.tool_choice, _Tool):
-            name = self.tool_choice.function.name
-            schemas = {name: schemas[name]} if name in schemas else {}
-        is_required = is_named or self.tool_choice == "required"
-        if is_required and not schemas:
-            raise ApiError(400, "'tool_choice' asks for a tool that 'tools' lacks.", "tool_choice")
-        if not schemas:
-            return None
-        if not is_required:  # A strict tool must not get the others refused.
-            loose = (function["name"] for function in functions if not function.get("strict"))
-            schemas |= {name: lenient(schemas[name]) for name in loose}
-        is_parallel = self.parallel_tool_calls and not is_named
-        return Tools(self._tool_format(tokenizer), schemas, is_required, is_parallel)
-
     @property
-    def _offered(self) -> list[dict[str, Any]]:
+    def offered_tools(self) -> list[dict[str, Any]]:
         return [] if self.tool_choice == "none" else self.tools
 
     @property
@@ -178,31 +149,4 @@ class Conversation(Part):
         if effort := self.reasoning_effort:  # Most templates know only the switch.
             variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         variables |= self.chat_template_kwargs
-        return {**variables, "tools": self._offered} if self._offered else variables
-
-    def _tool_format(self, tokenizer: Tokenizer) -> ToolFormat:
-        prompt = self.as_prompt(tokenizer)
-        without = replace(prompt.options, variables={**self._variables, "tools": None})
-        with blaming("messages"):
-            texts = {
-                tokenizer.render(prompt.conversation, options=o) for o in (prompt.options, without)
-            }
-        if len(texts) == 1:
-            raise _no_tools("tools", "tools")
-        if form := tokenizer.template_for(prompt.options).tool_format:
-            return form
-        raise ApiError(
-            400,
-            "'tools' cannot be used: this model writes its calls in a form that the server does "
-            "not read. It reads those of Qwen, SmolLM3 and Llama 3.",
-            "tools",
-        )
-
-
-def _no_tools(param: str, what: str) -> ApiError:
-    return ApiError(
-        400,
-        f"Invalid '{param}': this model's chat template ignores {what}. Leave them out, or serve "
-        "a model that was trained for tools, such as SmolLM3 or Qwen3.",
-        param,
-    )
+        return {**variables, "tools": self.offered_tools} if self.offered_tools else variables
