@@ -44,15 +44,20 @@ def guided_step(
         proposal = runner.propose(shape, batch, plan.budget, forced)
 
     guidance = _settings(rows, runner.size.shards * shape.tokens, runner.vocab_size)
-    verified, place = proposal.verified.tolist(), 0
-    for row, sequence in enumerate(rows):
-        if row % shape.rows == 0:  # Each shard has a flat batch of its own.
-            place = row // shape.rows * shape.tokens
-        if sequence:
-            drafts = proposal.drafts[row, : verified[row]].tolist()
-            verified[row] = fill_masks(sequence, drafts, np.asarray(guidance.masks[place:]))
-            place += 1 + verified[row]
-    proposal = Proposal._make([np.array(verified, np.int32), *proposal[1:]])
+    verified, drafts = np.array(proposal.verified), np.array(proposal.drafts)
+    for shard in range(runner.size.shards):  # Each has a flat batch and a budget of its own.
+        own = range(shard * shape.rows, (shard + 1) * shape.rows)
+        live = {row: sequence for row in own if (sequence := rows[row])}
+        room = min(shape.tokens - len(live), int(plan.budget.per_row * len(live)))
+        spare, place = max(room - verified[own].sum(), 0), shard * shape.tokens
+        for row, sequence in live.items():
+            chain, most = drafts[row, : verified[row]].tolist(), verified[row] + spare
+            if sequence.matcher and plan.shape.k:
+                chain = sequence.matcher.mend(chain)[: min(most, shape.k)]
+                drafts[row, : len(chain)] = chain
+            verified[row] = fill_masks(sequence, chain, np.asarray(guidance.masks[place:]))
+            spare, place = most - verified[row], place + 1 + verified[row]
+    proposal = Proposal._make([verified, drafts, proposal.confidence])
     output, logprobs = runner.verify(shape, batch, proposal, guidance)
     return StepOutput._make(x[None] for x in output), logprobs, time.perf_counter() - began
 

@@ -1,6 +1,7 @@
 """Grammars, compiled by llguidance, and the tokens that one allows as an answer grows."""
 
 import functools
+import itertools
 import re
 from collections.abc import Sequence
 
@@ -36,7 +37,7 @@ class Grammar:
             raise GrammarError(f"it has over {MOST_CHARACTERS:,} characters")
         source = LLMatcher.grammar_from_lark(lark)
         self.start = LLMatcher(vocabulary, source, log_level=0, limits=_LIMITS)
-        self.end_tokens = vocabulary.eos_tokens
+        self.vocabulary, self.end_tokens = vocabulary, vocabulary.eos_tokens
         self.start.compute_bitmask()
         trial = self.start.deep_copy()  # Some limits are first met in the text that is forced.
         trial.consume_tokens(trial.compute_ff_tokens())
@@ -89,6 +90,21 @@ class Matcher:
         """Those that must come next."""
         return self._caught_up().compute_ff_tokens()
 
+    def mend(self, drafts: list[int]) -> list[int]:
+        """The drafts as far as they fit, to the byte, and then the text that is forced.
+
+        A drafter that ends a string with `"}` where `", "age": ` must follow is then right.
+        """
+        matcher, vocabulary = self._caught_up(), self._grammar.vocabulary
+        drafts = list(itertools.takewhile(lambda t: t not in self._grammar.end_tokens, drafts))
+        kept = matcher.try_consume_tokens(drafts)
+        broken = vocabulary.decode_str(drafts[kept : kept + 1])
+        letters = [token for letter in broken for token in vocabulary.greedy_tokenize(letter)]
+        fitting = matcher.try_consume_tokens(letters)
+        rest = vocabulary.decode_bytes(letters[:fitting]) + matcher.compute_ff_bytes()
+        self._roll_back(kept + fitting)
+        return drafts[:kept] + vocabulary.tokenize_bytes(rest)
+
     def fill_masks(self, drafts: Sequence[int], masks: UInt32[np.ndarray, "drafts+1 words"]) -> int:
         """Fills the mask for the next token, and one after each draft that the grammar allows.
 
@@ -106,9 +122,12 @@ class Matcher:
                 break
             allowed += 1
             masks[allowed] = mask
-        if matcher.is_error() or (allowed and not matcher.rollback(allowed)):
-            self._restart()  # A limit that only a draft met must not fail the answer.
+        self._roll_back(allowed)
         return allowed
+
+    def _roll_back(self, drafts: int) -> None:
+        if self._matcher.is_error() or (drafts and not self._matcher.rollback(drafts)):
+            self._restart()  # A limit that only a draft met must not fail the answer.
 
     def _mask(self, words: int) -> UInt32[np.ndarray, " words"]:
         return np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[:words]

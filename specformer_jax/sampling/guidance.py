@@ -54,6 +54,10 @@ def add_bias(logits: Logits, guidance: Guidance, metadata: AttentionMetadata) ->
 
 def apply_masks(logits: Logits, masks: UInt32[Array, "tokens words"]) -> Logits:
     """A NaN stays one, for the sampler to report."""
-    word, bit = jnp.divmod(logits.tokens.astype(jnp.uint32), MASK_BITS)
-    is_allowed = (jnp.take(masks, word, axis=1, mode="clip") >> bit) & 1 == 1
+    rows, columns = logits.values.shape
+    bits = ((masks[..., None] >> jnp.arange(MASK_BITS, dtype=jnp.uint32)) & 1).reshape(rows, -1)
+    if logits.axis:
+        is_allowed = jnp.take(bits, logits.tokens, axis=1, mode="clip") == 1
+    else:  # No gather, which is slow on a CPU.
+        is_allowed = bits[:, :columns] == 1
     return replace(logits, values=logits.values + jnp.where(is_allowed, 0, -jnp.inf))

@@ -110,6 +110,19 @@ def test_what_a_grammar_allows(compiler, tokenizer, thinking, schema, tools, goo
     assert [text for text in good + bad if allows(grammar, tokenizer, text)] == good
 
 
+@pytest.mark.parametrize(
+    ("drafts", "mended"),
+    [("lo", 'lo", "days": '), ('lo"}', 'lo", "days": '), ('lo", "days": 1}!', 'lo", "days": 1}')],
+)
+def test_drafts_are_cut_where_they_break_and_get_what_is_forced(
+    compiler, tokenizer, drafts, mended
+):
+    grammar = answer_grammar(compiler, Thinking.NONE, WEATHER)
+    matcher = Matcher(grammar, tokenizer.encode('{"city": "Os'))
+    for _ in range(2):
+        assert tokenizer.decode(matcher.mend(tokenizer.encode(drafts))) == mended
+
+
 def test_names_and_values_stay_text_in_the_grammar(compiler, tokenizer):
     name, value = 'a" | /.*/ "\\', '}\nstart: "x" //\u2028😀'
     schema = {"properties": {name: {"type": "string", "enum": [value]}}, "required": [name]}
