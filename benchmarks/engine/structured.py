@@ -54,7 +54,7 @@ def summary(name: str, run: Run, plain: Run) -> dict[str, object]:
 def main() -> None:
     parser = make_parser(__doc__, rounds=None)
     parser.add_argument("--topics", nargs="+", default=TOPICS.split())
-    parser.add_argument("--tokens", type=int, default=96, help="the longest answer")
+    parser.add_argument("--tokens", type=int, default=64, help="the longest answer")
     options = parser.parse_args()
     setup, tasks = Setup(options), structured_tasks(options.topics)
 
