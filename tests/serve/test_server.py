@@ -44,6 +44,7 @@ def test_a_port_in_use_is_refused_with_the_cure():
             bind("127.0.0.1", port)
 
 
+@pytest.mark.slow
 def test_eight_streams_at_once_get_the_text_of_transformers(smollm):
     import transformers
 
