@@ -5,9 +5,15 @@ quantization: int8  # Of distillation and the teacher. Decoding with the head st
 template_options: {enable_thinking: false}
 
 data:
+  sources:  # specformer fetch-prompts writes these files.
+    - {path: self, weight: 40}
+    - {path: prompts/gsm8k_train.jsonl, weight: 22}
+    - {path: prompts/gpteacher_code.json, weight: 26}
+    - {path: prompts/self_instruct.jsonl, weight: 12}
   answer_tokens: 100000
   max_new_tokens: 192
   max_length: 512
+  skip_bad: true
   validation_prompts: 16
   shard_prompts: 128
   batch_size: 32
