@@ -20,7 +20,7 @@ TIMEOUT_SECONDS, MOST_BYTES = 30, 2**24
 Record = dict[str, Any]
 
 
-class Source(NamedTuple):
+class PinnedFile(NamedTuple):
     path: str  # OWNER/REPOSITORY/COMMIT/FILE
     sha256: str
 
@@ -31,52 +31,52 @@ _GPTEACHER = "teknium1/GPTeacher/481075123c29854bddb82655badeef6a438f2436"
 _SELF_INSTRUCT = "yizhongw/self-instruct/0b26ccaa415992100fa32df62d41b994cf928e23"
 
 EVALUATION = {
-    "eval/mt_bench.jsonl": Source(
+    "eval/mt_bench.jsonl": PinnedFile(
         f"{_EAGLE}/mt_bench/question.jsonl",
         "119565adbab82227089cefdb44c8d7e2cf04dc0a0ec233634c82e7d4e2a944f7",
     ),
-    "eval/humaneval.jsonl": Source(
+    "eval/humaneval.jsonl": PinnedFile(
         f"{_EAGLE}/humaneval/question.jsonl",
         "ce0244e2b228339e9a11afc63a151719beede1e389fdaec7cd9751d33902180e",
     ),
-    "eval/gsm8k.jsonl": Source(
+    "eval/gsm8k.jsonl": PinnedFile(
         f"{_EAGLE}/gsm8k/question.jsonl",
         "a55920b2f2aac724241124c59e5b8e8168dbbeb2ab0fdbee17d5b0ab6db5ff27",
     ),
-    "eval/alpaca.jsonl": Source(
+    "eval/alpaca.jsonl": PinnedFile(
         f"{_EAGLE}/alpaca/question.jsonl",
         "8ad3e5a7fc61b88d8e25edb81a52a2ce00a04494d5694c122cb11a5cc26a00df",
     ),
-    "eval/cnn_dm.jsonl": Source(
+    "eval/cnn_dm.jsonl": PinnedFile(
         f"{_EAGLE}/sum/question.jsonl",
         "916876f0c42f938a944de96eed16e51425f29f27438cca5c9ef4737c0fedf771",
     ),
 }
 TRAINING = {
     "prompts/gsm8k_train.jsonl": [
-        Source(
+        PinnedFile(
             f"{_GSM8K}/grade_school_math/data/train.jsonl",
             "17f347dc51477c50d4efb83959dbb7c56297aba886e5544ee2aaed3024813465",
         )
     ],
     "prompts/gpteacher_code.json": [
-        Source(
+        PinnedFile(
             f"{_GPTEACHER}/Codegen/codegen-instruct.json",
             "8b0be81f22b86bccab30f573351b62efb3391da229d2ee817a65ce0abb08b29d",
         )
     ],
     "prompts/gpteacher_roleplay.json": [
-        Source(
+        PinnedFile(
             f"{_GPTEACHER}/Roleplay/roleplay-simple-deduped-roleplay-instruct.json",
             "b5d57a0d92162fd0b78988fe352e8512b435363919caf63efc3759d5a1555023",
         )
     ],
     "prompts/self_instruct.jsonl": [
-        Source(
+        PinnedFile(
             f"{_SELF_INSTRUCT}/data/seed_tasks.jsonl",
             "7779004fa198fdf27cf70a159363879d8a26c53329e11b436af17b3941875f48",
         ),
-        Source(
+        PinnedFile(
             f"{_SELF_INSTRUCT}/human_eval/user_oriented_instructions.jsonl",
             "81d60a117db495cecedecd9193504fd07c5b5a42f6699ef6b0f9da10fc22f42e",
         ),
@@ -87,7 +87,7 @@ TRAINING = {
 def fetch_public_prompts(site: str, progress: Progress) -> dict[str, list[Record]]:
     """The records of each file. `site` serves the sources' paths, as `GITHUB` does."""
     sources = [*EVALUATION.values(), *(source for part in TRAINING.values() for source in part)]
-    records: dict[Source, list[Record]] = {}
+    records: dict[PinnedFile, list[Record]] = {}
     for source in sources:
         progress("Downloading", len(records), len(sources))
         records[source] = _parse(source.path, _download(site, source))
@@ -109,7 +109,7 @@ def serialise(name: str, records: Sequence[Record]) -> bytes:
     return "".join(f"{dumps(record)}\n" for record in records).encode()
 
 
-def _download(site: str, source: Source) -> bytes:
+def _download(site: str, source: PinnedFile) -> bytes:
     url = f"{site.rstrip('/')}/{source.path}"
     try:
         with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response:

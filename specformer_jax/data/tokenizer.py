@@ -22,7 +22,7 @@ from specformer_jax.data.tool_calls import Tools, check_choice
 from specformer_jax.data.turn_marks import TurnMarks
 from specformer_jax.errors import SpecformerError
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 TOOL_CURE = "Leave them out, or use SmolLM3, Qwen or Llama 3.1."
 _NO_OPTIONS = ChatOptions()
@@ -67,7 +67,7 @@ class Tokenizer:
         backend, description = read_tokenizer(Path(folder))
         for option in template_options or {}:
             if option not in (description.template or ""):
-                logger.warning("The model's chat template does not use the option '%s'.", option)
+                log.warning("The model's chat template does not use the option '%s'.", option)
         return cls(backend, description, template_options or {})
 
     @property
@@ -252,7 +252,7 @@ class Tokenizer:
                 f"A conversation needs a chat template, and {cause}. Give the prompt as plain text."
             )
         if not raw and not self._told_of_raw_mode:
-            logger.warning("The model has no chat template, so it reads prompts as they are.")
+            log.warning("The model has no chat template, so it reads prompts as they are.")
             self._told_of_raw_mode = True
         return prompt.text
 

@@ -9,7 +9,7 @@ import jax
 from specformer_jax.data.corpus import CorpusCollector
 from specformer_jax.data.shards import Ending, Manifest, ShardFolder
 from specformer_jax.distill.config import SELF, DistillConfig
-from specformer_jax.distill.prompt_stream import Batch, deal_prompts
+from specformer_jax.distill.prompt_stream import ShardPrompts, deal_prompts
 from specformer_jax.distill.shard_maker import ShardMaker
 from specformer_jax.errors import SpecformerError
 from specformer_jax.progress import Progress
@@ -66,12 +66,12 @@ class CorpusBuilder:
         bad_records: list[str] = []
         on_bad = (lambda error: bad_records.append(str(error))) if data.skip_bad else None
         shards = prompts_dealt = 0
-        for index, batch in enumerate(deal_prompts(data, self._seed, on_bad)):
+        for index, dealt in enumerate(deal_prompts(data, self._seed, on_bad)):
             if self._folder.has(index):
-                self._check_unchanged(index, batch)
+                self._check_unchanged(index, dealt)
             elif index % hosts == jax.process_index():
-                self._make(index, batch, prompts_dealt)
-            shards, prompts_dealt = index + 1, prompts_dealt + len(batch.prompts)
+                self._make(index, dealt, prompts_dealt)
+            shards, prompts_dealt = index + 1, prompts_dealt + len(dealt.prompts)
             if shards % hosts == 0:
                 reader.wait_for(shards)
                 is_hopeless = data.is_endless and shards > 1 and not reader.answer_tokens
@@ -95,7 +95,7 @@ class CorpusBuilder:
             counts.append(count or source.limit or 0)
         return sum(counts) if all(counts) else None
 
-    def _make(self, index: int, batch: Batch, prompts_before: int) -> None:
+    def _make(self, index: int, dealt: ShardPrompts, prompts_before: int) -> None:
         reader = self._reader
 
         def report(prompts: int, answer_tokens: int) -> None:
@@ -103,12 +103,12 @@ class CorpusBuilder:
             tokens = reader.answer_tokens + (answer_tokens * jax.process_count() if index else 0)
             # The task goes on past its target, to the end of the shard.
             done = min(tokens, reader.target - 1) if reader.target else prompts_before + prompts
-            validation = f"validation prompts: {prompts}/{len(batch.prompts)}"
+            validation = f"validation prompts: {prompts}/{len(dealt.prompts)}"
             note = f"{tokens:,} answer tokens" if index else validation
             self._progress(TASK, done, self._total, note)
 
         report(0, 0)
-        shard = self._maker.make(batch, report)
+        shard = self._maker.make(dealt, report)
         found = Manifest.read(self._folder.path)  # A bucket has no lock.
         if found is None or found.tag != self._folder.manifest.tag:
             raise SpecformerError(
@@ -117,8 +117,8 @@ class CorpusBuilder:
             )
         self._folder.write(index, shard)
 
-    def _check_unchanged(self, index: int, batch: Batch) -> None:
-        if self._folder.read(index).prompts_digest != batch.digest:
+    def _check_unchanged(self, index: int, dealt: ShardPrompts) -> None:
+        if self._folder.read(index).prompts_digest != dealt.digest:
             raise SpecformerError(
                 f"The prompts in data.sources have changed since shard {index} of the corpus in "
                 f"{self._folder.path} was made. Restore them, or set data.corpus to a new folder."

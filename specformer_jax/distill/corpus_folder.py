@@ -1,4 +1,4 @@
-"""Self-distillation: the target model answers prompts, and the answers become the corpus."""
+"""A config's corpus: found in its folder, checked against the recipe, and completed."""
 
 import contextlib
 import logging

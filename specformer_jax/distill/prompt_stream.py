@@ -18,8 +18,8 @@ PROMPTS_PER_VALIDATION_PROMPT = 5
 
 
 @dataclass(frozen=True)
-class Batch:
-    """The prompts of one shard, by their place among all prompts."""
+class ShardPrompts:
+    """By their place among all prompts."""
 
     prompts: dict[int, Prompt]
 
@@ -28,7 +28,7 @@ class Batch:
         return hashlib.sha256(b"".join(map(_content, self.prompts.values()))).hexdigest()[:32]
 
 
-def deal_prompts(data: DataSettings, seed: int, on_bad: OnBad | None) -> Iterator[Batch]:
+def deal_prompts(data: DataSettings, seed: int, on_bad: OnBad | None) -> Iterator[ShardPrompts]:
     """The validation prompts, which may be none, and then the prompts of each training shard."""
     sources = [
         SelfSource(**source.model_dump(), seed=seed) if source.path == SELF else source
@@ -37,10 +37,10 @@ def deal_prompts(data: DataSettings, seed: int, on_bad: OnBad | None) -> Iterato
     stream = enumerate(_without_repeats(mix_sources(sources, seed=seed, on_bad=on_bad)))
     ahead = list(itertools.islice(stream, PROMPTS_PER_VALIDATION_PROMPT * data.validation_prompts))
     set_aside = len(ahead) // PROMPTS_PER_VALIDATION_PROMPT
-    yield Batch(dict(ahead[:set_aside]))
+    yield ShardPrompts(dict(ahead[:set_aside]))
     rest = itertools.chain(ahead[set_aside:], stream)
     while prompts := dict(itertools.islice(rest, data.shard_prompts)):
-        yield Batch(prompts)
+        yield ShardPrompts(prompts)
 
 
 def _without_repeats(prompts: Iterable[Prompt]) -> Iterator[Prompt]:

@@ -10,7 +10,7 @@ from specformer_jax.data.unused_fields import UnusedFields
 from specformer_jax.distill.config import DataSettings
 from specformer_jax.distill.prompt_generators import PromptGenerator, run_generators
 from specformer_jax.distill.prompt_seeds import PromptSeed, write_prompts
-from specformer_jax.distill.prompt_stream import Batch
+from specformer_jax.distill.prompt_stream import ShardPrompts
 from specformer_jax.distill.turns import Answerer, Transcript
 from specformer_jax.drafters.base import DrafterSource
 from specformer_jax.drafters.formats.head import Head
@@ -54,19 +54,19 @@ class ShardMaker:
             if has_more or size + TEMPLATE_TOKENS >= self._answerer.longest:
                 self._answerer.check(prompt)
 
-    def make(self, batch: Batch, report: Callable[[int, int], None]) -> Shard:
+    def make(self, dealt: ShardPrompts, report: Callable[[int, int], None]) -> Shard:
         """`report` is told how many prompts are done so far, and their answer tokens."""
         # The longest start first, so that few rows are left to run alone at the end.
-        order = sorted(batch.prompts, key=lambda number: -_tokens_to_write(batch.prompts[number]))
-        generators = (self._write(batch.prompts[number], number) for number in order)
+        order = sorted(dealt.prompts, key=lambda number: -_tokens_to_write(dealt.prompts[number]))
+        generators = (self._write(dealt.prompts[number], number) for number in order)
         written: dict[int, list[Transcript]] = {}
         answer_tokens = 0
         for place, transcripts in run_generators(self._answerer.engine, generators):
             written[order[place]] = transcripts
             answer_tokens += sum(sum(transcript.is_answer) for transcript in transcripts)
             report(len(written), answer_tokens)
-        rows = ((t.tokens, t.is_answer) for number in batch.prompts for t in written[number])
-        return Shard(Sequences.of(rows), batch.digest)
+        rows = ((t.tokens, t.is_answer) for number in dealt.prompts for t in written[number])
+        return Shard(Sequences.of(rows), dealt.digest)
 
     def close(self) -> None:
         self._answerer.engine.release()
@@ -78,14 +78,14 @@ class ShardMaker:
             prompts = yield from write_prompts(given, self._answerer, number)
         for prompt in prompts:
             try:
-                conversation = yield from self._answerer.converse(prompt, number)
+                answered = yield from self._answerer.converse(prompt, number)
             except SpecformerError as error:
                 if not self._skip_bad:
                     raise
                 self.skipped.append(str(error))
             else:
-                transcripts += conversation.transcripts
-                self.ended_early += not (conversation.is_whole or isinstance(given, PromptSeed))
+                transcripts += answered.transcripts
+                self.ended_early += not (answered.is_whole or isinstance(given, PromptSeed))
         return transcripts
 
 

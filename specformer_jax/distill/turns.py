@@ -27,7 +27,7 @@ class Transcript:
 
 
 @dataclass(frozen=True)
-class Conversation:
+class AnsweredPrompt:
     """`is_whole` is false where the length ran out before the last user turn."""
 
     transcripts: list[Transcript]
@@ -50,12 +50,13 @@ class Answerer:
     def is_chat(self) -> bool:
         return self.engine.tokenizer.has_template and not self.raw
 
-    def converse(self, prompt: Prompt, number: int) -> PromptGenerator[Conversation]:
+    def converse(self, prompt: Prompt, number: int) -> PromptGenerator[AnsweredPrompt]:
         """One transcript, or one for each turn where the template rewrites the history.
 
         `number` is the prompt's place among all prompts, and gives it its seed.
         """
-        exchanges, context = self._split(prompt)[1], self.first_tokens(prompt)
+        first, exchanges = self._split(prompt)
+        context = self._first_context(first)
         history, transcripts = list(exchanges[0].turns), [Transcript()]
         for place, (exchange, following) in enumerate(zip_longest(exchanges, exchanges[1:])):
             transcript = transcripts[-1]
@@ -75,21 +76,19 @@ class Answerer:
             try:
                 context = self._next_context(whole, len(history), context, answer, has_call)
             except PromptTooLongError:
-                return Conversation(transcripts, is_whole=False)
+                return AnsweredPrompt(transcripts, is_whole=False)
             if len(context) >= self.longest:
-                return Conversation(transcripts, is_whole=False)
+                return AnsweredPrompt(transcripts, is_whole=False)
             history = turns
             if context[: len(transcript.tokens)] != transcript.tokens:
                 transcripts.append(Transcript())
-        return Conversation(transcripts)
+        return AnsweredPrompt(transcripts)
 
     def check(self, prompt: Prompt) -> None:
         """Raises what would stop the first answer."""
-        self._request(prompt, self.first_tokens(prompt), 0)
+        self._request(prompt, self._first_context(self._split(prompt)[0]), 0)
 
-    def first_tokens(self, prompt: Prompt) -> list[int]:
-        """What the model reads before its first answer."""
-        first = self._split(prompt)[0]
+    def _first_context(self, first: Prompt) -> list[int]:
         try:
             return self.engine.tokenizer.encode_prompt(first, self.raw, self.longest)
         except PromptTooLongError as error:

@@ -6,7 +6,7 @@ import re
 
 from specformer_jax.errors import SpecformerError
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 # Offered only so that text in other scripts does not pass for Windows-1252.
@@ -31,7 +31,7 @@ def detect_encoding(sample: bytes, origin: str) -> str:
 
 @functools.cache  # A file is checked before it is read, and one notice is enough.
 def _tell_of_windows_1252(origin: str) -> None:
-    logger.warning(
+    log.warning(
         "Took %s as Windows-1252, since it is not UTF-8. If its letters come out wrong, save it "
         "as UTF-8.",
         origin,

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from specformer_jax.data import public_prompts
-from specformer_jax.data.public_prompts import Source
+from specformer_jax.data.public_prompts import PinnedFile
 
 WORDS = "one two three four five six seven eight nine ten"
 QUESTIONS = [
@@ -31,7 +31,7 @@ def fetch(specformer, tmp_path, monkeypatch):
 
     def source(name, text):
         (tmp_path / "site" / name).write_text(text)
-        return Source(name, hashlib.sha256(text.encode()).hexdigest())
+        return PinnedFile(name, hashlib.sha256(text.encode()).hexdigest())
 
     (tmp_path / "site").mkdir()
     evaluation = {"eval/a.jsonl": source("a.jsonl", lines(QUESTIONS))}

@@ -12,18 +12,23 @@ from tests.support.checkpoints import TURN_END
 from tests.support.corpora import open_model
 
 
-def openings(count, seed=0):
+def draw(count, seed=0):
     return list(SelfSource(path="self", limit=count, seed=seed).read())
 
 
-def test_openings_are_varied_whole_and_seeded():
-    drawn = openings(3000)
-    assert len({opening.text for opening in drawn}) > 2500
-    assert len({opening.text.split()[0] for opening in drawn}) > 80
-    for opening in drawn:
-        for text in (opening.text, *opening.endings, *opening.follow_ups, *opening.bridges):
+def test_prompt_seeds_are_varied_whole_and_seeded():
+    drawn = draw(3000)
+    assert len({prompt_seed.text for prompt_seed in drawn}) > 2500
+    assert len({prompt_seed.text.split()[0] for prompt_seed in drawn}) > 80
+    for prompt_seed in drawn:
+        for text in (
+            prompt_seed.text,
+            *prompt_seed.endings,
+            *prompt_seed.follow_ups,
+            *prompt_seed.bridges,
+        ):
             assert not re.search(r"<[a-z_]+>|\|", text)
-    assert drawn[:50] == openings(50) != openings(50, seed=1)
+    assert drawn[:50] == draw(50) != draw(50, seed=1)
 
 
 @pytest.mark.parametrize(
@@ -41,8 +46,8 @@ def test_the_models_words_are_made_into_prompts(tiny_model, fields, replies, pro
     engine = Engine(
         open_model(str(tiny_model)), tokenizer, EngineConfig(batch_size=1, max_length=256)
     )
-    opening = PromptSeed("here", text="Why", most_tokens=40, **fields)
-    writer = write_prompts(opening, Answerer(engine, Sampling(), raw=False), 0)
+    prompt_seed = PromptSeed("here", text="Why", most_tokens=40, **fields)
+    writer = write_prompts(prompt_seed, Answerer(engine, Sampling(), raw=False), 0)
     assert tokenizer.decode(next(writer).prompt) == "user\nWhy"
     with pytest.raises(StopIteration) as stop:
         for reply in replies:
