@@ -53,14 +53,6 @@ def _as_meant(value: Any, annotation: Any) -> Any:
     return value
 
 
-def load_settings(
-    schema: type[Schema], path: str | os.PathLike[str] | None, overrides: Sequence[str] = ()
-) -> Schema:
-    """A config file, if there is one, with its overrides, as a `schema`."""
-    origin = "The command line" if path is None else os.fspath(path)
-    return validate(schema, read_settings(path, overrides), origin)
-
-
 def read_settings(
     path: str | os.PathLike[str] | None, overrides: Sequence[str] = ()
 ) -> dict[str, Any]:

@@ -28,7 +28,7 @@ TEXT_FILES = {
 }
 FILES = {name: text.encode() for name, text in TEXT_FILES.items()}
 FILES["a.parquet"] = parquet_bytes(RECORDS)
-PROPERTY = settings(derandomize=True, deadline=None, max_examples=300, database=None)
+PROPERTY = settings(max_examples=300)
 
 
 def pipe_in(monkeypatch, content):

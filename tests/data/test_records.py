@@ -119,7 +119,7 @@ VALUES = st.recursive(
 )
 
 
-@settings(derandomize=True, deadline=None, max_examples=300, database=None)
+@settings(max_examples=300)
 @given(VALUES)
 def test_any_value_gives_one_kind_of_prompt_or_a_message(record):
     with contextlib.suppress(SpecformerError):

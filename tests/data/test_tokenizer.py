@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import tokenizers
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
@@ -32,8 +32,8 @@ TEMPLATE = """{{ bos_token }}
 
 
 @pytest.fixture(scope="module")
-def smol():
-    folder = fetch_folder("HuggingFaceTB/SmolLM2-135M-Instruct", what="model", weights=False)
+def smol(smollm):
+    folder = fetch_folder(smollm, what="model", weights=False)
     return Tokenizer.load(folder), AutoTokenizer.from_pretrained(folder), folder
 
 
@@ -59,7 +59,6 @@ def tiny(tmp_path, monkeypatch):
     return make
 
 
-@settings(derandomize=True, deadline=None, database=None)
 @given(st.text() | st.lists(st.sampled_from([*"12 \n.a½", "<|im_start|>"])).map("".join))
 def test_text_matches_transformers(smol, text):
     ours, theirs, _ = smol

@@ -7,7 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from specformer_jax.errors import SpecformerError
-from specformer_jax.files.settings import Settings, load_settings, read_settings, validate
+from specformer_jax.files.settings import Settings, read_settings, validate
 from tests.support.prompt_files import save
 
 
@@ -42,11 +42,13 @@ class Config(Settings):
 CLEAN = "output_dir: café\ntrain:\n  steps: 1000\n  learning_rate: 0.0005\n  optimizer: muon\n"
 
 
+def load_config(path, overrides=()):
+    return validate(Config, read_settings(path, overrides), "here")
+
+
 @pytest.fixture
 def load(tmp_path):
-    return lambda content, *overrides: load_settings(
-        Config, save(tmp_path / "a.yaml", content), overrides
-    )
+    return lambda content, *overrides: load_config(save(tmp_path / "a.yaml", content), overrides)
 
 
 @pytest.mark.parametrize(
@@ -107,7 +109,7 @@ def test_extends_merges_sections_and_replaces_lists(tmp_path):
     save(tmp_path / "base.yaml", CLEAN + "sources: [a, b]")
     save(tmp_path / "sub/middle.yaml", "extends: ../base.yaml\ntrain:\nsources: [c]")
     last = save(tmp_path / "sub/last.yaml", "extends: middle.yaml\ntrain: {steps: 7}")
-    config = load_settings(Config, last, [])
+    config = load_config(last)
     assert (config.train.steps, config.train.learning_rate, config.sources) == (7, 5e-4, ("c",))
 
 
@@ -158,11 +160,11 @@ def test_malformed_overrides(override):
 PIECES = [*"[]{}:,-?*&!|>'\"#\n\t .1a", "train", "steps", ": ", "<<", "!!int ", "!!set ", "items"]
 
 
-@settings(derandomize=True, deadline=None, max_examples=300, database=None)
+@settings(max_examples=300)
 @given(st.lists(st.sampled_from(PIECES)).map("".join) | st.text())
 @example("a." * 5000 + "a: 1")
 def test_any_text_gives_settings_or_a_message(tmp_path_factory, text):
     path = save(tmp_path_factory.getbasetemp() / "any.yaml", text)
     for file, overrides in ((path, []), (None, [f"items={text}"]), (None, [f"{text}=1"])):
         with contextlib.suppress(SpecformerError):
-            assert isinstance(load_settings(Config, file, overrides), Config)
+            assert isinstance(load_config(file, overrides), Config)

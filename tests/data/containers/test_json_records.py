@@ -67,7 +67,7 @@ def test_faults_are_located(tmp_path, content, message):
         texts(save(tmp_path / "a.json", content))
 
 
-@settings(derandomize=True, deadline=None, max_examples=60, database=None)
+@settings(max_examples=60)
 @given(
     st.lists(st.text('a"\\]},\n😀', min_size=1).filter(str.strip), min_size=1),
     st.sampled_from([None, 1]),

@@ -2,7 +2,7 @@ import csv
 import io
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from specformer_jax.errors import SpecformerError
@@ -59,7 +59,6 @@ def test_faults_are_located(tmp_path, content, message):
         texts(save(tmp_path / "a.csv", content))
 
 
-@settings(derandomize=True, deadline=None, database=None)
 @given(
     st.lists(st.text('a,;|\t\n" ').filter(lambda text: "a" in text), min_size=1),
     st.sampled_from(",;\t"),
