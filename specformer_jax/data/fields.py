@@ -28,7 +28,7 @@ class Fields:
         self.repeated: set[str] = set()
         self.used: set[str] = set()
         for key, value in record.items():
-            name = plain_key(str(key))
+            name, value = plain_key(str(key)), _decoded(value)
             if is_blank(self.values.get(name)):
                 self.values[name] = value
             elif not is_blank(value):
@@ -77,10 +77,14 @@ class Fields:
         )
 
 
+def _decoded(value: Any) -> Any:
+    """TFDS, and Parquet from some writers, hold text as bytes."""
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
+
+
 def as_text(value: Any, name: str) -> str:
-    if isinstance(value, bytes):
-        value = value.decode(errors="surrogateescape")
-    elif isinstance(value, int | float) and not isinstance(value, bool):
+    value = _decoded(value)
+    if isinstance(value, int | float) and not isinstance(value, bool):
         value = str(value)
     if not isinstance(value, str):
         raise BadRecordError(f"{name} should be text, but is {show(value)}.")

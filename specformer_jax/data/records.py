@@ -157,7 +157,7 @@ def _identifier(value: Any) -> str | int | None:
         return int(value)
     if isinstance(value, int | None):
         return value
-    return as_text(value if isinstance(value, bytes) else str(value), "the id")
+    return as_text(str(value), "the id")
 
 
 def _as_request(value: Any) -> Mapping[str, Any] | None:
@@ -287,7 +287,7 @@ def _add_earlier_turns(content: dict[str, Any], fields: Fields) -> None:
 
 
 def _as_system_turn(value: Any) -> Message | None:
-    return Message("system", as_text(value, "'system'")) if isinstance(value, str | bytes) else None
+    return Message("system", as_text(value, "'system'")) if isinstance(value, str) else None
 
 
 def _as_answer(value: Any) -> Message | None:

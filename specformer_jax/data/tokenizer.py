@@ -125,6 +125,9 @@ class Tokenizer:
                 "The model's folder has no tokenizer. Copy its tokenizer.json there, or give "
                 "prompts as input_ids."
             )
+        if not text.isascii() and (found := _SURROGATE.search(text)):
+            near = ascii(text[max(0, found.start() - 20) : found.end()])
+            raise SpecformerError(f"This is not valid text at the end of {near}. Save it as UTF-8.")
         encoding = self._backend.encode(text, add_special_tokens=add_special_tokens)
         ids = encoding.ids
         start_was_added = len(ids) > 1 and encoding.special_tokens_mask[0]
@@ -231,9 +234,6 @@ class Tokenizer:
         raw = raw or prompt.raw
         is_chat = self.has_template and not raw
         text = self._chat_text(prompt) if is_chat else self._raw_text(prompt, raw)
-        if not text.isascii() and (found := _SURROGATE.search(text)):  # In a tool or a call.
-            near = ascii(text[max(0, found.start() - 20) : found.end()])
-            raise SpecformerError(f"This is not valid text at the end of {near}. Save it as UTF-8.")
         if self._surely_reaches(text, limit):
             raise PromptTooLongError(prompt, limit)
         return self.encode(text, add_special_tokens=False) if is_chat else self.encode(text)

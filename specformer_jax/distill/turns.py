@@ -120,9 +120,12 @@ class Answerer:
         if isinstance(stored, Message) and (
             stored.content.strip() or "tool_calls" in stored.details
         ):
-            text = self._as_written(stored, history, exchange.options)
-            start = text[: self.longest * MOST_CHARACTERS_A_TOKEN]
-            stored = tuple(self.engine.tokenizer.encode(start, add_special_tokens=False))
+            try:
+                text = self._as_written(stored, history, exchange.options)
+                start = text[: self.longest * MOST_CHARACTERS_A_TOKEN]
+                stored = tuple(self.engine.tokenizer.encode(start, add_special_tokens=False))
+            except SpecformerError as error:
+                raise SpecformerError(f"{prompt.origin}: {error}") from error
         if not isinstance(stored, tuple):
             raise SpecformerError(
                 f"{prompt.origin}: user turn {place + 1} has no stored answer. Add one, or set "

@@ -59,6 +59,13 @@ def test_options_as_spreadsheets_and_pandas_write_them():
     assert parse(record) == Prompt("here", text="Hi", id=0, max_new_tokens=12)
 
 
+def test_bytes_are_text_in_every_field():
+    turn = {"role": b"user", "content": b"Hi", "name": "Zoë".encode()}
+    prompt = parse({"id": b"a", "system": b"Be brief.", "messages": [turn], "answer": b"Hello"})
+    assert prompt.conversation == (Message(**SYSTEM), Message("user", "Hi", {"name": "Zoë"}))
+    assert (prompt.id, prompt.answer) == ("a", Message(**ANSWER))
+
+
 def test_alpaca_joins_its_input_and_keeps_a_system_field():
     prompt = parse({"instruction": "Add.", "input": "1, 2", "system": "Be brief."})
     assert prompt.conversation == (Message(**SYSTEM), Message("user", "Add.\n\n1, 2"))

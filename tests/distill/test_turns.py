@@ -96,6 +96,8 @@ def test_stored_answers_need_no_model(converse):
     assert converse(record, [], stored=True, raw=True)[0] == ["one[1$]"]
     with pytest.raises(SpecformerError, match="here: user turn 2 has no stored answer"):
         converse(CHAT[:-1], [], stored=True)
+    with pytest.raises(SpecformerError, match=r"here: .*Save it as UTF-8"):
+        converse({"question": "one", "answer": "caf\udcff"}, [], stored=True)
 
 
 SHOWS_CALLS = "{{ tools[0].type if tools }}" + CHATML.replace(
