@@ -52,13 +52,13 @@ class ChatTemplate:
     ) -> str:
         """`date` is what the template takes for now."""
         turns = [_as_turn(message) for message in messages]
-        for turn in turns if self._drops_calls else ():
-            turn["content"] = write_hermes_calls(turn["content"], turn.get("tool_calls", ()))
         continues = options.continue_final_message
-        if continues:
-            turns[-1]["content"] += _ANSWER_GOES_ON
         now = {"strftime_now": (date or datetime.now()).strftime}
         try:
+            for turn in turns if self._drops_calls else ():
+                turn["content"] = write_hermes_calls(turn["content"], turn.get("tool_calls", ()))
+            if continues:
+                turns[-1]["content"] += _ANSWER_GOES_ON
             text = self._template.render(
                 {**now, **self._variables, **options.variables},
                 messages=turns,

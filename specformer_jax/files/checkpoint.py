@@ -17,7 +17,9 @@ def find_fault(folder: Path, *, weights: bool) -> str | None:
         return None
     index = folder / "model.safetensors.index.json"
     if index.is_file() and not (folder / "model.safetensors").is_file():
-        files = sorted({folder / name for name in read_json(index).get("weight_map", {}).values()})
+        if not isinstance(names := read_json(index).get("weight_map"), dict):
+            return f"has no weight_map in {index.name}"
+        files = sorted({folder / str(name) for name in names.values()})
     else:
         files = sorted(folder.glob("[!.]*.safetensors"))
     if not files:

@@ -1,6 +1,7 @@
 """Each layout that we claim to read gives the ids that transformers gives."""
 
 import csv
+import datetime
 import io
 import json
 import shutil
@@ -201,6 +202,13 @@ def test_a_template_that_drops_the_started_answer_is_refused(with_template):
     ours, _ = with_template("{{ messages[0].content }}")
     with pytest.raises(SpecformerError, match=r"here: .*cannot be continued"):
         ids_of(ours, {"prompt": [ASK, STARTED]})
+
+
+def test_a_call_that_cannot_be_written_as_json_is_refused(with_template):
+    """Parquet may hold dates. This template leaves the writing of calls to us, as SmolLM3's."""
+    ours, _ = with_template("{# <tool_call> #}" + CHATML)
+    with pytest.raises(SpecformerError, match=r"here: .*date is not JSON"):
+        ids_of(ours, [ASK, calling({"day": datetime.date(2025, 1, 2)}), RESULT])
 
 
 def test_tools_choose_the_models_template_for_tools(with_template):

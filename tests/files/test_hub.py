@@ -171,6 +171,8 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(hub, tmp_path, name):
         ({"model.safetensors": "version https://git-lfs.github.com/spec/v1"}, "git lfs pull"),
         ({"pytorch_model.bin": b"1"}, "never loaded"),
         ({"model.safetensors.index.json": INDEX, "1.safetensors": WEIGHTS}, "2.safetensors is mis"),
+        ({"model.safetensors.index.json": '{"weight_map": null}'}, "no weight_map"),
+        ({"model.safetensors.index.json": '{"weight_map": {"w": 1}}'}, "1 is missing"),
     ],
 )
 def test_faults_of_a_local_folder(tmp_path, files, message):
