@@ -19,6 +19,7 @@ MAX_DEPTH = 100
 _TOO_DEEP = f"the record is nested over {MAX_DEPTH} levels deep. Check the file."
 _CHUNK_CHARS = 2**16
 _WRAPPER_KEYS = ("data", "prompts", "questions", "examples", "records", "rows", "items")
+_TURN_KEYS = ({"role", "content"}, {"from", "value"})
 _GAP = re.compile(r"[\s,\ufeff]*")
 _DECODER = json.JSONDecoder(strict=False)  # A tab typed inside a string is not ambiguous.
 
@@ -38,7 +39,7 @@ def read_json_records(
 ) -> Iterator[RawRecord]:
     """`start` is how the stream begins, and `wanted` are the keys that mark a record."""
     start = start.lstrip()
-    if _opens_array_of_records(start):
+    if _opens_array_of_records(start, wanted):
         found = _Document(stream, name).records(in_arrays=True)
     elif _spans_lines(start):
         found = _Document(stream, name).records(in_arrays=False)
@@ -52,7 +53,7 @@ def read_json_records(
             yield raw
 
 
-def _opens_array_of_records(start: str) -> bool:
+def _opens_array_of_records(start: str, wanted: Collection[str]) -> bool:
     """An array of token ids or of messages is itself one record."""
     if not start.startswith("["):
         return False
@@ -60,8 +61,9 @@ def _opens_array_of_records(start: str) -> bool:
         first, _ = _DECODER.raw_decode(start[1:].lstrip())
     except (ValueError, RecursionError):
         return True
-    keys = {plain_key(key) for key in first} if isinstance(first, dict) else None
-    return not isinstance(first, int) and keys not in ({"role", "content"}, {"from", "value"})
+    keys = {plain_key(key) for key in first} if isinstance(first, dict) else set()
+    is_turn = any(keys == own or (keys > own and keys.isdisjoint(wanted)) for own in _TURN_KEYS)
+    return not (is_turn or isinstance(first, int))
 
 
 def _spans_lines(start: str) -> bool:

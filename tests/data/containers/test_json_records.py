@@ -28,6 +28,8 @@ CHATS = [[{"role": "user", "content": text}] for text in "ab"]
         json.dumps({"prompts": ["a", "b"]}, indent=2),
         "\n".join(json.dumps(record, indent=2) for record in RECORDS),
         "\n".join(json.dumps(chat) for chat in CHATS),
+        "\n".join(json.dumps([{**turn, "name": "Ann"}]) for [turn] in CHATS),
+        json.dumps([{**record, "role": "cook", "content": "c"} for record in RECORDS]),
         "\n".join(json.dumps(chat, indent=0) for chat in CHATS),
     ],
 )
