@@ -11,9 +11,8 @@ from specformer_jax.files.storage import write_atomically
 
 def cache_dir(name: str) -> Path:
     """The folder for one kind of cached thing, which may not exist yet."""
-    if root := os.environ.get("SPECFORMER_CACHE"):
-        return Path(root) / name
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "specformer" / name
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "specformer")
+    return Path(os.environ.get("SPECFORMER_CACHE") or usual, name).expanduser()
 
 
 def read_cached(path: Path) -> bytes | None:

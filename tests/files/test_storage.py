@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from specformer_jax.errors import SpecformerError
+from specformer_jax.files.cache import cache_dir
 from specformer_jax.files.storage import as_path, read_json, write_atomically
 from tests.support.stand_in_bucket import serve_buckets_from
 from tests.support.stand_in_gcs_server import serve_gcs
@@ -30,6 +31,13 @@ def test_local_paths_become_absolute(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", "/home/someone")
     assert str(as_path("runs/a")) == f"{tmp_path}/runs/a"
     assert str(as_path("~/a")) == "/home/someone/a"
+
+
+def test_the_cache_may_be_named_with_a_tilde(tmp_path, monkeypatch):
+    """Only a shell expands it. A Dockerfile or a .env file does not."""
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("SPECFORMER_CACHE", "~/cache")
+    assert cache_dir("a") == tmp_path / "cache/a"
 
 
 def test_a_bucket_is_written_and_read(tmp_path, monkeypatch):
