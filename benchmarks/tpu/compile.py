@@ -28,8 +28,8 @@ from specformer_jax.models.chips import CHIPS
 from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.mesh import make_mesh
 from specformer_jax.models.presets import PRESETS
-from specformer_jax.training.budget import Budget
 from specformer_jax.training.config import TrainConfig, load_train_config
+from specformer_jax.training.planning.cost_model import CostModel
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 FORMAT_VERSION = 2
@@ -155,7 +155,7 @@ class Table:
         yield from (case.model, f"{case.chip}-{SLICE_CHIPS}")
         for step in ("teacher", "student"):
             yield _gb(self._row(replace(case, step=step))["peak"])
-        yield _gb(sum(Budget.on_chips(case.config, case.base, SLICE_CHIPS).training().values()))
+        yield _gb(sum(CostModel.on_chips(case.config, case.base, SLICE_CHIPS).training().values()))
         rows = {batch: self._row(replace(case, batch=batch, k=K)) for batch in BATCHES}
         yield from (_gb(row["peak"]) for row in rows.values())
         yield from (_gb(rows[max(BATCHES)][part]) for part in ("cache", "scratch"))

@@ -8,7 +8,7 @@ import jax
 from specformer_jax.check.finding import Finding
 from specformer_jax.check.workload import Workload
 from specformer_jax.models.memory import count_bytes, matrix_itemsize, weight_bytes
-from specformer_jax.training.budget import Budget
+from specformer_jax.training.planning.cost_model import CostModel
 
 # How far an estimate may fall short. A GPU's compiler also takes memory, to try kernels out.
 MOST_OVER_ESTIMATE, COMPILER_BYTES = 1.25, 2**30
@@ -17,8 +17,8 @@ MOST_OVER_ESTIMATE, COMPILER_BYTES = 1.25, 2**30
 def check_memory(workload: Workload) -> Finding:
     """It must follow training, and nothing larger: a device's record of its peak is never reset."""
     peak, devices = device_peak(), jax.device_count()
-    budget = Budget.on_chips(workload.config, workload.whole, devices, jax.process_count())
-    estimate = int(sum(budget.training().values()))
+    costs = CostModel.on_chips(workload.config, workload.whole, devices, jax.process_count())
+    estimate = int(sum(costs.training().values()))
     taken = "Training took" if peak else "The whole process, with its compiler, took"
     measured = peak or _process_peak()
     summary = f"{taken} {_size(measured)}. Training's estimate is {_size(estimate)} a device."

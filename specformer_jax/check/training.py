@@ -14,8 +14,8 @@ from specformer_jax.check.finding import Finding
 from specformer_jax.check.workload import Workload
 from specformer_jax.data.corpus import Corpus, Sequences
 from specformer_jax.models.chips import Chip, find_chip
-from specformer_jax.training.budget import Budget, Rates
-from specformer_jax.training.checkpoints import Checkpoints
+from specformer_jax.training.output.checkpoints import Checkpoints
+from specformer_jax.training.planning.cost_model import CostModel, Rates
 from specformer_jax.training.step import TrainState
 from specformer_jax.training.trainer import Trainer
 
@@ -27,8 +27,8 @@ RELATIVE_ROUNDING = 1e-3
 def check_training(workload: Workload, folder: epath.Path) -> Finding:
     """`folder` takes the checkpoint, so all hosts must reach it."""
     model = workload.load(workload.whole, jax.devices())
-    budget = Budget.of(workload.config, model)
-    corpus = _one_batch(workload, answer_share=1 / budget.tokens_an_answer_token)
+    costs = CostModel.of(workload.config, model)
+    corpus = _one_batch(workload, answer_share=1 / costs.tokens_an_answer_token)
     trainer = Trainer(workload.config, model, corpus)
     state, losses, seconds = trainer.initial_state(), [], []
     for number in range(STEPS):
@@ -58,7 +58,7 @@ def check_training(workload: Workload, folder: epath.Path) -> Finding:
     }
     step_seconds = statistics.median(seconds[1:])  # The first step compiles.
     rate, chip = len(corpus.train.tokens) / step_seconds, find_chip(jax.devices()[0].device_kind)
-    share = share_of_peak(budget, chip, step_seconds) if chip else None
+    share = share_of_peak(costs, chip, step_seconds) if chip else None
     speed = f"{rate:,.0f} tokens a second" + (f", {share:.0%} of peak (modelled)" if share else "")
     return Finding.of(
         (fault for fault, holds in faults.items() if holds),
@@ -85,8 +85,8 @@ def _checksums(state: TrainState) -> UInt32[Array, " arrays"]:
     return jnp.stack([x.view(jnp.uint32).sum() for x in jax.tree.leaves(state)])
 
 
-def share_of_peak(budget: Budget, chip: Chip, step_seconds: float) -> float:
+def share_of_peak(costs: CostModel, chip: Chip, step_seconds: float) -> float:
     """Of the chip's quoted arithmetic, by the count that a run's hours are modelled with."""
     peak = Rates(chip.bytes_per_second, chip.flops_per_second, chip.flops_per_second)
-    least = budget.seconds(1, peak)
-    return (least["teacher"] + least["head"]) / budget.steps(1) / (budget.devices * step_seconds)
+    least = costs.seconds(1, peak)
+    return (least["teacher"] + least["head"]) / costs.steps(1) / (costs.devices * step_seconds)

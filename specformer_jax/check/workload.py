@@ -11,8 +11,8 @@ from specformer_jax.models.config import LayerSpec, ModelConfig
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.mesh import model_axes
 from specformer_jax.models.presets import PRESETS, random_model
-from specformer_jax.training.budget import Budget
 from specformer_jax.training.config import TrainConfig, load_train_config
+from specformer_jax.training.planning.cost_model import CostModel
 
 BATCH_SIZES = (1, 32, 128)
 # Compiling takes time by the layer, and a few show as much as all, except in time and memory.
@@ -68,8 +68,8 @@ class Workload:
             for shards in axes[1:] or axes:  # Split if possible, since that has more to go wrong.
                 workload = cls.of(name, platform, devices, shards)
                 with contextlib.suppress(SpecformerError):
-                    budget = Budget.on_chips(workload.config, workload.whole, devices, hosts)
-                    budget.check(MEMORY_SHARE * free)
+                    costs = CostModel.on_chips(workload.config, workload.whole, devices, hosts)
+                    costs.check(MEMORY_SHARE * free)
                     return workload
         raise SpecformerError(
             f"A device has only {free / 1e9:.2f} GB free, which is too little for the check. "

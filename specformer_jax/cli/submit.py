@@ -189,7 +189,7 @@ def _check_fit(settings: "TrainConfig", job: Job, dry_run: bool) -> list[str]:
     from specformer_jax.cloud.inputs import check_mesh
     from specformer_jax.models.chips import CHIPS
     from specformer_jax.models.files import fetch_model
-    from specformer_jax.training.budget import estimate
+    from specformer_jax.training.planning.cost_model import estimate
 
     try:
         model = fetch_model(settings.model, settings.revision, weights=False).config

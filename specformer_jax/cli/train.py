@@ -17,8 +17,8 @@ from specformer_jax.progress import Progress
 
 if TYPE_CHECKING:
     from specformer_jax.training.config import TrainConfig
+    from specformer_jax.training.planning.saved_config import SavedConfig
     from specformer_jax.training.run import TrainResult
-    from specformer_jax.training.saved_config import SavedConfig
 
 ConfigFile = Annotated[str | None, flag("FILE", "A YAML config, such as configs/quickstart.yaml.")]
 Overrides = Annotated[
@@ -107,7 +107,7 @@ def _open_config(file: str | None, overrides: list[str] | None) -> "SavedConfig"
     warn_of_idle_accelerator()
     with explain_wait("Starting JAX.", seconds=0.5):
         from specformer_jax.training.config import load_train_config
-        from specformer_jax.training.saved_config import SavedConfig
+        from specformer_jax.training.planning.saved_config import SavedConfig
 
     if file is not None:
         return SavedConfig(load_train_config(file, overrides or ()))
@@ -144,7 +144,7 @@ def _plot(config: "TrainConfig", result: "TrainResult") -> str | None:
     if not result.metrics:
         return None
     from specformer_jax.files.storage import as_path, write_atomically
-    from specformer_jax.training.curves import as_png, draw_curves
+    from specformer_jax.training.output.curves import as_png, draw_curves
 
     title = f"A {config.head.kind} head for {config.model}"
     figure = draw_curves(title, result.metrics, result.lookup_tokens_per_step)

@@ -9,12 +9,12 @@ from specformer_jax.distill.corpus_folder import check_sources, corpus_folder, i
 from specformer_jax.models.files import fetch_model
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.memory import free_bytes
-from specformer_jax.training.budget import Budget
 from specformer_jax.training.config import TrainConfig
-from specformer_jax.training.folder import RunFolder
 from specformer_jax.training.hosts import join_other_hosts
-from specformer_jax.training.plan import check_fits, rates_of, without_weights
-from specformer_jax.training.saved_config import SavedConfig
+from specformer_jax.training.output.folder import RunFolder
+from specformer_jax.training.planning.cost_model import CostModel
+from specformer_jax.training.planning.preflight import check_fits, rates_of, without_weights
+from specformer_jax.training.planning.saved_config import SavedConfig
 
 COLUMNS, INDENT = 80, 10
 
@@ -27,16 +27,16 @@ def print_plan(chosen: SavedConfig) -> None:
         check_sources(config)
         RunFolder(config).check_unchanged()
         model = without_weights(config, fetch_model(config.model, config.revision, weights=False))
-        budget, free = check_fits(config, model), free_bytes(model.mesh)
+        costs, free = check_fits(config, model), free_bytes(model.mesh)
         rows = {
             "Model": f"{config.model} on {model.describe_devices()}",
             "Corpus": _corpus(config),
             "Head": f"{config.head.kind}, {count(config.head.depth, 'draft')} deep, with "
-            f"{budget.head_weights / 1e6:,.1f} million weights",
-            "Training": _training(budget),
-            "Memory": f"{budget.peak_bytes / 1e9:.1f} GB a device (modelled), of "
+            f"{costs.head_weights / 1e6:,.1f} million weights",
+            "Training": _training(costs),
+            "Memory": f"{costs.peak_bytes / 1e9:.1f} GB a device (modelled), of "
             f"{free / 1e9:.1f} GB free",
-            "Time": _time(budget, model),
+            "Time": _time(costs, model),
         }
     for name, text in rows.items():
         lines = textwrap.wrap(
@@ -56,22 +56,22 @@ def _corpus(config: TrainConfig) -> str:
     return f"{size}, to {', '.join('its own prompts' if x == SELF else x for x in paths)}"
 
 
-def _training(budget: Budget) -> str:
-    train, answers = budget.config.train, budget.config.data.answer_tokens
+def _training(costs: CostModel) -> str:
+    train, answers = costs.config.train, costs.config.data.answer_tokens
     if train.steps is not None:
         length = count(train.steps, "step")
     else:
         length = f"{train.epochs:g} x the corpus"
-        length += f", in about {count(budget.steps(answers), 'step')}" if answers else ""
+        length += f", in about {count(costs.steps(answers), 'step')}" if answers else ""
     return f"{length}, with {count(train.batch_size, 'pack')} a step and {train.optimizer}"
 
 
-def _time(budget: Budget, model: TargetModel) -> str:
-    if (answers := budget.config.data.answer_tokens) is None:
+def _time(costs: CostModel, model: TargetModel) -> str:
+    if (answers := costs.config.data.answer_tokens) is None:
         return "cannot be modelled without data.answer_tokens"
     limits = measure_limits(model)
     rates = rates_of(model, limits.bytes_per_second, limits.flops_per_second)
-    phases = {name: x / model.mesh.size for name, x in budget.seconds(answers, rates).items()}
+    phases = {name: x / model.mesh.size for name, x in costs.seconds(answers, rates).items()}
     parts = ", ".join(f"{name} {_duration(seconds)}" for name, seconds in phases.items())
     return (
         f"{_duration(sum(phases.values()))} (modelled): {parts}. That is from the start, without "

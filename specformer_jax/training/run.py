@@ -26,12 +26,12 @@ from specformer_jax.models.mesh import MODEL, make_mesh
 from specformer_jax.ops.machine import remember_compilations
 from specformer_jax.progress import Progress, no_progress
 from specformer_jax.training.acceptance import replay_lookup
-from specformer_jax.training.checkpoints import Checkpoints
 from specformer_jax.training.config import TrainConfig
-from specformer_jax.training.folder import RunFolder
 from specformer_jax.training.hosts import failing_together, join_other_hosts
 from specformer_jax.training.interrupts import Interrupted, Interrupts
-from specformer_jax.training.plan import check_fits
+from specformer_jax.training.output.checkpoints import Checkpoints
+from specformer_jax.training.output.folder import RunFolder
+from specformer_jax.training.planning.preflight import check_fits
 from specformer_jax.training.quantization import Int8Model
 from specformer_jax.training.step import TrainState
 from specformer_jax.training.trainer import Trainer

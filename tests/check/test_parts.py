@@ -23,8 +23,8 @@ from specformer_jax.models.chips import CHIPS
 from specformer_jax.ops.attention_trial import PASSES, Heads
 from specformer_jax.ops.select import kernels_for
 from specformer_jax.training import trainer
-from specformer_jax.training.budget import Budget
-from specformer_jax.training.checkpoints import Checkpoints
+from specformer_jax.training.output.checkpoints import Checkpoints
+from specformer_jax.training.planning.cost_model import CostModel
 
 gpu, slow = pytest.mark.gpu, pytest.mark.slow
 
@@ -151,7 +151,7 @@ def test_an_optimiser_that_climbs_and_a_checkpoint_that_forgets_fail(
 def test_the_share_of_peak_is_a_steps_arithmetic_over_that_of_all_chips():
     eight_b = Workload.of("qwen3-8b", "tpu", devices=8, shards=2)
     share = training.share_of_peak(
-        Budget.on_chips(eight_b.config, eight_b.whole, 8), CHIPS["v5e"], 1
+        CostModel.on_chips(eight_b.config, eight_b.whole, 8), CHIPS["v5e"], 1
     )
     target_alone = 2 * 7.57e9 * 8 * 2048 / (8 * 197e12)
     assert target_alone < share < 2 * target_alone

@@ -16,9 +16,9 @@ import numpy as np
 
 from specformer_jax import SpecformerError
 from specformer_jax.drafters.formats.head import Head
-from specformer_jax.training import lease
 from specformer_jax.training.config import load_train_config
 from specformer_jax.training.interrupts import Interrupted
+from specformer_jax.training.output import lease
 from specformer_jax.training.run import train
 
 ROOT = Path(__file__).parents[2]

@@ -8,7 +8,7 @@ import pytest
 from etils import epath
 
 from specformer_jax import SpecformerError
-from specformer_jax.training.checkpoints import Checkpoints
+from specformer_jax.training.output.checkpoints import Checkpoints
 from specformer_jax.training.step import TrainState
 
 SIZE = 2**22  # Bytes of one state.

@@ -1,4 +1,4 @@
-from specformer_jax.training.curves import draw_curves
+from specformer_jax.training.output.curves import draw_curves
 
 METRICS = [{"step": 1, "loss": 3.0}, {"step": 2, "loss": 2.0, "tokens_per_step": 1.5}]
 

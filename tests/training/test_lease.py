@@ -1,9 +1,9 @@
 import pytest
 
 from specformer_jax import SpecformerError
-from specformer_jax.training import lease
-from specformer_jax.training.folder import RunFolder
-from specformer_jax.training.lease import BEAT_SECONDS
+from specformer_jax.training.output import lease
+from specformer_jax.training.output.folder import RunFolder
+from specformer_jax.training.output.lease import BEAT_SECONDS
 from tests.support.stand_in_bucket import serve_buckets_from
 from tests.support.stand_in_cloud import wait_until
 

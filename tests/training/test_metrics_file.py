@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 from specformer_jax.files.storage import as_path, write_atomically
-from specformer_jax.training import metrics_file
-from specformer_jax.training.checkpoints import Checkpoints
-from specformer_jax.training.metrics_file import MetricsFile
+from specformer_jax.training.output import metrics_file
+from specformer_jax.training.output.checkpoints import Checkpoints
+from specformer_jax.training.output.metrics_file import MetricsFile
 from specformer_jax.training.run import train
 from tests.support.runs import metrics_of
 from tests.support.stand_in_bucket import serve_buckets_from

@@ -7,10 +7,10 @@ import socket
 import pytest
 
 from specformer_jax import SpecformerError
-from specformer_jax.training.folder import RunFolder
 from specformer_jax.training.hosts import join_other_hosts
 from specformer_jax.training.interrupts import Interrupted, Interrupts
-from specformer_jax.training.lease import in_use
+from specformer_jax.training.output.folder import RunFolder
+from specformer_jax.training.output.lease import in_use
 from specformer_jax.training.run import train
 from tests.support.runs import (
     assert_close_heads,

@@ -13,7 +13,7 @@ from specformer_jax.drafters.formats.head import Head
 from specformer_jax.drafters.registry import KINDS
 from specformer_jax.training import run
 from specformer_jax.training.config import TrainConfig, TrainSettings
-from specformer_jax.training.folder import RunFolder
+from specformer_jax.training.output.folder import RunFolder
 from specformer_jax.training.run import train
 from tests.support.runs import ROOT, STEPS, head_bytes, metrics_of, saved_steps
 

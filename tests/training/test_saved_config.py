@@ -13,10 +13,10 @@ from specformer_jax.drafters.formats.head import Head
 from specformer_jax.models.chips import CHIPS
 from specformer_jax.models.files import fetch_model
 from specformer_jax.models.presets import PRESETS
-from specformer_jax.training import plan, recommended, saved_config
-from specformer_jax.training.budget import Budget
 from specformer_jax.training.config import load_train_config
-from specformer_jax.training.saved_config import SavedConfig
+from specformer_jax.training.planning import preflight, recommended, saved_config
+from specformer_jax.training.planning.cost_model import CostModel
+from specformer_jax.training.planning.saved_config import SavedConfig
 from tests.support.checkpoints import CHATML
 
 
@@ -70,10 +70,10 @@ def test_eight_chips_get_the_smallest_model_axis_that_fits(
     files = replace(fetch_model(str(tiny_model), None, weights=False), base_config=PRESETS[name])
     monkeypatch.setattr(recommended, "fetch_model", lambda *_, **__: files)
     monkeypatch.setattr(recommended, "is_on_cpu", lambda _: False)
-    monkeypatch.setattr(plan, "free_bytes", lambda _: CHIPS[chip].usable_bytes)
+    monkeypatch.setattr(preflight, "free_bytes", lambda _: CHIPS[chip].usable_bytes)
     config = choose("dtype=bfloat16").config
     assert (config.mesh, config.data.batch_size, config.train.cache_gb) == (mesh, 128, 0)
-    assert Budget.on_chips(config, PRESETS[name], 8).peak_bytes < CHIPS[chip].usable_bytes
+    assert CostModel.on_chips(config, PRESETS[name], 8).peak_bytes < CHIPS[chip].usable_bytes
 
 
 def test_a_later_start_reads_the_file_and_chooses_nothing(choose, tmp_path, monkeypatch):

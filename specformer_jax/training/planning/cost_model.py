@@ -66,7 +66,7 @@ class Estimate(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Budget:
+class CostModel:
     """Bytes are for one device. Parts are named by what would shrink them."""
 
     config: TrainConfig
@@ -82,19 +82,19 @@ class Budget:
     @classmethod
     def on_chips(
         cls, config: TrainConfig, model: ModelConfig, chips: int, hosts: int = 1
-    ) -> "Budget":
+    ) -> "CostModel":
         axes = parse_mesh(config.mesh or {MODEL: 1})
         shards, itemsize = axes.get(MODEL, 1), jnp.dtype(config.dtype or "bfloat16").itemsize
         devices = shards * axes.get(DATA, max(chips // shards, 1))
         return cls(config, model, devices, shards, hosts, itemsize, itemsize)
 
     @classmethod
-    def of(cls, config: TrainConfig, model: TargetModel) -> "Budget":
+    def of(cls, config: TrainConfig, model: TargetModel) -> "CostModel":
         matrices = 1 if config.quantization else matrix_itemsize(model.config, model.compute)
         layout = model.mesh.size, model.compute.shards, jax.process_count()
         return cls(config, model.config, *layout, model.compute.dtype.itemsize, matrices)
 
-    def with_template(self, tokenizer: Tokenizer) -> "Budget":
+    def with_template(self, tokenizer: Tokenizer) -> "CostModel":
         is_chat = tokenizer.has_template and not self.config.data.raw
         return replace(self, rewrites_history=is_chat and rewrites_history(tokenizer))
 
@@ -245,7 +245,7 @@ def estimate(
 ) -> Estimate:
     """For `chips` of a kind in `CHIPS`. A run that would not fit them is refused."""
     files = fetch_model(config.model, config.revision, weights=False)
-    budget = Budget.on_chips(config, model or files.config, chips, hosts)
-    budget = budget.with_template(Tokenizer.load(files.folder))
-    budget.check(CHIPS[chip].usable_bytes)
-    return budget.estimate(CHIPS[chip])
+    costs = CostModel.on_chips(config, model or files.config, chips, hosts)
+    costs = costs.with_template(Tokenizer.load(files.folder))
+    costs.check(CHIPS[chip].usable_bytes)
+    return costs.estimate(CHIPS[chip])

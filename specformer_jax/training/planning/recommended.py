@@ -20,9 +20,9 @@ from specformer_jax.files.storage import as_path, is_remote
 from specformer_jax.models.files import ModelFiles, fetch_model
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.mesh import model_axes
-from specformer_jax.training.budget import Budget
 from specformer_jax.training.config import COMMAND_LINE, TrainConfig, parse_train_config
-from specformer_jax.training.plan import check_fits, is_on_cpu, without_weights
+from specformer_jax.training.planning.cost_model import CostModel
+from specformer_jax.training.planning.preflight import check_fits, is_on_cpu, without_weights
 
 Values = dict[str, Any]
 
@@ -115,10 +115,10 @@ def _corpus(config: TrainConfig, model: TargetModel, scale: Scale) -> Values:
 
 def _schedule(config: TrainConfig, model: TargetModel, scale: Scale) -> Values:
     train, devices = config.train, model.mesh.size
-    budget, answers = Budget.of(config, model), config.data.answer_tokens or scale.answer_tokens
+    costs, answers = CostModel.of(config, model), config.data.answer_tokens or scale.answer_tokens
     epochs = _unless_set(train, "epochs", EPOCHS)
     pack = train.pack_length or config.data.max_length
-    packs = epochs * answers * budget.tokens_an_answer_token / pack
+    packs = epochs * answers * costs.tokens_an_answer_token / pack
     is_wide = is_on_cpu(model) and model.config.width > WIDEST_FOR_MUON
     optimizer = _unless_set(train, "optimizer", "adamw" if is_wide else "muon")
     most_packs = 1 if is_wide else math.ceil(scale.tokens_a_step / pack)
@@ -137,7 +137,7 @@ def _schedule(config: TrainConfig, model: TargetModel, scale: Scale) -> Values:
     }
     if is_on_cpu(model) and not is_remote(folder := train.cache_dir or config.output_dir):
         # There the target model's second pass costs far more than reading its states from disk.
-        room = min(2 * budget.cache_bytes(answers), _free_disk(folder) / 2)
+        room = min(2 * costs.cache_bytes(answers), _free_disk(folder) / 2)
         keys["cache_gb"] = math.ceil(room / 1e8) / 10
     return keys
 

@@ -21,8 +21,8 @@ from specformer_jax.files.storage import (
 from specformer_jax.models.pin import Pin
 from specformer_jax.training.config import TrainConfig
 from specformer_jax.training.hosts import failing_together
-from specformer_jax.training.lease import Lease, in_use
-from specformer_jax.training.metrics_file import MetricsFile
+from specformer_jax.training.output.lease import Lease, in_use
+from specformer_jax.training.output.metrics_file import MetricsFile
 
 FORMAT_VERSION = 1
 # These change where and how fast a run goes, and its result by rounding at most.

@@ -11,8 +11,8 @@ from specformer_jax.models.files import ModelFiles
 from specformer_jax.models.loader import TargetModel, choose_compute
 from specformer_jax.models.memory import free_bytes
 from specformer_jax.models.mesh import MODEL, make_mesh
-from specformer_jax.training.budget import Budget, Rates
 from specformer_jax.training.config import TrainConfig
+from specformer_jax.training.planning.cost_model import CostModel, Rates
 from specformer_jax.training.quantization import Int8Model
 
 # Fitted to runs on two cores: the shares of a CPU's measured limits that are reached, and how much
@@ -28,12 +28,12 @@ def without_weights(config: TrainConfig, files: ModelFiles) -> TargetModel:
     return Int8Model.of(model) if config.quantization else model
 
 
-def check_fits(config: TrainConfig, model: TargetModel, *, trains: bool = True) -> Budget:
+def check_fits(config: TrainConfig, model: TargetModel, *, trains: bool = True) -> CostModel:
     _check_hosts_fit(model)
-    budget = Budget.of(config, model).with_template(Tokenizer.load(model.folder))
+    costs = CostModel.of(config, model).with_template(Tokenizer.load(model.folder))
     distills = Manifest.read(corpus_folder(config)) is None
-    budget.check(free_bytes(model.mesh), distills=distills, trains=trains)
-    return budget
+    costs.check(free_bytes(model.mesh), distills=distills, trains=trains)
+    return costs
 
 
 def rates_of(model: TargetModel, bytes_per_second: float, flops_per_second: float) -> Rates:

@@ -21,7 +21,7 @@ from specformer_jax.training.config import (
     parse_train_config,
 )
 from specformer_jax.training.hosts import join_other_hosts
-from specformer_jax.training.recommended import recommend
+from specformer_jax.training.planning.recommended import recommend
 
 log = logging.getLogger(__name__)
 

@@ -15,9 +15,9 @@ from specformer_jax.models.config import LayerSpec, ModelConfig
 from specformer_jax.models.memory import count_bytes
 from specformer_jax.models.mesh import make_mesh
 from specformer_jax.models.presets import PRESETS
-from specformer_jax.training.budget import Budget, Rates, estimate
 from specformer_jax.training.config import load_train_config
 from specformer_jax.training.optimizer import muon_flops
+from specformer_jax.training.planning.cost_model import CostModel, Rates, estimate
 from tests.support.checkpoints import CHATML
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -30,18 +30,20 @@ MODELS = {
 
 
 @functools.cache
-def budget_of(name, chips, *changes):
+def costs_of(name, chips, *changes):
     config = load_train_config(CONFIGS / f"{name}.yaml", changes)
     assert config.template_options == {"enable_thinking": False}
     model = MODELS[config.model.removeprefix("Qwen/").lower()]
     make_mesh(config.mesh, model, range(chips))
-    return replace(Budget.on_chips(config, model, chips), rewrites_history="Qwen3" in config.model)
+    return replace(
+        CostModel.on_chips(config, model, chips), rewrites_history="Qwen3" in config.model
+    )
 
 
 def plan(name, chip, chips, *changes):
-    budget = budget_of(name, chips, *changes)
-    budget.check(CHIPS[chip].usable_bytes)
-    return budget.estimate(CHIPS[chip])
+    costs = costs_of(name, chips, *changes)
+    costs.check(CHIPS[chip].usable_bytes)
+    return costs.estimate(CHIPS[chip])
 
 
 @pytest.mark.parametrize(
@@ -89,10 +91,10 @@ def test_each_paper_config_fits_a_v6e_8_as_its_readme_says(name):
 )
 def test_a_slice_takes_about_what_its_gradient_keeps(name):
     """The compiler fuses some of that away: for the first, about half."""
-    budget = budget_of(name, 8)
-    model = budget.model
-    steps = Steps(budget.config, model, make_mesh(None, model))
-    drafter, (state, frozen) = trainable(budget.config.head, model, DTYPE), steps.head_in_training()
+    costs = costs_of(name, 8)
+    model = costs.model
+    steps = Steps(costs.config, model, make_mesh(None, model))
+    drafter, (state, frozen) = trainable(costs.config.head, model, DTYPE), steps.head_in_training()
     batch = steps.teacher().out_info
 
     def kept_bytes(anchors):
@@ -108,8 +110,8 @@ def test_a_slice_takes_about_what_its_gradient_keeps(name):
 
         return count_bytes(jax.eval_shape(keep, state.params, frozen, batch))
 
-    kept = kept_bytes(budget.config.train.slice_length + 1) - kept_bytes(1)
-    assert 0.5 < budget.training()["lower train.slice_length"] / kept < 1.1
+    kept = kept_bytes(costs.config.train.slice_length + 1) - kept_bytes(1)
+    assert 0.5 < costs.training()["lower train.slice_length"] / kept < 1.1
 
 
 def test_a_template_that_rewrites_the_history_takes_longer(tiny_model, tmp_path):
@@ -122,17 +124,17 @@ def test_a_template_that_rewrites_the_history_takes_longer(tiny_model, tmp_path)
         return estimate(load_train_config(None, [f"model={folder}", *keys]), "v5e", 8).chip_hours
 
     assert hours(model) > hours(tiny_model)
-    rewritten, rates = budget_of("qwen3-8b", 8), Rates(1, 1, 1)
+    rewritten, rates = costs_of("qwen3-8b", 8), Rates(1, 1, 1)
     seconds = [
-        budget.seconds(10**9, rates)["teacher"]
-        for budget in (rewritten, replace(rewritten, rewrites_history=False))
+        costs.seconds(10**9, rates)["teacher"]
+        for costs in (rewritten, replace(rewritten, rewrites_history=False))
     ]
     assert seconds[0] / seconds[1] == pytest.approx(2.4 / 1.3, rel=1e-3)
 
 
 def test_a_cache_saves_the_teacher_its_second_epoch():
     once, twice = (
-        budget_of("qwen3-8b", 8, f"train.cache_gb={size}").seconds(10**9, Rates(1, 1, 1))["teacher"]
+        costs_of("qwen3-8b", 8, f"train.cache_gb={size}").seconds(10**9, Rates(1, 1, 1))["teacher"]
         for size in (10**6, 1)
     )
     assert twice / once == pytest.approx(2, rel=1e-3)

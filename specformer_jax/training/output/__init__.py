@@ -1,0 +1,1 @@
+"""What a run writes to its `output_dir`, but for the corpus and the head."""
