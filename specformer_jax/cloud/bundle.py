@@ -9,20 +9,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import yaml
+from specformer_jax.files.yaml_writer import dump_yaml
 
 PACKAGE = Path(__file__).resolve().parents[1]
 SLICE_EXTRAS = ("tpu", "gcs")
-
-
-class _QuotingDumper(yaml.SafeDumper):
-    """Quotes all text, since PyYAML would leave `1e5` bare and our reader takes it for a number."""
-
-    def represent_quoted(self, text: str) -> yaml.Node:
-        return self.represent_scalar("tag:yaml.org,2002:str", text, style='"')
-
-
-_QuotingDumper.add_representer(str, _QuotingDumper.represent_quoted)
 
 
 @dataclass(frozen=True)
@@ -34,7 +24,7 @@ class Bundle:
 
     def write_archive(self, path: Path) -> None:
         texts = {
-            "config.yaml": yaml.dump(self.config, Dumper=_QuotingDumper, sort_keys=False),
+            "config.yaml": dump_yaml(self.config),
             "requirements.txt": "".join(f"{line}\n" for line in pinned_requirements(self.extras)),
         }
         with tarfile.open(path, "w:gz", compresslevel=1, dereference=True) as archive:
@@ -56,9 +46,9 @@ def pinned_requirements(extras: tuple[str, ...] = SLICE_EXTRAS) -> list[str]:
     """The versions installed here, so that a slice made tomorrow gets the same as today's."""
     pinned = []
     for requirement in _requirements(extras):
-        name, extras = re.findall(r"^([\w.-]+)(\[.*?\])?", requirement)[0]
+        name, brackets = re.findall(r"^([\w.-]+)(\[.*?\])?", requirement)[0]
         try:
-            pinned.append(f"{name}{extras}=={metadata.version(name).partition('+')[0]}")
+            pinned.append(f"{name}{brackets}=={metadata.version(name).partition('+')[0]}")
         except metadata.PackageNotFoundError:
             pinned.append(requirement)
     return pinned

@@ -77,7 +77,7 @@ def test_eight_chips_get_the_smallest_model_axis_that_fits(
 
 
 def test_a_later_start_reads_the_file_and_chooses_nothing(choose, tmp_path, monkeypatch):
-    first = choose("data.sources=[{path: '1234e56', limit: 3}]")
+    first = choose("data.sources=[{path: '1234e56', limit: 3}]", 'template_options.a="é\\Nb"')
     first.save()
     monkeypatch.delattr(saved_config, "recommend")
     again = SavedConfig.open([f"output_dir={tmp_path}"])

@@ -1,18 +1,17 @@
 """The config of a run that was started with none, kept in its folder for the next start."""
 
 import logging
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
-import yaml
 from etils import epath
 
 from specformer_jax.distill.corpus_folder import is_started
 from specformer_jax.files.settings import read_settings
 from specformer_jax.files.storage import as_path, explain_failure, write_atomically
+from specformer_jax.files.yaml_writer import dump_yaml
 from specformer_jax.training.config import (
     COMMAND_LINE,
     FORMAT_VERSION,
@@ -27,15 +26,6 @@ log = logging.getLogger(__name__)
 
 NAME = "config.yaml"
 HEADER = "# This run's settings. With no --config, specformer reads and rewrites this file."
-
-
-class _Dumper(yaml.SafeDumper):
-    """It quotes a text such as the commit 1234e56, which our configs would read as a number."""
-
-
-_Dumper.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]+([eE][-+]?\d+)?$"), list("-+.0123456789")
-)
 
 
 @dataclass
@@ -81,7 +71,7 @@ class SavedConfig:
         ordered = {
             key: self.unsaved[key] for key in TrainConfig.model_fields if key in self.unsaved
         }
-        return yaml.dump(ordered, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+        return dump_yaml(ordered)
 
     def save(self) -> None:
         """Call it once the run has accepted them, or a refused change would stay."""
