@@ -44,7 +44,8 @@ def test_a_tfds_data_set_feeds_a_run_that_starts_from_a_head(configure, unbroken
 
 def test_no_steps_from_a_head_give_that_head(configure, unbroken, tmp_path):
     shared = f"data.corpus={unbroken / 'corpus'}"
-    train(configure(shared, f"train.init_from={unbroken / 'head'}", "train.steps=0"))
+    result = train(configure(shared, f"train.init_from={unbroken / 'head'}", "train.steps=0"))
+    assert min(result.tokens_per_step, result.lookup_tokens_per_step) >= 1
     assert head_bytes(tmp_path) == head_bytes(unbroken)
     with pytest.raises(SpecformerError, match=r"train\.steps was 0 and is now 6"):
         train(configure(f"train.init_from={unbroken / 'head'}"))
@@ -73,15 +74,11 @@ def test_answers_of_one_token_are_refused_before_the_first_step(configure, tmp_p
     assert not (tmp_path / "head").exists() and not (tmp_path / "metrics.jsonl").exists()
 
 
-def test_an_untrained_head_is_pointed_out(configure, unbroken, caplog):
-    train(configure(f"data.corpus={unbroken / 'corpus'}", "train.steps=0"))
-    assert "no better than --head lookup" in caplog.text
-
-
 @pytest.mark.parametrize(("score", "warns"), [(1.0, True), (3.0, True), (3.1, False), (None, True)])
 def test_a_head_that_is_no_better_than_lookup_gets_a_warning(caplog, score, warns):
     copied = Sequences.of([(list(b"abcdefg-abcdefg"), [False] * 8 + [True] * 7)])
     run._compare_with_lookup(score, Corpus(copied, copied), depth=3)
+    assert ("no better than --head lookup" in caplog.text) == (warns and score is not None)
     assert ("Warning" in caplog.text) == warns
 
 
@@ -113,6 +110,30 @@ def test_the_place_and_the_pace_may_change_but_not_the_corpus(configure, unbroke
     folder.check_unchanged(json.loads((unbroken / "run.json").read_text())["corpus"])
     with pytest.raises(SpecformerError, match="its corpus has changed"):
         folder.check_unchanged("another digest")
+
+
+def test_a_section_that_was_left_out_may_not_be_added_or_dropped(configure, tmp_path):
+    (tmp_path / "head").mkdir()
+    keys = [], ["head.layer.rope.theta=500"]
+    for began, now in (keys, keys[::-1]):
+        RunFolder(configure("head.kind=eagle3", *began)).begin("digest", {}, 0)
+        with pytest.raises(SpecformerError, match=r"head\.layer\.rope was"):
+            RunFolder(configure("head.kind=eagle3", *now)).check_unchanged()
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ({}, "damaged"),
+        ({"corpus": "a", "settings": 3}, "damaged"),
+        ({"format_version": 2}, "later"),
+    ],
+)
+def test_a_record_that_cannot_be_read_is_explained(configure, tmp_path, record, cause):
+    (tmp_path / "head").mkdir()
+    (tmp_path / "run.json").write_text(json.dumps({"format_version": 1} | record))
+    with pytest.raises(SpecformerError, match=cause):
+        RunFolder(configure()).check_unchanged()
 
 
 def test_a_second_run_in_the_folder_is_refused(configure):

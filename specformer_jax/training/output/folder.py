@@ -7,7 +7,8 @@ from typing import Any
 
 import filelock
 import jax
-from flax.traverse_util import flatten_dict
+from flax.traverse_util import flatten_dict, unflatten_dict
+from pydantic import BaseModel, Field, ValidationError
 
 from specformer_jax.distill.config import SPEED_KEYS
 from specformer_jax.errors import SpecformerError
@@ -42,6 +43,17 @@ FREE_KEYS: dict[str, Any] = {
 }
 
 
+class _Record(BaseModel):
+    """`run.json`."""
+
+    format_version: int = FORMAT_VERSION
+    # Its digest.
+    corpus: str
+    commits: dict[str, str] = Field(default_factory=dict)
+    # By their dotted keys.
+    settings: dict[str, Any]
+
+
 class RunFolder:
     """With several hosts, only the first writes."""
 
@@ -50,7 +62,7 @@ class RunFolder:
         self.head, self.checkpoints = self.path / "head", self.path / "checkpoints"
         self._record = self.path / "run.json"
         self.metrics = MetricsFile(self.path / "metrics.jsonl")
-        self._settings = flatten_dict(config.model_dump(mode="json", exclude=FREE_KEYS), sep=".")
+        self._settings = config.model_dump(mode="json", exclude=FREE_KEYS)
         self._lease = Lease(self.path / "run.lease")
         self.writes = jax.process_index() == 0
 
@@ -75,20 +87,15 @@ class RunFolder:
         with explain_failure("read", self.path):
             if not self._record.exists() or (record := self._read_record()) is None:
                 return None
-        commits = record.get("commits")
-        return Pin(record["settings"].get("revision"), commits) if commits else None
+        return Pin(record.settings.get("revision"), record.commits) if record.commits else None
 
     def check_unchanged(self, corpus_digest: str | None = None) -> None:
         """Once there is a checkpoint or a head, only the run that made it may go on."""
         if (record := self._read_record()) is None:
             return
-        # Any other key that only one of the two releases records is no change.
-        changes = [
-            f"{key} was {old!r} and is now {self._settings[key]!r}"
-            for key, old in ({"quantization": None} | record["settings"]).items()
-            if self._settings.get(key, old) != old
-        ]
-        if corpus_digest not in (None, record["corpus"]):
+        began = unflatten_dict({"quantization": None} | record.settings, sep=".")
+        changes = list(_changes(began, self._settings))
+        if corpus_digest not in (None, record.corpus):
             changes.append("its corpus has changed")
         if changes:
             raise SpecformerError(
@@ -99,20 +106,16 @@ class RunFolder:
     def begin(self, corpus_digest: str, commits: Mapping[str, str], step: int) -> None:
         if not self.writes:
             return
-        record = {
-            "format_version": FORMAT_VERSION,
-            "corpus": corpus_digest,
-            "commits": dict(commits),
-            "settings": self._settings,
-        }
-        write_atomically(self._record, json.dumps(record, indent=2).encode())
+        settings = flatten_dict(self._settings, sep=".")
+        record = _Record(corpus=corpus_digest, commits=dict(commits), settings=settings)
+        write_atomically(self._record, json.dumps(record.model_dump(), indent=2).encode())
         self.metrics.rewind(step)
 
     def log(self, metrics: Mapping[str, Any]) -> None:
         if self.writes:
             self.metrics.append(metrics)
 
-    def _read_record(self) -> dict[str, Any] | None:
+    def _read_record(self) -> _Record | None:
         """None until there is a checkpoint or a head."""
         with explain_failure("read", self.path):
             saved = self.checkpoints.iterdir() if self.checkpoints.exists() else ()
@@ -123,12 +126,17 @@ class RunFolder:
                     f"{self.path} holds a head or checkpoints, but no run.json to resume them "
                     "by. Set another output_dir (train.init_from carries a head over)."
                 )
-        record = read_json(self._record)
-        if record.get("format_version") != FORMAT_VERSION:
+        values = read_json(self._record)
+        if values.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
             raise SpecformerError(
                 f"{self._record} is from a later release. Upgrade specformer-jax."
             )
-        return record
+        try:
+            return _Record.model_validate(values)
+        except ValidationError:
+            raise SpecformerError(
+                f"{self._record} is damaged. Copy it again, or set another output_dir."
+            ) from None
 
     @contextlib.contextmanager
     def _lock(self) -> Iterator[None]:
@@ -144,3 +152,12 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+
+def _changes(old: object, new: object, *key: str) -> Iterator[str]:
+    """A key that only one of the two releases records is no change."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name, value in old.items():
+            yield from _changes(value, new.get(name, value), *key, name)
+    elif old != new:
+        yield f"{'.'.join(key)} was {old!r} and is now {new!r}"
