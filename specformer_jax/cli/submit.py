@@ -87,13 +87,14 @@ def start(
     overrides: Overrides = None,
 ) -> None:
     """Train on a Cloud TPU slice, which is released when the job ends."""
-    from specformer_jax.cloud.inputs import make_bundle
+    from specformer_jax.cloud.inputs import check_config, make_bundle
     from specformer_jax.files.hub import is_hub_name
     from specformer_jax.training.config import load_train_config
 
     settings = load_train_config(config, overrides or ())
     gcloud = Gcloud(dry_run)
     job = flags.checked(settings.output_dir, gcloud)
+    check_config(settings, job)
     needs = _check_fit(settings, job, dry_run)
     bundle = make_bundle(settings, job.output_dir)
     job = dataclasses.replace(job, prefetches=is_hub_name(settings.model))
@@ -187,22 +188,24 @@ def _submit(job: Job, needs: list[str], bundle: "Bundle", gcloud: Gcloud) -> Non
 def _check_fit(settings: "TrainConfig", job: Job, dry_run: bool) -> list[str]:
     """Refuses a run that the slice cannot hold, and says what one that it can would take."""
     from specformer_jax.cloud.inputs import check_mesh
+    from specformer_jax.data.tokenizer import Tokenizer
     from specformer_jax.models.chips import CHIPS
     from specformer_jax.models.files import fetch_model
-    from specformer_jax.training.planning.cost_model import estimate
+    from specformer_jax.training.planning.cost_model import CostModel
 
     try:
-        model = fetch_model(settings.model, settings.revision, weights=False).config
+        files = fetch_model(settings.model, settings.revision, weights=False)
     except SpecformerError as error:
         if not dry_run:
             raise
         return [f"The mesh and the memory are not checked. {error}"]
     if job.tpu is None:
         return ["The mesh and the memory are not checked. Give the VM's size with --tpu."]
-    shape = job.shape
-    check_mesh(settings, model, shape)
-    size, chip_hours = estimate(settings, shape.chip, shape.chips, shape.hosts, model)
-    memory = f"{size / 1e9:.1f} GB a chip, of {CHIPS[shape.chip].usable_bytes / 1e9:.1f} GB"
+    shape, chip = job.shape, CHIPS[job.shape.chip]
+    check_mesh(settings, files.config, shape)
+    costs = CostModel.on_chips(settings, files.config, shape.chips, shape.hosts)
+    size, chip_hours = costs.with_template(Tokenizer.load(files.folder)).estimate(chip)
+    memory = f"{size / 1e9:.1f} GB a chip, of {chip.usable_bytes / 1e9:.1f} GB"
     if chip_hours is None:
         duration = "chip-hours are unknown without data.answer_tokens"
     else:

@@ -136,6 +136,7 @@ def _resumable_run(
 
             wait.enter_context(explain_wait("Loading and compiling."))
             yield chosen.config, progress
+        chosen.save()  # If there was no work to do.
     except Interrupted as interruption:
         stop("Stopped, with the work so far saved. The same command resumes.", interruption.signal)
 

@@ -5,28 +5,23 @@ import textwrap
 from specformer_jax.bench.limits import measure_limits
 from specformer_jax.cli.terminal import count, explain_wait
 from specformer_jax.distill.config import SELF
-from specformer_jax.distill.corpus_folder import check_sources, corpus_folder, is_started
-from specformer_jax.models.files import fetch_model
+from specformer_jax.distill.corpus_folder import corpus_folder, is_started
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.memory import free_bytes
 from specformer_jax.training.config import TrainConfig
 from specformer_jax.training.hosts import join_other_hosts
-from specformer_jax.training.output.folder import RunFolder
-from specformer_jax.training.planning.cost_model import CostModel
-from specformer_jax.training.planning.preflight import check_fits, rates_of, without_weights
+from specformer_jax.training.planning.cost_model import CostModel, Rates
+from specformer_jax.training.planning.preflight import check_fits, check_without_weights
 from specformer_jax.training.planning.saved_config import SavedConfig
 
 COLUMNS, INDENT = 80, 10
 
 
 def print_plan(chosen: SavedConfig) -> None:
-    """It refuses what the run would, as far as that needs no weights."""
     config = chosen.config
     with explain_wait("Working out the plan."):
         join_other_hosts()
-        check_sources(config)
-        RunFolder(config).check_unchanged()
-        model = without_weights(config, fetch_model(config.model, config.revision, weights=False))
+        model = check_without_weights(config)
         costs, free = check_fits(config, model), free_bytes(model.mesh)
         rows = {
             "Model": f"{config.model} on {model.describe_devices()}",
@@ -70,7 +65,7 @@ def _time(costs: CostModel, model: TargetModel) -> str:
     if (answers := costs.config.data.answer_tokens) is None:
         return "cannot be modelled without data.answer_tokens"
     limits = measure_limits(model)
-    rates = rates_of(model, limits.bytes_per_second, limits.flops_per_second)
+    rates = Rates.on(model, limits.bytes_per_second, limits.flops_per_second)
     phases = {name: x / model.mesh.size for name, x in costs.seconds(answers, rates).items()}
     parts = ", ".join(f"{name} {_duration(seconds)}" for name, seconds in phases.items())
     return (

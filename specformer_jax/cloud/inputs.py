@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from specformer_jax.cloud.bundle import Bundle
+from specformer_jax.cloud.job import Job
 from specformer_jax.cloud.shapes import Shape
 from specformer_jax.data.containers.file import SUFFIXES, format_suffix
 from specformer_jax.data.containers.folder import find_files
@@ -27,6 +28,17 @@ logger = logging.getLogger(__name__)
 _READ_SUFFIXES = (".json", ".jinja", ".model", ".safetensors", ".tiktoken", ".txt")
 
 
+def check_config(config: TrainConfig, job: Job) -> None:
+    """Refuses what would fail only once the slice is up."""
+    if config.quantization:
+        raise SpecformerError("quantization=int8 runs on a CPU only. Set quantization=null.")
+    if job.existing:  # It may have folders of its own.
+        return
+    for name in filter(None, (config.train.init_from, config.data.head, config.data.draft_model)):
+        if not (is_remote(name) or is_hub_name(name) or as_path(name).exists()):
+            raise SpecformerError(f"There is no folder at '{name}' to upload. Check the path.")
+
+
 def check_mesh(config: TrainConfig, model: ModelConfig, shape: Shape) -> None:
     """Lays the mesh out as the trainer will, with numbers in place of the chips."""
     mesh = make_mesh(config.mesh or {MODEL: 1}, model, range(shape.chips))
@@ -45,6 +57,8 @@ def check_mesh(config: TrainConfig, model: ModelConfig, shape: Shape) -> None:
 
 def make_bundle(config: TrainConfig, output_dir: str) -> Bundle:
     values = config.model_dump(mode="json")
+    # The slice fills in the rest, since a run that it resumes may have begun with other defaults.
+    values["head"] = config.head.model_dump(mode="json", exclude_unset=True)
     values["output_dir"] = output_dir
     bundle, data = Bundle(values), config.data
     values["model"] = _move_model(config, bundle)

@@ -11,6 +11,7 @@ from specformer_jax.cloud.gcloud import Gcloud
 from specformer_jax.cloud.shapes import Shape, find_shape
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.cache import cache_dir
+from specformer_jax.files.storage import write_atomically
 
 FORMAT_VERSION = 2
 
@@ -112,8 +113,7 @@ def save_job(job: Job, gcloud: Gcloud) -> None:
     record = json.dumps({"format_version": FORMAT_VERSION, **asdict(job)}, indent=2)
     gcloud.write(f"{job.output_dir}/job/job.json", record)
     if not gcloud.dry_run:
-        cache_dir("jobs").mkdir(parents=True, exist_ok=True)
-        (cache_dir("jobs") / job.name).write_text(job.output_dir)
+        write_atomically(cache_dir("jobs") / job.name, job.output_dir.encode())
 
 
 def read_job(output_dir: str, gcloud: Gcloud) -> Job | None:

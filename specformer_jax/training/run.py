@@ -12,13 +12,7 @@ import jax
 
 from specformer_jax.data.corpus import Corpus
 from specformer_jax.data.tokenizer import Tokenizer
-from specformer_jax.distill.corpus_folder import (
-    check_sources,
-    corpus_folder,
-    corpus_pin,
-    ensure_corpus,
-)
-from specformer_jax.drafters.formats.head import Head
+from specformer_jax.distill.corpus_folder import check_sources, corpus_folder, ensure_corpus
 from specformer_jax.drafters.registry import WHOLE_VOCABULARY_KINDS
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.loader import TargetModel
@@ -31,7 +25,7 @@ from specformer_jax.training.hosts import failing_together, join_other_hosts
 from specformer_jax.training.interrupts import Interrupted, Interrupts
 from specformer_jax.training.output.checkpoints import Checkpoints
 from specformer_jax.training.output.folder import RunFolder
-from specformer_jax.training.planning.preflight import check_fits
+from specformer_jax.training.planning.preflight import check_fits, load_parent, pinned_revision
 from specformer_jax.training.quantization import Int8Model
 from specformer_jax.training.step import TrainState
 from specformer_jax.training.trainer import Trainer
@@ -59,8 +53,10 @@ def distill(config: TrainConfig, progress: Progress = no_progress) -> Corpus:
 def train(config: TrainConfig, progress: Progress = no_progress) -> TrainResult:
     with _started(config) as (folder, interrupts):
         folder.check_unchanged()
+        parent = load_parent(config)
         model = _open_model(config, folder, trains=True)
-        parent = _open_parent(config, model)
+        if parent:
+            parent = parent.carried_over(model, Tokenizer.load(model.folder))
         if config.head.kind in WHOLE_VOCABULARY_KINDS and config.head.vocabulary:
             log.info("This head will not export: other engines need head.vocabulary=null.")
         corpus = _useful_corpus(config, model, progress)
@@ -174,8 +170,7 @@ def _started(config: TrainConfig) -> Iterator[tuple[RunFolder, Interrupts]]:
 
 def _open_model(config: TrainConfig, folder: RunFolder, *, trains: bool) -> TargetModel:
     with failing_together():
-        pin = folder.pin() or corpus_pin(config)
-        revision = pin.unless(config.revision) if pin else config.revision
+        revision = pinned_revision(config, folder)
         model = TargetModel.open(
             config.model, config.dtype, config.mesh or {MODEL: 1}, jax.devices(), revision
         )
@@ -196,17 +191,3 @@ def _on_this_host(model: TargetModel) -> TargetModel:
     if jax.process_count() == 1:
         return model
     return replace(model, mesh=make_mesh({MODEL: model.mesh.shape[MODEL]}, model.config))
-
-
-def _open_parent(config: TrainConfig, model: TargetModel) -> Head | None:
-    if config.train.init_from is None:
-        return None
-    parent = Head.load(config.train.init_from).carried_over(model, Tokenizer.load(model.folder))
-    ours, theirs = config.head.model_dump(), parent.settings.model_dump()
-    if changed := [
-        f"head.{key}={value}" for key, value in theirs.items() if ours.get(key) != value
-    ]:
-        raise SpecformerError(
-            f"{parent.origin} in train.init_from has another shape. Set {' '.join(changed)}."
-        )
-    return parent

@@ -109,6 +109,7 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(specformer, tiny_model, mo
 def test_a_dry_run_refuses_what_the_run_would(specformer, tiny_model):
     keys = "train", "--dry-run", f"model={tiny_model}", "output_dir=run"
     assert "missing.jsonl" in specformer(*keys, "data.sources=missing.jsonl").last_line
+    assert "no head folder" in specformer(*keys, "train.init_from=/absent/head").last_line
     assert "make the head smaller" in specformer(*keys, "head.mlp_width=1000000000").last_line
 
 
@@ -118,6 +119,8 @@ def test_settings_are_saved_when_work_begins_and_not_when_refused(
     def train(config, progress):
         if config.seed:
             raise SpecformerError("Refused.")
+        if config.train.steps == 0:
+            return run.TrainResult("head", 0, None)
         progress("Training", 0, 1)
         raise Interrupted(signal.SIGINT)
 
@@ -127,6 +130,8 @@ def test_settings_are_saved_when_work_begins_and_not_when_refused(
     specformer("train", "output_dir=run", "train.cache_gb=3")
     saved = load_train_config("run/config.yaml")
     assert (saved.seed, saved.train.log_every, saved.train.cache_gb) == (0, 7, 3)
+    specformer("train", "output_dir=run", "train.steps=0")
+    assert load_train_config("run/config.yaml").train.steps == 0
 
 
 @pytest.mark.slow

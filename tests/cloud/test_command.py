@@ -150,6 +150,8 @@ def test_mistakes_get_one_message_and_reach_no_cloud(cloud, request_):
         "cannot split": [*request_, "mesh=model=4"],
         "GB a device": [*request_, "data.batch_size=1000000"],
         "no model folder": [*request_, "model=/absent/model"],
+        "no folder at '/absent/head'": [*request_, "train.init_from=/absent/head"],
+        "Set quantization=null": [*request_, "quantization=int8"],
         "no job 'absent'": ["status", "absent"],
     }
     for message, arguments in mistakes.items():

@@ -12,7 +12,7 @@ from specformer_jax.data.sources import Source
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.families.registry import read_model_config
 from specformer_jax.models.loader import TargetModel
-from specformer_jax.training.config import load_train_config
+from specformer_jax.training.config import load_train_config, parse_train_config
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import files_of
 
@@ -63,6 +63,12 @@ def test_the_config_arrives_as_it_was(tmp_path):
         update={"output_dir": RUN}
     )
     assert bundle.inputs == bundle.carried == {}
+
+
+def test_an_eagle3_run_of_the_first_release_goes_on_as_it_began(tmp_path):
+    (tmp_path / "run.json").write_text('{"settings": {"head.kind": "eagle3"}}')
+    bundle = make_bundle(config_with(head__kind="eagle3", data__answer_tokens=9), str(tmp_path))
+    assert parse_train_config(bundle.config, "The slice's config").head.centred
 
 
 def test_a_local_model_is_named_by_its_content_and_goes_without_its_neighbours(

@@ -9,6 +9,7 @@ import pytest
 
 from benchmarks.tpu.programs import DTYPE, Steps
 from specformer_jax import SpecformerError
+from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.drafters.initial import trainable
 from specformer_jax.models.chips import CHIPS
 from specformer_jax.models.config import LayerSpec, ModelConfig
@@ -17,7 +18,7 @@ from specformer_jax.models.mesh import make_mesh
 from specformer_jax.models.presets import PRESETS
 from specformer_jax.training.config import load_train_config
 from specformer_jax.training.optimizer import muon_flops
-from specformer_jax.training.planning.cost_model import CostModel, Rates, estimate
+from specformer_jax.training.planning.cost_model import CostModel, Rates
 from tests.support.checkpoints import CHATML
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -41,9 +42,7 @@ def costs_of(name, chips, *changes):
 
 
 def plan(name, chip, chips, *changes):
-    costs = costs_of(name, chips, *changes)
-    costs.check(CHIPS[chip].usable_bytes)
-    return costs.estimate(CHIPS[chip])
+    return costs_of(name, chips, *changes).estimate(CHIPS[chip])
 
 
 @pytest.mark.parametrize(
@@ -54,8 +53,12 @@ def plan(name, chip, chips, *changes):
         ("qwen3-8b-dspark", "v6e", 8),
     ],
 )
-def test_each_config_fits_its_machine_and_fills_half_of_it(name, chip, chips):
-    assert 0.5 < plan(name, chip, chips).bytes_per_chip / CHIPS[chip].usable_bytes <= 1
+def test_each_config_fills_half_of_its_machine_as_the_manual_says(name, chip, chips):
+    size, chip_hours = plan(name, chip, chips)
+    assert 0.5 < size / CHIPS[chip].usable_bytes <= 1
+    manual = (CONFIGS.parent / "docs" / "accelerators.md").read_text()
+    [row] = (line for line in manual.splitlines() if line.startswith(f"| `{name}.yaml`"))
+    assert f"| {size / 1e9:.1f} GB | {chip_hours:.0f}" in row
 
 
 def test_the_pilot_leaves_time_for_its_download():
@@ -118,17 +121,10 @@ def test_a_template_that_rewrites_the_history_takes_longer(tiny_model, tmp_path)
     model = Path(shutil.copytree(tiny_model, tmp_path / "model"))
     drops_thinking = "message['content'].split('</think>')[-1]"
     (model / "chat_template.jinja").write_text(CHATML.replace("message['content']", drops_thinking))
-
-    def hours(folder):
-        keys = "output_dir=run", "data.sources=a.jsonl", "data.answer_tokens=1000000000"
-        return estimate(load_train_config(None, [f"model={folder}", *keys]), "v5e", 8).chip_hours
-
-    assert hours(model) > hours(tiny_model)
     rewritten, rates = costs_of("qwen3-8b", 8), Rates(1, 1, 1)
-    seconds = [
-        costs.seconds(10**9, rates)["teacher"]
-        for costs in (rewritten, replace(rewritten, rewrites_history=False))
-    ]
+    assert rewritten.with_template(Tokenizer.load(model)) == rewritten
+    kept = rewritten.with_template(Tokenizer.load(tiny_model))
+    seconds = [costs.seconds(10**9, rates)["teacher"] for costs in (rewritten, kept)]
     assert seconds[0] / seconds[1] == pytest.approx(2.4 / 1.3, rel=1e-3)
 
 

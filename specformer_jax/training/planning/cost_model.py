@@ -20,10 +20,9 @@ from specformer_jax.drafters.base import TrainedDrafter
 from specformer_jax.drafters.initial import param_shapes, trainable
 from specformer_jax.engine.cache_size import CACHE_SHARE
 from specformer_jax.errors import SpecformerError
-from specformer_jax.models.chips import CHIPS, Chip
+from specformer_jax.models.chips import Chip
 from specformer_jax.models.compute import Compute
 from specformer_jax.models.config import ModelConfig
-from specformer_jax.models.files import fetch_model
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.memory import (
     FLOAT32,
@@ -37,9 +36,13 @@ from specformer_jax.models.transformer import Transformer
 from specformer_jax.ops import Backend
 from specformer_jax.training.config import TrainConfig
 from specformer_jax.training.optimizer import muon_flops
+from specformer_jax.training.quantization import Int8Model
 
 # Assumed, for the hours: the shares of a chip's peaks that are reached.
 ARITHMETIC_SHARE, BANDWIDTH_SHARE = 0.35, 0.5
+# Fitted to runs on two cores: the shares of a CPU's measured limits that are reached, and how much
+# faster its 8-bit products are.
+CPU_BANDWIDTH_SHARE, CPU_TARGET_SHARE, CPU_HEAD_SHARE, INT8_GAIN = 0.8, 0.8, 0.6, 2.5
 # The corpus's tokens for each answer token. Where the template rewrites the history, each turn is
 # a sequence of its own. The model's own prompts are long beside their answers.
 WITH_KEPT_HISTORY, WITH_REWRITTEN_HISTORY, WITH_OWN_PROMPTS = 1.3, 2.4, 1.8
@@ -57,6 +60,17 @@ class Rates(NamedTuple):
         """From an accelerator's peaks."""
         flops = flops_per_second * ARITHMETIC_SHARE
         return cls(bytes_per_second * BANDWIDTH_SHARE, flops, flops)
+
+    @classmethod
+    def on(cls, model: TargetModel, bytes_per_second: float, flops_per_second: float) -> "Rates":
+        """From the measured limits of one of the model's devices."""
+        if not is_on_cpu(model):
+            return cls.of(bytes_per_second, flops_per_second)
+        gain = INT8_GAIN if isinstance(model, Int8Model) else 1
+        bandwidth, flops = (x / model.mesh.size for x in (bytes_per_second, flops_per_second))
+        return cls(
+            bandwidth * CPU_BANDWIDTH_SHARE, flops * CPU_TARGET_SHARE * gain, flops * CPU_HEAD_SHARE
+        )
 
 
 class Estimate(NamedTuple):
@@ -168,6 +182,8 @@ class CostModel:
                 )
 
     def estimate(self, chip: Chip) -> Estimate:
+        """A run that would not fit the chips is refused."""
+        self.check(chip.usable_bytes)
         if (answers := self.config.data.answer_tokens) is None:
             return Estimate(self.peak_bytes, None)
         seconds = self.seconds(answers, Rates.of(chip.bytes_per_second, chip.flops_per_second))
@@ -186,15 +202,15 @@ class CostModel:
         is_generated = self.config.data.answers == "model"
         return {
             "distillation": self._distilling_seconds(answers, rates) if is_generated else 0,
-            "teacher": taught * 2 * self._base_weights / rates.target_flops,
+            "teacher": taught * 2 * self._target_weights / rates.target_flops,
             "head": (drafts * a_draft + updates) / rates.head_flops,
         }
 
     def _distilling_seconds(self, answers: int, rates: Rates) -> float:
         """A step reads the weights and a cache that is half full, or is bound by arithmetic."""
-        moved = self._base_weights * self.matrix_itemsize / self.shards
+        moved = self._target_weights * self.matrix_itemsize / self.shards
         moved += self._rows * self._slot_bytes(self._longest // 2)
-        flops = 2 * self._base_weights * self._rows * self.tokens_an_answer_token / self.shards
+        flops = 2 * self._target_weights * self._rows * self.tokens_an_answer_token / self.shards
         step = max(moved / rates.bytes_read, flops / rates.target_flops)
         return answers / self._rows * step * self.shards
 
@@ -204,7 +220,7 @@ class CostModel:
         return {"raise the model axis of mesh, or use larger devices": size}
 
     @property
-    def _base_weights(self) -> int:
+    def _target_weights(self) -> int:
         """Of its matrices."""
         return weight_bytes(self.model, 1, 1) - weight_bytes(self.model, 1, 0)
 
@@ -240,12 +256,5 @@ class CostModel:
         return count_bytes(jax.eval_shape(lambda: model.new_caches(1, length)))
 
 
-def estimate(
-    config: TrainConfig, chip: str, chips: int, hosts: int = 1, model: ModelConfig | None = None
-) -> Estimate:
-    """For `chips` of a kind in `CHIPS`. A run that would not fit them is refused."""
-    files = fetch_model(config.model, config.revision, weights=False)
-    costs = CostModel.on_chips(config, model or files.config, chips, hosts)
-    costs = costs.with_template(Tokenizer.load(files.folder))
-    costs.check(CHIPS[chip].usable_bytes)
-    return costs.estimate(CHIPS[chip])
+def is_on_cpu(model: TargetModel) -> bool:
+    return model.mesh.devices.flat[0].platform == "cpu"

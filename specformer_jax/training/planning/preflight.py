@@ -1,23 +1,46 @@
 """What can be said of a run on this machine's devices, before any weights are read."""
 
+from dataclasses import replace
+
 import jax
 
 from specformer_jax.data.shards import Manifest
 from specformer_jax.data.tokenizer import Tokenizer
-from specformer_jax.distill.corpus_folder import corpus_folder
+from specformer_jax.distill.corpus_folder import (
+    check_sources,
+    corpus_folder,
+    corpus_pin,
+    is_started,
+)
+from specformer_jax.distill.recipe import check_same_model, describe_changes, manifest_for
+from specformer_jax.drafters.formats.head import Head
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.checkpoint import RandomCheckpoint
-from specformer_jax.models.files import ModelFiles
+from specformer_jax.models.files import ModelFiles, fetch_model
 from specformer_jax.models.loader import TargetModel, choose_compute
 from specformer_jax.models.memory import free_bytes
 from specformer_jax.models.mesh import MODEL, make_mesh
+from specformer_jax.models.pin import Pin, Revision
 from specformer_jax.training.config import TrainConfig
-from specformer_jax.training.planning.cost_model import CostModel, Rates
+from specformer_jax.training.output.folder import RunFolder
+from specformer_jax.training.planning.cost_model import CostModel
 from specformer_jax.training.quantization import Int8Model
 
-# Fitted to runs on two cores: the shares of a CPU's measured limits that are reached, and how much
-# faster its 8-bit products are.
-CPU_BANDWIDTH_SHARE, CPU_TARGET_SHARE, CPU_HEAD_SHARE, INT8_GAIN = 0.8, 0.8, 0.6, 2.5
+
+def check_without_weights(config: TrainConfig) -> TargetModel:
+    """Refuses what the run would, as far as that needs no weights. It writes nothing."""
+    check_sources(config)
+    folder = RunFolder(config)
+    folder.check_unchanged()
+    revision = pinned_revision(config, folder)
+    commits = revision.commits_for(config.model) if isinstance(revision, Pin) else None
+    files = fetch_model(config.model, config.revision, weights=False, pinned=commits)
+    model = without_weights(config, files)
+    tokenizer = Tokenizer.load(files.folder, config.template_options)
+    if parent := load_parent(config):  # Whether it is this model's own head is not known.
+        replace(parent, base_fingerprint=None).carried_over(model, tokenizer)
+    _check_corpus(config, model, tokenizer)
+    return model
 
 
 def without_weights(config: TrainConfig, files: ModelFiles) -> TargetModel:
@@ -25,30 +48,52 @@ def without_weights(config: TrainConfig, files: ModelFiles) -> TargetModel:
     mesh = make_mesh(config.mesh or {MODEL: 1}, files.config, jax.devices())
     compute = choose_compute(files.config, mesh, config.dtype)
     model = TargetModel(config.model, files.config, RandomCheckpoint(), mesh, compute, files.folder)
-    return Int8Model.of(model) if config.quantization else model
+    model = Int8Model.of(model) if config.quantization else model
+    vars(model)["fingerprint"] = ""  # Unknown, and that of random weights would take gigabytes.
+    return model
 
 
 def check_fits(config: TrainConfig, model: TargetModel, *, trains: bool = True) -> CostModel:
     _check_hosts_fit(model)
     costs = CostModel.of(config, model).with_template(Tokenizer.load(model.folder))
-    distills = Manifest.read(corpus_folder(config)) is None
+    distills = not is_started(corpus_folder(config))
     costs.check(free_bytes(model.mesh), distills=distills, trains=trains)
     return costs
 
 
-def rates_of(model: TargetModel, bytes_per_second: float, flops_per_second: float) -> Rates:
-    """From the limits of one of its devices."""
-    if not is_on_cpu(model):
-        return Rates.of(bytes_per_second, flops_per_second)
-    gain = INT8_GAIN if isinstance(model, Int8Model) else 1
-    bandwidth, flops = (x / model.mesh.size for x in (bytes_per_second, flops_per_second))
-    return Rates(
-        bandwidth * CPU_BANDWIDTH_SHARE, flops * CPU_TARGET_SHARE * gain, flops * CPU_HEAD_SHARE
-    )
+def pinned_revision(config: TrainConfig, folder: RunFolder) -> Revision:
+    """A run or a corpus that has begun stays on its commit."""
+    pin = folder.pin() or corpus_pin(config)
+    return pin.unless(config.revision) if pin else config.revision
 
 
-def is_on_cpu(model: TargetModel) -> bool:
-    return model.mesh.devices.flat[0].platform == "cpu"
+def load_parent(config: TrainConfig) -> Head | None:
+    """The head in `train.init_from`."""
+    if config.train.init_from is None:
+        return None
+    parent = Head.load(config.train.init_from)
+    ours, theirs = config.head.model_dump(), parent.settings.model_dump()
+    if changed := [
+        f"head.{key}={value}" for key, value in theirs.items() if ours.get(key) != value
+    ]:
+        raise SpecformerError(
+            f"{parent.origin} in train.init_from has another shape. Set {' '.join(changed)}."
+        )
+    return parent
+
+
+def _check_corpus(config: TrainConfig, model: TargetModel, tokenizer: Tokenizer) -> None:
+    """The model's weights are taken to be those that wrote it."""
+    path = corpus_folder(config)
+    if not is_started(path) or (found := Manifest.read(path)) is None:
+        return
+    wanted = manifest_for(config, model, tokenizer)
+    check_same_model(found, replace(wanted, model_fingerprint=found.model_fingerprint), path)
+    if config.data.corpus is None and (changes := describe_changes(found, wanted)):
+        raise SpecformerError(
+            f"The corpus in {path} was made with other settings: {changes}. Restore them, choose "
+            f"another output_dir, or set data.corpus={path} to use it as it is."
+        )
 
 
 def _check_hosts_fit(model: TargetModel) -> None:

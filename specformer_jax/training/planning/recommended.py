@@ -21,8 +21,8 @@ from specformer_jax.models.files import ModelFiles, fetch_model
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.mesh import model_axes
 from specformer_jax.training.config import COMMAND_LINE, TrainConfig, parse_train_config
-from specformer_jax.training.planning.cost_model import CostModel
-from specformer_jax.training.planning.preflight import check_fits, is_on_cpu, without_weights
+from specformer_jax.training.planning.cost_model import CostModel, is_on_cpu
+from specformer_jax.training.planning.preflight import check_fits, without_weights
 
 Values = dict[str, Any]
 
