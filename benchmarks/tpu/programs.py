@@ -151,9 +151,7 @@ class Steps:
 
     @property
     def _model(self) -> Transformer:
-        if (
-            self.mesh.devices.flat[0].platform == "tpu"
-        ):  # With no chip, the kernel's trial would fail.
+        if self.mesh.devices.flat[0].platform == "tpu":  # With no chip, its trial would fail.
             return Transformer(self.base, Compute(PallasBackend(), DTYPE, self.mesh.shape[MODEL]))
         return Transformer(self.base, choose_compute(self.base, self.mesh, DTYPE.name))
 

@@ -68,14 +68,11 @@ class StandInCloud(Cloud):
             (self.root / "bin" / tool).symlink_to(shutil.which(tool))
         # This PATH has no other folder, so that nothing can fall through to a real gcloud.
         self.environment = {"PATH": str(self.root / "bin"), "STAND_IN_CLOUD": str(self.root)}
-        self.set_host_environment({})
+        (self.root / "environment.json").write_text(json.dumps(self.environment))
 
     def write_program(self, name, text):
         (self.root / name).write_text(text)
         (self.root / name).chmod(0o755)
-
-    def set_host_environment(self, variables):
-        (self.root / "environment.json").write_text(json.dumps(self.environment | variables))
 
     def grant(self, role):
         members = ["serviceAccount:42-compute@developer.gserviceaccount.com"]

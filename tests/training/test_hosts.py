@@ -1,6 +1,7 @@
 import jax
 import pytest
 
+from specformer_jax import SpecformerError
 from specformer_jax.training import hosts
 from tests.support.stand_in_hosts import run_on_hosts, two_hosts
 
@@ -32,6 +33,14 @@ def test_hosts_wait_long_for_one_another_however_they_are_named(variables, monke
         monkeypatch.setenv(name, value)
     hosts.join_other_hosts()
     assert [options["initialization_timeout"] for options in calls] == [3000]
+
+
+def test_half_named_hosts_are_refused(monkeypatch):
+    monkeypatch.setenv("SPECFORMER_DISTRIBUTED", "1")
+    monkeypatch.setenv("JAX_NUM_PROCESSES", "2")
+    monkeypatch.delenv("JAX_COORDINATOR_ADDRESS", raising=False)
+    with pytest.raises(SpecformerError, match="JAX_COORDINATOR_ADDRESS=HOST:PORT"):
+        hosts.join_other_hosts()
 
 
 @pytest.mark.slow

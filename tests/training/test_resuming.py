@@ -2,12 +2,9 @@
 
 import shutil
 import signal
-import socket
 
 import pytest
 
-from specformer_jax import SpecformerError
-from specformer_jax.training.hosts import join_other_hosts
 from specformer_jax.training.interrupts import Interrupted, Interrupts
 from specformer_jax.training.output.folder import RunFolder
 from specformer_jax.training.output.lease import in_use
@@ -21,6 +18,7 @@ from tests.support.runs import (
     started,
 )
 from tests.support.stand_in_gcs_server import serve_gcs
+from tests.support.stand_in_hosts import two_hosts
 
 
 def shards_of(folder):
@@ -34,15 +32,7 @@ def run_into(accident, settings, **variables):
 
 def on_two_hosts(accident, settings):
     """Each host's exit code and last line. The accident happens to the second."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = "{}:{}".format(*free.getsockname())
-    settings = [*settings, "mesh=data=2"]
-    hosts = {
-        "SPECFORMER_DISTRIBUTED": "1",
-        "JAX_COORDINATOR_ADDRESS": address,
-        "JAX_NUM_PROCESSES": "2",
-        "JAX_NUM_CPU_DEVICES": "1",
-    }
+    settings, hosts = [*settings, "mesh=data=2"], two_hosts() | {"JAX_NUM_CPU_DEVICES": "1"}
     with (
         started("none", settings, **hosts, JAX_PROCESS_ID="0") as first,
         started(accident, settings, **hosts, JAX_PROCESS_ID="1") as second,
@@ -115,14 +105,6 @@ def test_a_refusal_on_the_first_host_stops_the_second(tiny_run, configure, tmp_p
         first, second = on_two_hosts("none", [*tiny_run, f"output_dir={tmp_path}"])
     assert first == (1, str(in_use(tmp_path)))
     assert second == (1, "Host 0 has stopped. Its log says why.")
-
-
-def test_half_named_hosts_are_refused(monkeypatch):
-    monkeypatch.setenv("SPECFORMER_DISTRIBUTED", "1")
-    monkeypatch.setenv("JAX_NUM_PROCESSES", "2")
-    monkeypatch.delenv("JAX_COORDINATOR_ADDRESS", raising=False)
-    with pytest.raises(SpecformerError, match="JAX_COORDINATOR_ADDRESS=HOST:PORT"):
-        join_other_hosts()
 
 
 @pytest.mark.slow
