@@ -38,7 +38,7 @@ class Grammar:
         source = LLMatcher.grammar_from_lark(lark)
         self.start = LLMatcher(vocabulary, source, log_level=0, limits=_LIMITS)
         self.vocabulary, self.end_tokens = vocabulary, vocabulary.eos_tokens
-        self.start.compute_bitmask()
+        self.start.compute_bitmask()  # Every answer's copy then has it cached.
         trial = self.start.deep_copy()  # Some limits are first met in the text that is forced.
         trial.consume_tokens(trial.compute_ff_tokens())
         trial.compute_bitmask()
@@ -96,13 +96,14 @@ class Matcher:
         A drafter that ends a string with `"}` where `", "age": ` must follow is then right.
         """
         matcher, vocabulary = self._caught_up(), self._grammar.vocabulary
-        drafts = list(itertools.takewhile(lambda t: t not in self._grammar.end_tokens, drafts))
+        drafts = self._before_the_end(drafts)
         kept = matcher.try_consume_tokens(drafts)
         broken = vocabulary.decode_str(drafts[kept : kept + 1])
         letters = [token for letter in broken for token in vocabulary.greedy_tokenize(letter)]
         fitting = matcher.try_consume_tokens(letters)
         rest = vocabulary.decode_bytes(letters[:fitting]) + matcher.compute_ff_bytes()
-        self._roll_back(kept + fitting)
+        if matcher.is_error() or not matcher.rollback(kept + fitting):
+            self._restart()  # A limit that only a draft met must not fail the answer.
         return drafts[:kept] + vocabulary.tokenize_bytes(rest)
 
     def fill_masks(self, drafts: Sequence[int], masks: UInt32[np.ndarray, "drafts+1 words"]) -> int:
@@ -111,26 +112,24 @@ class Matcher:
         Returns how many drafts those are. The rest could not be accepted.
         """
         matcher, allowed = self._caught_up(), 0
-        masks[0] = self._mask(masks.shape[1])
+        masks[0] = np.frombuffer(matcher.compute_bitmask(), np.uint32, masks.shape[1])
         if matcher.is_error():
             raise GrammarError(matcher.get_error())
-        for draft in drafts:
-            if draft in self._grammar.end_tokens or not matcher.try_consume_tokens([draft]):
+        # llguidance's latest mask stays cached through a rollback. It could then give a rejected
+        # draft's mask to the token that took the draft's place, so drafts are walked on a copy.
+        matcher = matcher.deep_copy() if drafts else matcher
+        for draft in self._before_the_end(drafts):
+            if not matcher.try_consume_tokens([draft]):
                 break
-            mask = self._mask(masks.shape[1])
+            mask = matcher.compute_bitmask()
             if matcher.is_error():
                 break
             allowed += 1
-            masks[allowed] = mask
-        self._roll_back(allowed)
+            masks[allowed] = np.frombuffer(mask, np.uint32, masks.shape[1])
         return allowed
 
-    def _roll_back(self, drafts: int) -> None:
-        if self._matcher.is_error() or (drafts and not self._matcher.rollback(drafts)):
-            self._restart()  # A limit that only a draft met must not fail the answer.
-
-    def _mask(self, words: int) -> UInt32[np.ndarray, " words"]:
-        return np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[:words]
+    def _before_the_end(self, drafts: Sequence[int]) -> list[int]:
+        return list(itertools.takewhile(lambda t: t not in self._grammar.end_tokens, drafts))
 
     def _caught_up(self) -> LLMatcher:
         if new := list(self._answer[self._consumed :]):

@@ -123,6 +123,19 @@ def test_drafts_are_cut_where_they_break_and_get_what_is_forced(
         assert tokenizer.decode(matcher.mend(tokenizer.encode(drafts))) == mended
 
 
+def test_a_rejected_draft_does_not_lend_its_mask_to_the_answer(compiler, tokenizer):
+    number = {"type": "integer"}
+    pair = {"type": "array", "prefixItems": [{"const": 1}, number], "minItems": 2, "maxItems": 2}
+    triple = {"type": "array", "prefixItems": [{"const": 2}, number, number], "minItems": 3}
+    grammar = answer_grammar(compiler, Thinking.NONE, {"anyOf": [pair, triple]})
+    matcher, masks = Matcher(grammar, answer := []), np.zeros((6, 10), np.uint32)
+    assert matcher.fill_masks(tokenizer.encode("[1, 7"), masks) == 5
+    answer += tokenizer.encode("[2, 7")
+    matcher.fill_masks([], masks)
+    allowed = np.unpackbits(masks[0].view(np.uint8), bitorder="little").nonzero()[0]
+    assert tokenizer.decode(allowed) == ",0123456789"
+
+
 def test_names_and_values_stay_text_in_the_grammar(compiler, tokenizer):
     name, value = 'a" | /.*/ "\\', '}\nstart: "x" //\u2028😀'
     schema = {"properties": {name: {"type": "string", "enum": [value]}}, "required": [name]}
