@@ -15,7 +15,7 @@ from specformer_jax.data.fields import (
     show,
 )
 from specformer_jax.data.prompt import ChatOptions, Message
-from specformer_jax.data.tool_calls import ToolChoice
+from specformer_jax.data.tool_calls import ToolChoice, parse_arguments
 
 _CALLER = "function_call"  # ShareGPT's role for a turn whose words are calls.
 _ROLES = {
@@ -118,7 +118,6 @@ def _details(fields: Fields, calls: Any, name: str) -> dict[str, Any]:
 
 
 def _tool_calls(value: Any, name: str) -> list[dict[str, Any]]:
-    """With the arguments as an object, which templates expect and OpenAI sends as JSON text."""
     calls = []
     for call in map(_wrapped, _as_objects(value) or [{}]):
         function = as_mapping(call["function"])
@@ -127,8 +126,7 @@ def _tool_calls(value: Any, name: str) -> list[dict[str, Any]]:
                 f"{name} should hold tool calls, each with a name and arguments, but has "
                 f"{show(value)}."
             )
-        given = function.get("arguments") or function.get("parameters") or {}
-        arguments = given if (parsed := as_mapping(given)) is None else parsed
+        arguments = parse_arguments(function.get("arguments") or function.get("parameters"))
         calls.append({**call, "function": {**function, "arguments": arguments}})
     return calls
 

@@ -24,6 +24,7 @@ from specformer_jax.data.messages import (
     read_tool_choice,
 )
 from specformer_jax.data.prompt import ChatOptions, Message, Prompt
+from specformer_jax.data.response_format import response_schema
 from specformer_jax.data.tokenized import split_token_ids
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.text import plain_key
@@ -177,7 +178,7 @@ def _batch_line(line: Fields, body: Mapping[str, Any]) -> tuple[Fields, dict[str
     if sampling["top_k"] == -1:  # Other servers' spelling of "no limit".
         sampling["top_k"] = 0
     sampling = {name: value for name, value in sampling.items() if not is_blank(value)}
-    if (schema := _response_schema(inner.first("response_format")[1])) is not None:
+    if (schema := response_schema(as_structure(inner.first("response_format")[1]))) is not None:
         sampling["json_schema"] = schema
     if (logprobs := inner.first("logprobs")[1]) is True:  # As a chat request asks for them.
         sampling["logprobs"] = _as_number(inner.first("top_logprobs")[1]) or 0
@@ -186,20 +187,6 @@ def _batch_line(line: Fields, body: Mapping[str, Any]) -> tuple[Fields, dict[str
     fields = Fields({**line.unused(), **body})
     fields.used |= inner.used | sampling.keys()
     return fields, {"sampling": sampling, "raw": url.rstrip("/").endswith("v1/completions")}
-
-
-def _response_schema(value: Any) -> Mapping[str, Any] | None:
-    match as_structure(value):
-        case None | {"type": "text"}:
-            return None
-        case {"type": "json_object"}:
-            return {"type": "object"}
-        case {"type": "json_schema", "json_schema": {"schema": Mapping() as schema}}:
-            return schema
-    raise BadRecordError(
-        f"'response_format' is {show(value)}. Give the type 'json_object', or 'json_schema' with "
-        "its 'schema'."
-    )
 
 
 def _as_number(value: Any) -> Any:

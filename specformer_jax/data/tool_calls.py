@@ -1,10 +1,13 @@
 """Tools, and the forms in which models call them."""
 
+import contextlib
 import json
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import pydantic_core
 
 from specformer_jax.errors import SpecformerError
 
@@ -68,8 +71,9 @@ class Tools(NamedTuple):
 
 
 def check_choice(tools: Sequence[Schema], choice: ToolChoice) -> None:
-    names = [_name_and_schema(tool.get("function", tool))[0] for tool in tools]
-    if choice.is_required and not (names and choice.name in (None, *names)):
+    functions = (tool.get("function", tool) for tool in tools)
+    names = [function.get("name") for function in functions if isinstance(function, Mapping)]
+    if choice.is_required and not (tools and choice.name in (None, *names)):
         raise SpecformerError("'tool_choice' asks for a tool that 'tools' lacks. Add it there.")
 
 
@@ -84,6 +88,15 @@ def _name_and_schema(function: object) -> tuple[str, Schema]:
     raise SpecformerError(
         "A tool needs a 'name' without spaces, and its 'parameters' as an object's JSON Schema."
     )
+
+
+def parse_arguments(given: object) -> object:
+    """OpenAI sends a call's as JSON text, and templates expect an object. Other text stays."""
+    if isinstance(given, str | bytes):
+        with contextlib.suppress(ValueError):
+            if isinstance(parsed := pydantic_core.from_json(given), dict):
+                return parsed
+    return given or {}
 
 
 def write_hermes_calls(content: str, calls: Sequence[Mapping[str, Any]]) -> str:

@@ -87,8 +87,8 @@ def _call(lark: _Lark, form: ToolFormat, name: str, parameters: Schema) -> str:
         start = f'{{"name": {json.dumps(name)}, "{form.arguments_key}": '
         return f'{lark.literal(start)} {lark.json({"type": "object", **parameters})} "}}"'
     shared = {key: value for key, value in parameters.items() if key in _SHARED_KEYS}
-    parts, required = [lark.literal(f"<function={name}>\n")], parameters.get("required") or ()
-    for key, schema in (parameters.get("properties") or {}).items():
+    parts, required = [lark.literal(f"<function={name}>\n")], parameters.get("required", ())
+    for key, schema in parameters.get("properties", {}).items():
         tag = lark.literal(f"<parameter={key}>\n")
         value = _xml_value(lark, schema if isinstance(schema, Mapping) else {}, shared)
         parts.append(f'({tag} {value} "\\n")' + ("" if key in required else "?"))

@@ -2,17 +2,20 @@
 
 import secrets
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import BeforeValidator, Field
 
+from specformer_jax.data.fields import BadRecordError
 from specformer_jax.data.prompt import Prompt
+from specformer_jax.data.response_format import response_schema
 from specformer_jax.data.thinking import Thinking, check_only_thinking_is_begun
 from specformer_jax.data.tokenizer import PromptTooLongError
-from specformer_jax.data.tool_calls import Schema, ToolChoice, Tools, check_choice
+from specformer_jax.data.tool_calls import Schema, Tools, check_choice
 from specformer_jax.engine.engine import Engine
 from specformer_jax.engine.sequence import Request
 from specformer_jax.sampling.answer_grammar import answer_grammar
+from specformer_jax.sampling.grammar import Grammar
 from specformer_jax.sampling.guidance import MOST_BIASES
 from specformer_jax.sampling.params import MOST_LOGPROBS, Sampling
 from specformer_jax.serve.chat_input import ChatInput
@@ -46,28 +49,7 @@ class _StreamOptions(Part):
     include_usage: bool = False
 
 
-class _JsonSchema(Part):
-    schema_: dict[str, Any] = Field(alias="schema")
-
-
-class _ResponseFormat(Part):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: _JsonSchema | None = None
-
-    @property
-    def enforced(self) -> Schema | None:
-        if self.type == "json_schema" and self.json_schema:
-            return self.json_schema.schema_
-        return None if self.type == "text" else {"type": "object"}
-
-
-def _checked_format(given: _ResponseFormat) -> _ResponseFormat:
-    if given.type == "json_schema" and given.json_schema is None:
-        raise ValueError("It needs 'json_schema', with the 'schema' in it")
-    return given
-
-
-class Job(NamedTuple):
+class Prepared(NamedTuple):
     """One request for each choice, and what reading their answers takes."""
 
     requests: list[Request]
@@ -105,7 +87,7 @@ class Body(Part):
     max_completion_tokens: Count | None = None
     min_tokens: Annotated[int, Field(ge=0)] = 0
     ignore_eos: bool = False
-    response_format: Annotated[_ResponseFormat, AfterValidator(_checked_format)] = _ResponseFormat()
+    response_format: dict[str, Any] | None = None
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
 
@@ -113,7 +95,14 @@ class Body(Part):
     def cap(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
 
-    def job(self, engine: Engine) -> Job:
+    @property
+    def _schema(self) -> Schema | None:
+        try:
+            return response_schema(self.response_format)
+        except BadRecordError as error:
+            raise ApiError(400, str(error), "response_format") from None
+
+    def prepare(self, engine: Engine) -> Prepared:
         raise NotImplementedError
 
     def _requests(
@@ -148,18 +137,17 @@ class Body(Part):
             for row in rows
         ]
 
-    def _constrained(self, request: Request, engine: Engine, tools: Tools | None = None) -> Request:
-        thinking = Thinking.after(request.prompt, engine.tokenizer)
-        if (schema := self.response_format.enforced) is not None:
+    def _grammar(
+        self, engine: Engine, thinking: Thinking, tools: Tools | None = None
+    ) -> Grammar | None:
+        schema, grammar = self._schema, None
+        if schema is not None:
             with blaming("response_format"):  # Alone first, so that the right one is blamed.
-                request = replace(
-                    request, grammar=answer_grammar(engine.grammars, thinking, schema)
-                )
-        if tools:
+                grammar = answer_grammar(engine.grammars, thinking, schema)
+        if tools and (tools.is_required or tools.strict or schema is not None):
             with blaming("tools"):
                 grammar = answer_grammar(engine.grammars, thinking, schema, tools)
-                request = replace(request, grammar=grammar)
-        return request
+        return grammar
 
     def _encode(self, prompt: Prompt, engine: Engine) -> Prompt:
         longest, turns = engine.longest, prompt.conversation
@@ -185,27 +173,23 @@ class ChatBody(Body, ChatInput):
     logprobs: bool = False
     top_logprobs: TopCount = 0
 
-    def job(self, engine: Engine) -> Job:
+    def prepare(self, engine: Engine) -> Prepared:
         self.check_last_turn()
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "'top_logprobs' needs 'logprobs' to be true.", "top_logprobs")
         prompt, tools = self.as_prompt(engine.tokenizer), None
-        with blaming("tools"):
-            check_choice(self.offered_tools, ToolChoice())
         with blaming("tool_choice"):
             check_choice(self.offered_tools, prompt.tool_choice)
         rows = self._requests(engine, [prompt], self.top_logprobs if self.logprobs else None)
         if self.offered_tools:
             with blaming("tools"):
                 tools = engine.tokenizer.callable_tools(prompt)
-        has_schema = self.response_format.enforced is not None
-        enforced = tools if tools and (tools.is_required or tools.strict or has_schema) else None
-        if has_schema or (tools and tools.is_required):
+        if self._schema is not None or prompt.tool_choice.is_required:
             with blaming("continue_final_message"):
                 check_only_thinking_is_begun(prompt)
-        grammar = self._constrained(rows[0], engine, enforced).grammar
-        rows = [replace(row, grammar=grammar) for row in rows]
-        return Job(rows, tools, Thinking.after(rows[0].prompt, engine.tokenizer))
+        thinking = Thinking.after(rows[0].prompt, engine.tokenizer)
+        grammar = self._grammar(engine, thinking, tools)
+        return Prepared([replace(row, grammar=grammar) for row in rows], tools, thinking)
 
 
 class CompletionBody(Body):
@@ -220,7 +204,7 @@ class CompletionBody(Body):
     logprobs: Annotated[TopCount | None, BeforeValidator(_false_as_none)] = None
     echo: bool = False
 
-    def job(self, engine: Engine) -> Job:
+    def prepare(self, engine: Engine) -> Prepared:
         if self.cap == 0 and not self.echo:
             raise ApiError(400, "'max_tokens' may be 0 only with 'echo'.", "max_tokens")
         prompts = [
@@ -232,7 +216,11 @@ class CompletionBody(Body):
         scores_prompt = self.echo and self.logprobs is not None
         rows = self._requests(engine, prompts, self.logprobs)
         rows = [replace(row, scores_prompt=scores_prompt) for row in rows]
-        return Job([self._constrained(row, engine) for row in rows])
+        if self._schema is not None:
+            thinking = [Thinking.after(row.prompt, engine.tokenizer) for row in rows[:: self.n]]
+            grammars = {state: self._grammar(engine, state) for state in set(thinking)}
+            rows = [replace(row, grammar=grammars[thinking[row.index // self.n]]) for row in rows]
+        return Prepared(rows)
 
 
 def check_token_ids(tokens: list[int], engine: Engine, param: str) -> None:

@@ -1,14 +1,12 @@
 """A chat request's messages and tools, as the model's template reads them."""
 
-import contextlib
 from typing import Annotated, Any, Literal
 
-import pydantic_core
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from specformer_jax.data.prompt import ChatOptions, Message, Prompt
 from specformer_jax.data.tokenizer import TOOL_CURE, Tokenizer
-from specformer_jax.data.tool_calls import ToolChoice
+from specformer_jax.data.tool_calls import ToolChoice, parse_arguments
 from specformer_jax.errors import SpecformerError
 from specformer_jax.serve.errors import ApiError, blaming
 from specformer_jax.serve.validation import Part
@@ -36,12 +34,8 @@ class _ToolCall(Part):
     function: _Called
 
     def for_template(self) -> dict[str, Any]:
-        """Templates expect the arguments as an object, and OpenAI sends them as JSON text."""
-        arguments = self.function.arguments or {}
-        if isinstance(arguments, str):
-            with contextlib.suppress(ValueError):
-                arguments = pydantic_core.from_json(arguments)
-        function = {"name": self.function.name, "arguments": arguments}
+        name, arguments = self.function.name, parse_arguments(self.function.arguments)
+        function = {"name": name, "arguments": arguments}
         return {"id": self.id, "type": self.type, "function": function}
 
 

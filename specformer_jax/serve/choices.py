@@ -7,9 +7,7 @@ from typing import Any
 from specformer_jax.engine.engine import Engine
 from specformer_jax.engine.sequence import Delta, Request, Sequence, TokenLogprob
 from specformer_jax.serve.bodies import CompletionBody
-from specformer_jax.serve.message_parser import MessageParser
-
-Json = dict[str, Any]
+from specformer_jax.serve.message_parser import Json, MessageParser
 
 
 class ChatChoice:

@@ -7,23 +7,27 @@ from collections.abc import AsyncIterable, AsyncIterator
 
 from specformer_jax.engine.engine import Engine
 from specformer_jax.engine.sequence import Completion, Request
-from specformer_jax.serve.bodies import Body, CompletionBody, Job
-from specformer_jax.serve.choices import ChatChoice, Json, TextChoice, without_tokens
+from specformer_jax.serve.bodies import Body, CompletionBody, Prepared
+from specformer_jax.serve.choices import ChatChoice, TextChoice, without_tokens
 from specformer_jax.serve.engine_thread import Update
 from specformer_jax.serve.errors import ApiError
-from specformer_jax.serve.message_parser import MessageParser
+from specformer_jax.serve.message_parser import Json, MessageParser
 
 
 class Reply:
     """`moves_thinking`: from a chat answer's `content` to its `reasoning_content`."""
 
-    def __init__(self, body: Body, job: Job, engine: Engine, moves_thinking: bool) -> None:
+    def __init__(
+        self, body: Body, prepared: Prepared, engine: Engine, moves_thinking: bool
+    ) -> None:
+        requests, tools, thinking = prepared
+
         def choice(request: Request) -> ChatChoice | TextChoice:
             if isinstance(body, CompletionBody):
                 return TextChoice(request, engine, body)
-            return ChatChoice(engine, MessageParser(job.tools, job.thinking, moves_thinking))
+            return ChatChoice(engine, MessageParser(tools, thinking, moves_thinking))
 
-        self._body, self._choices = body, [choice(request) for request in job.requests]
+        self._body, self._choices = body, [choice(request) for request in requests]
         self._answers: list[Completion] = []
         self._cached_tokens = 0
         is_text = isinstance(body, CompletionBody)

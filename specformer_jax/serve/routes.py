@@ -100,9 +100,9 @@ class _Routes:
         # Off the event loop, so that no long prompt or schema holds up other clients' streams.
         body = await asyncio.to_thread(kind.from_values, await self._read_object(request))
         self._thread.check_room(1)
-        job = await asyncio.to_thread(body.job, engine)
-        reply = Reply(body, job, engine, self._moves_thinking)
-        ticket = self._thread.submit(job.requests, arrival)
+        prepared = await asyncio.to_thread(body.prepare, engine)
+        reply = Reply(body, prepared, engine, self._moves_thinking)
+        ticket = self._thread.submit(prepared.requests, arrival)
         watcher = asyncio.create_task(self._cancel_on_leaving(request, ticket))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)

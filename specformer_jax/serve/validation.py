@@ -64,8 +64,8 @@ class Part(pydantic.BaseModel):
             return cls.model_validate(values)
         except pydantic.ValidationError as error:
             fault = max(error.errors(), key=lambda fault: len(fault["loc"]))
-            # pydantic names the member of a union too, as in `_Tool` and `list[int]`.
-            path = [p for p in fault["loc"] if not re.search(r"^_|\[", str(p))]
+            # pydantic names the member of a union too, as in `_Tool`, `list[int]` and `str`.
+            path = [p for p in fault["loc"] if not re.search(r"^_|\[|^str$", str(p))]
             place = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in path)[1:]
             problem = "It should be an object" if fault["type"] == "model_type" else fault["msg"]
             message = f"Invalid '{place[:200]}': {problem.removeprefix('Value error, ')}."

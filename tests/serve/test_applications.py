@@ -61,6 +61,13 @@ def test_a_typed_answer_is_that_of_plain_decoding(client, offline):
     assert reply.choices[0].message.parsed == Pet.model_validate_json(expected.text)
 
 
+def test_a_completions_schema_starts_after_its_own_prompts_thinking(client, knows_tools):
+    form = {"type": "json_schema", "json_schema": {"schema": {"const": 1}}}
+    body = {"prompt": ["</think>", "<think>"], "n": 2, "max_tokens": 5, "temperature": 0}
+    choices = post(client, "/v1/completions", response_format=form, **body)["choices"]
+    assert [choice["text"] == "1" for choice in choices] == [True, True, False, False]
+
+
 def test_json_mode_gives_an_object(client):
     closers = {str(ord(letter)): 9 for letter in '"}1'}
     reply = chat(client, response_format={"type": "json_object"}, logit_bias=closers, n=4, seed=0)

@@ -1,4 +1,5 @@
 import json
+import re
 import typing
 
 import openai
@@ -169,11 +170,14 @@ def test_a_parameter_that_cannot_be_honoured_gets_a_400_that_names_it(client, pa
     assert f"'{param}" in refusal.value.body["message"]
 
 
-@pytest.mark.parametrize("prompt", ["", [], [[]], [-1], [10**30], [1, "a"], [True], 5, ["a", ""]])
+@pytest.mark.parametrize(
+    "prompt", ["", [], [[]], [0.5], [-1], [10**30], [1, "a"], [True], 5, ["a", ""]]
+)
 def test_a_bad_prompt_gets_a_400(client, prompt):
     with pytest.raises(openai.BadRequestError) as refusal:
         client.completions.create(model="any", prompt=prompt)
     assert refusal.value.param == "prompt"
+    assert re.match(r"Invalid 'prompt(\[\d\])*': ", refusal.value.body["message"])
 
 
 @pytest.mark.parametrize(
