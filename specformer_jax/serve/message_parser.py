@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import uuid
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +11,7 @@ import pydantic_core
 from transformers.utils.chat_parsing import ResponseParser, parse_response
 
 from specformer_jax.data.thinking import CLOSING, OPENING, Thinking
-from specformer_jax.data.tool_calls import Schema, Tools, is_bare_text
+from specformer_jax.data.tool_calls import Schema, Tools, is_bare_text, parse_arguments
 
 Json = dict[str, Any]
 
@@ -18,13 +19,18 @@ Json = dict[str, Any]
 _NO_PROMPT = {"start_anchor_pattern": r"\A"}
 # Llama 3 marks a call by nothing but answering with one.
 _UNMARKED_CALL = r'\A(?=\s*\{\s*"(?:name|type)"\s*:)'
+# How `json` begins its error for a text that ends within a string.
+_UNTERMINATED = "Unterminated string"
+# A value may hold the closing tag, so that counts only before the next parameter, or as the last.
+_XML_PARAMETER = (
+    r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"
+    r"(?=\s*<parameter=|(?!.*?</parameter>))"
+)
 _XML_CALL = {
     "open_pattern": r"<function=(?P<name>[^>\n]+)>",
     "close_pattern": r"</function>\s*\Z",
     "content": "xml-inline",
-    "content_args": {
-        "tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"
-    },
+    "content_args": {"tag_pattern": _XML_PARAMETER},
     "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
     "optional": False,
 }
@@ -53,7 +59,8 @@ class MessageParser:
         if self._parser is None:
             yield from [{"content": text}] if text else []
             return
-        yield from self._follow(self._parser.feed(text), is_cut_short=False)
+        for piece in re.split("(?<=>)", text):  # A mark at a time, since a call may be reopened.
+            yield from self._follow(self._parser.feed(piece), is_cut_short=False)
         if is_last:
             yield from self._follow(self._parser.finalize()[1], is_cut_short=True)
             if self._space and not self.calls:
@@ -79,13 +86,19 @@ class MessageParser:
             yield {"content": shown}
 
     def _finish_call(self, is_cut_short: bool) -> Iterator[Json]:
-        assert self._tools is not None
+        assert self._tools is not None and self._parser is not None
         text, self._call_text = self._call_text, ""
         try:
             calls = _read_calls(text.strip(), self._tools)
-        except (ValueError, TypeError, RecursionError):  # TypeError: a malformed schema.
+        except (ValueError, TypeError, RecursionError) as error:  # TypeError: a malformed schema.
             form = self._tools.form
-            yield from self._content(form.opening + text + ("" if is_cut_short else form.closing))
+            if is_cut_short:
+                yield from self._content(form.opening + text)
+            elif str(error).startswith(_UNTERMINATED):  # The closing mark is part of a string.
+                self._call_text = text + form.closing
+                self._parser.feed(form.opening)
+            else:
+                yield from self._content(form.opening + text + form.closing)
             return
         self._space = ""
         for name, arguments in calls:
@@ -125,19 +138,21 @@ def _read_objects(text: str) -> Iterator[Json]:
         call, end = json.JSONDecoder(strict=False).raw_decode(text)
         if not isinstance(call, dict):
             raise ValueError("A call is an object.")
-        if isinstance(call.get("arguments"), str):  # As the API itself spells them.
-            call["arguments"] = json.loads(call["arguments"])
+        if isinstance(call.get("arguments"), str):
+            call["arguments"] = parse_arguments(call["arguments"])
         yield call
         text = text[end:].lstrip("; \n")
 
 
 def _read_xml(text: str, tools: Tools) -> Json:
+    if text.rfind("<parameter=") > text.rfind("</parameter>"):
+        raise ValueError(_UNTERMINATED)
     if not text.endswith("</function>"):
         raise ValueError("The call was cut short.")
     known = [{"name": name, "parameters": schema} for name, schema in tools.parameters.items()]
     template = {**_NO_PROMPT, "fields": {"call": _XML_CALL}}
     call = parse_response(text, template, prefix="", tools=known)["call"]["function"]
-    schemas = tools.parameters.get(call["name"], {}).get("properties") or {}
+    schemas = tools.parameters.get(call["name"], {}).get("properties", {})
     arguments = {key: _typed(value, schemas.get(key)) for key, value in call["arguments"].items()}
     return {**call, "arguments": arguments}
 

@@ -14,7 +14,11 @@ OSLO = ("weather", {"city": "Oslo", "days": 2})
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo", "days": 2}}\n</tool_call>'
 BARE = '{"name": "weather", "parameters": {"city": "Oslo", "days": 2}}'
 NO_TEXT = CALL.replace("Oslo", "\\ud800")
+UNESCAPED = CALL.replace("Oslo", 'Os"lo')
+UNCLOSED = "<tool_call>\n<function=note>\n<parameter=text>\na\n</function>\n</tool_call>"
 BROKEN = '<tool_call>{"name": "weather",}</tool_call>'
+MARKS = 'End "with" </tool_call> or </function>\n</tool_call>, after </parameter>.'
+QUOTING = f"<tool_call>{json.dumps({'name': 'note', 'arguments': {'text': MARKS}})}</tool_call>"
 
 
 def xml(name, **values):
@@ -46,6 +50,9 @@ def parse(pieces, form, thinking=Thinking.OPTIONAL, moves=True, **options):
         (HERMES, f"{CALL}\n{CALL}\nDone.", ("", "\nDone.", [OSLO] * 2)),
         (HERMES, '<tool_call>{"name": "a", "arguments": "{}"}</tool_call>', ("", "", [("a", {})])),
         (HERMES, NO_TEXT, ("", NO_TEXT, [])),
+        (HERMES, f"{QUOTING}\n{CALL}", ("", "", [("note", {"text": MARKS}), OSLO])),
+        (HERMES, QUOTING[:-20], ("", QUOTING[:-20], [])),
+        (HERMES, f"{UNESCAPED}{CALL}", ("", UNESCAPED, [OSLO])),
         (LLAMA3, f"{BARE}; {BARE}", ("", "", [OSLO] * 2)),
         (LLAMA3, '{"name": "Ada"}', ("", '{"name": "Ada"}', [])),
         (LLAMA3, f"Write {BARE}", ("", f"Write {BARE}", [])),
@@ -61,6 +68,12 @@ def parse(pieces, form, thinking=Thinking.OPTIONAL, moves=True, **options):
             ("", "", [("note", {"text": '"a"', "code": "12", "place": OSLO[1]})]),
         ),
         (QWEN3_5, xml("note", text="a")[:-30], ("", xml("note", text="a")[:-30], [])),
+        (
+            QWEN3_5,
+            xml("note", text=MARKS, code=12) + xml("weather", **OSLO[1]),
+            ("", "", [("note", {"text": MARKS, "code": "12"}), OSLO]),
+        ),
+        (QWEN3_5, UNCLOSED, ("", UNCLOSED, [])),
         (None, "<think>\nHm.\n</think>\n\nA <think> tag.", ("Hm.", "A <think> tag.", [])),
         (None, "<think>Cut short", ("Cut short", "", [])),
     ],
@@ -93,7 +106,16 @@ def test_only_the_first_call_counts_unless_they_may_be_parallel():
     assert parse([CALL * 2], HERMES, is_parallel=False) == ("", "", [OSLO])
 
 
-PARTS = [CALL, BARE, xml("note", text="a"), "<tool_call>", "</tool_call>", "<think>", "</think>"]
+PARTS = [
+    CALL,
+    QUOTING,
+    BARE,
+    xml("note", text="a"),
+    "<tool_call>",
+    "</tool_call>",
+    "<think>",
+    "</think>",
+]
 
 
 @given(
