@@ -53,7 +53,7 @@ def main() -> None:
     speeds: dict[object, list[float]] = {offline: [], served: []}
     differing = 0
     with start_server(options) as client:
-        for side in (offline, served):  # Lets `auto` measure its costs.
+        for side in (offline, served):  # Lets `auto` calibrate its confidences.
             side(make_prompts(2 * BATCH_SIZE))
         for number in range(1, options.rounds + 1):
             prompts, texts, seconds = make_prompts(options.prompts, number * 1000), [], {}

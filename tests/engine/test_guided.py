@@ -11,7 +11,7 @@ import scipy.special
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from specformer_jax import Sampling, SpecformerError
+from specformer_jax import Sampling
 from specformer_jax.engine.compare import first_difference, greedy_margins
 from specformer_jax.engine.sequence import SequenceError
 from specformer_jax.models.loader import TargetModel
@@ -191,15 +191,6 @@ def test_the_comparison_knows_the_grammar_and_the_penalties(one_by_one, model):
     wrong = [*answer[:5], answer[5] ^ 1, *answer[6:]]
     assert not first_difference(model, request, answer, wrong).within_rounding
     assert all(m.within_rounding for m in greedy_margins(model, request, answer, 0, 1e-5))
-
-
-@pytest.mark.parametrize(
-    "setting",
-    [{"logprobs": 21}, {"logprobs": True}, {"frequency_penalty": 3}, {"json_schema": "{}"}],
-)
-def test_a_bad_setting_is_named(setting):
-    with pytest.raises(SpecformerError, match=next(iter(setting))):
-        Sampling(**setting)
 
 
 @pytest.mark.slow

@@ -130,6 +130,10 @@ def test_neighbouring_seeds_and_positions_draw_independently(seed_step, position
         ("seed", None),
         ("stop", ""),
         ("stop", ["a", 1]),
+        ("frequency_penalty", 3),
+        ("logprobs", 21),
+        ("logprobs", True),
+        ("json_schema", "{}"),
     ],
 )
 def test_an_impossible_setting_is_refused_by_name(name, value):
