@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from specformer_jax.cli.conversation import Conversation
+from specformer_jax.cli.chat_history import ChatHistory
 from specformer_jax.cli.flags import ModelFlags, SamplingFlags, flag, with_flag_groups
 from specformer_jax.cli.questions import piped_lines, typed_lines
 from specformer_jax.cli.streaming import Streaming
@@ -43,7 +43,7 @@ def chat(
     """Talk to the model. Piped input is answered line by line."""
     sampling = sampling_flags.checked()
     engine = model_flags.load()
-    session = _Session(engine, Conversation(engine, sampling, system), show_drafts)
+    session = _Session(engine, ChatHistory(engine, sampling, system), show_drafts)
     if not sys.stdin.isatty():
         session.answer_piped_lines()
         return
@@ -56,7 +56,7 @@ def chat(
 @dataclass
 class _Session:
     engine: "Engine"
-    conversation: Conversation
+    history: ChatHistory
     shows_drafts: bool
 
     def answer_piped_lines(self) -> None:
@@ -72,7 +72,7 @@ class _Session:
             self.shows_drafts = not self.shows_drafts
             say(f"Drafted tokens are {'green' if self.shows_drafts else 'no longer coloured'}.")
         elif line == "/clear":
-            self.conversation.clear()
+            self.history.clear()
             say("This is a new conversation.")
         elif line[0] == "/" and line[1:].isalpha():
             say(HELP)
@@ -88,7 +88,7 @@ class _Session:
         try:
             with _first_ctrl_c() as is_stopped, Streaming() as out:
                 out.wait("Reading the prompt.")
-                sequence, text = self._stream(self.conversation.request(question), out, is_stopped)
+                sequence, text = self._stream(self.history.request(question), out, is_stopped)
                 out.write("\n")
         except KeyboardInterrupt:
             say("Stopped. That message is not kept.")
@@ -96,7 +96,7 @@ class _Session:
         finally:
             self.engine.abort_all()
         if text or sequence.finish_reason:
-            self.conversation.add(question, text)
+            self.history.add(question, text)
         say(_speed(sequence, self.engine.stats))
         return sequence.finish_reason is not None
 

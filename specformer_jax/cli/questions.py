@@ -34,6 +34,9 @@ def typed_lines() -> Generator[str, None, None]:
                 line = _ask().strip()
             except KeyboardInterrupt:
                 continue
+            except UnicodeDecodeError as error:
+                say(f"Error: that line is not {error.encoding}. Check the terminal's encoding.")
+                continue
             except EOFError:
                 say("")
                 return

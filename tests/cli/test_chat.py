@@ -117,9 +117,11 @@ def test_at_a_terminal_mistakes_and_commands_leave_the_chat_running(type_in, eng
     first = answer(engine, turns("Hi")).text
     second = answer(engine, turns("Hi", first, "More")).text
     lines = "Hi", KeyboardInterrupt, "", "x" * 300, "/nonsense", "More", "/clear", "Hi", "/drafts"
-    result = type_in(*lines, "/exit", "Unread")
+    undecodable = UnicodeDecodeError("utf-8", b"\xe9", 0, 1, "invalid byte")
+    result = type_in(undecodable, *lines, "/exit", "Unread")
     assert result[:2] == (0, f"{first}\n{second}\n{first}\n")
     assert "Error: Your message: the prompt has" in result.stderr and "are green" in result.stderr
+    assert "Error: that line is not utf-8" in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ SHORTEST_CACHE = 1024
 ANSWER_SHARE = 0.25
 
 
-class Conversation:
+class ChatHistory:
     def __init__(self, engine: "Engine", sampling: Sampling, system: str | None) -> None:
         if not engine.tokenizer.has_template:
             raise SpecformerError(
