@@ -1,8 +1,7 @@
 """An output file that a later run can finish, however this one ends.
 
-The file holds rows in the input's order. A hidden journal beside it holds the run's settings and,
-for each finished row, a digest of the input up to it, and the row itself if it has to wait for a
-slower one. Both only grow while decoding runs, so a kill can at worst tear a last line.
+The file holds rows in the input's order. It and its journal only grow while decoding runs, so a
+kill can at worst tear a last line.
 """
 
 import contextlib
@@ -11,11 +10,10 @@ import hashlib
 import itertools
 import json
 from collections.abc import Iterable, Iterator
-from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn
 
-from specformer_jax.cli.flags import ModelFlags
+from specformer_jax.cli.journal import holds_answers, journal_of, whole_lines
 from specformer_jax.cli.outputs import InOrder, as_row
 from specformer_jax.cli.terminal import say
 from specformer_jax.errors import SpecformerError
@@ -25,7 +23,6 @@ from specformer_jax.sampling.params import Sampling
 if TYPE_CHECKING:
     from specformer_jax.engine.engine import Engine
     from specformer_jax.engine.sequence import Delta, Request
-    from specformer_jax.models.pin import Revision
 
 FORMAT_VERSION = 1
 _ROW_START = b'{"id": '
@@ -38,58 +35,10 @@ _IMPLIED = {
 }
 
 
-def journal_of(path: Path) -> Path:
-    return path.with_name(f".{path.name}.resume")
-
-
-def holds_answers(path: Path) -> bool:
-    """An empty file has nothing to lose, unless finished rows wait in its journal."""
-    if not path.exists():
-        return False
-    return path.stat().st_size > 0 or any(itertools.islice(_whole_lines(journal_of(path)), 1, 2))
-
-
-def read_pin(path: Path | None, flags: ModelFlags) -> "Revision":
-    """The hub's commits that the answers so far came from. `start` refuses a damaged journal."""
-    from specformer_jax.files.hub import is_hub_name
-    from specformer_jax.models.pin import Pin
-
-    if path is None or not holds_answers(path):
-        return None
-    try:
-        header = json.loads(next(_whole_lines(journal_of(path)), b""))
-        fingerprints = header["the model"], header["the chat template"]
-        commits = dict(header.get("commits", {}))
-    except (ValueError, LookupError, TypeError):
-        return None
-    pin = Pin(header.get("revision"), commits, *fingerprints, flags.template_options)
-    uses_hub = commits or flags.model is None or is_hub_name(flags.model)
-    return pin.unless(flags.revision) if uses_hub else None
-
-
-def read_date(path: Path | None) -> datetime:
-    """When the job began. The first release recorded no date, so its last write stands in."""
-    if path is None or not holds_answers(path):
-        return datetime.now()
-    journal = journal_of(path)
-    try:
-        return datetime.fromisoformat(json.loads(next(_whole_lines(journal), b""))["date"])
-    except (ValueError, LookupError, TypeError):
-        return datetime.fromtimestamp((journal if journal.exists() else path).stat().st_mtime)
-
-
-def heeds_line_settings(path: Path | None) -> bool:
-    """Whether a job lets a batch line set its sampling. One of the first release did not."""
-    if path is None or not holds_answers(path):
-        return True
-    try:
-        return "line_settings" in json.loads(next(_whole_lines(journal_of(path)), b""))
-    except (ValueError, TypeError):
-        return True
-
-
 class AnswerFile(contextlib.AbstractContextManager):
-    def __init__(self, path: Path, engine: "Engine", sampling: Sampling) -> None:
+    def __init__(
+        self, path: Path, engine: "Engine", sampling: Sampling, uses_line_settings: bool
+    ) -> None:
         self.kept = 0  # Rows that an earlier run finished.
         self._path, self._journal_path, self._sampling = path, journal_of(path), sampling
         model, date = engine.model, engine.tokenizer.date
@@ -105,11 +54,14 @@ class AnswerFile(contextlib.AbstractContextManager):
             settings["--json-schema"] = hashlib.sha256(schema).hexdigest()[:16]
         settings = {name: x for name, x in settings.items() if (name, x) not in _IMPLIED.items()}
         self._header = json.loads(json.dumps({"format_version": FORMAT_VERSION, **settings}))
-        # Not compared: another commit may hold the same model.
-        self._source = (
-            {"revision": model.revision, "commits": model.commits} if model.commits else {}
-        )
-        self._date = {"date": date.isoformat()} if date else {}
+        # Recorded for `JobStart`, and not compared: another commit may hold the same model.
+        self._notes: dict[str, object] = {}
+        if model.commits:
+            self._notes |= {"revision": model.revision, "commits": model.commits}
+        if date:
+            self._notes["date"] = date.isoformat()
+        if uses_line_settings:
+            self._notes["line_settings"] = True
         self._digests: dict[int, str] = {}  # Of the rows that are read but not finished.
         self._furthest: dict[str, Any] = {"index": -1}
         self._files = contextlib.ExitStack()
@@ -117,9 +69,6 @@ class AnswerFile(contextlib.AbstractContextManager):
     def start(self, requests: Iterable["Request"], resume: bool) -> Iterator["Request"]:
         """Returns the requests that are left to do. A refused file is left untouched."""
         requests, resume = self._note_digests(requests), resume and holds_answers(self._path)
-        self._mark = (
-            {"line_settings": True} if not resume or heeds_line_settings(self._path) else {}
-        )
         with explain_failure("write", self._path):
             self._output = self._open(self._path)
             self._lock()
@@ -127,7 +76,7 @@ class AnswerFile(contextlib.AbstractContextManager):
                 written, waiting, left = self._recover(requests) if resume else (0, {}, [])
             except (ValueError, LookupError, TypeError):
                 self._refuse("it or its journal is damaged, or is not from `specformer decode`")
-            self._output.truncate(sum(map(len, _whole_lines(self._path))) if resume else 0)
+            self._output.truncate(sum(map(len, whole_lines(self._path))) if resume else 0)
         self._rewrite_journal(waiting)
         with explain_failure("write", self._journal_path):
             self._journal = self._open(self._journal_path)
@@ -178,11 +127,11 @@ class AnswerFile(contextlib.AbstractContextManager):
         self, requests: Iterator["Request"]
     ) -> tuple[int, dict[int, str], list["Request"]]:
         """The number of rows in the file, those that wait, and the unfinished ones among them."""
-        written = sum(1 for _ in _whole_lines(self._path))
+        written = sum(1 for _ in whole_lines(self._path))
         if not written and not _ROW_START.startswith(_first_bytes(self._path, len(_ROW_START))):
             raise ValueError("Not even the start of a row.")
         waiting, left = self._read_journal(written), []
-        rows = map(json.loads, _whole_lines(self._path))
+        rows = map(json.loads, whole_lines(self._path))
         for index in range(max(written, self._furthest["index"] + 1)):
             request, row = next(requests, None), next(rows, None)
             if request is None:
@@ -201,7 +150,7 @@ class AnswerFile(contextlib.AbstractContextManager):
         return written, waiting, left
 
     def _read_journal(self, written: int) -> dict[int, str]:
-        entries = map(json.loads, _whole_lines(self._journal_path))
+        entries = map(json.loads, whole_lines(self._journal_path))
         header = next(entries, None)
         if header is None:
             say(f"Warning: {self._journal_path} is missing, so the settings cannot be checked.")
@@ -209,12 +158,13 @@ class AnswerFile(contextlib.AbstractContextManager):
         header = _IMPLIED | header
         for name, value in (_IMPLIED | self._header).items():
             if header[name] != value:
-                if name in ("the model", "the chat template") and self._source:
-                    self._refuse(
-                        f"it was begun with {name} {header[name]!r}, not {value!r}. If the hub's "
-                        "model has changed since, name the commit of that time with --revision"
+                reason = f"it was begun with {name} {header[name]!r}, not {value!r}"
+                if name in ("the model", "the chat template") and "commits" in self._notes:
+                    reason += (
+                        ". If the hub's model has changed since, name the commit of that time "
+                        "with --revision"
                     )
-                self._refuse(f"it was begun with {name} {header[name]!r}, not {value!r}")
+                self._refuse(reason)
         waiting = {}
         for entry in entries:
             if "row" in entry and entry["index"] >= written:
@@ -224,10 +174,8 @@ class AnswerFile(contextlib.AbstractContextManager):
         return waiting
 
     def _rewrite_journal(self, waiting: dict[int, str]) -> None:
-        entries = [
-            self._header | self._source | self._date | self._mark,
-            *([self._furthest] if "input" in self._furthest else []),
-        ]
+        entries = [self._header | self._notes]
+        entries += [self._furthest] if "input" in self._furthest else []
         entries += [{"index": index, "row": row} for index, row in waiting.items()]
         text = "".join(json.dumps(entry) + "\n" for entry in entries)
         write_atomically(self._journal_path, text.encode())
@@ -251,12 +199,6 @@ def _append(file: BinaryIO, line: str) -> None:
     with explain_failure("write", file.name):
         while data:
             data = data[file.write(data) :]
-
-
-def _whole_lines(path: Path) -> Iterator[bytes]:
-    if path.exists():
-        with explain_failure("read", path), path.open("rb") as file:
-            yield from (line for line in file if line.endswith(b"\n"))
 
 
 def _first_bytes(path: Path, count: int) -> bytes:

@@ -10,18 +10,22 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from specformer_jax.cli.answer_file import AnswerFile, heeds_line_settings, read_date, read_pin
+from specformer_jax.cli.answer_file import AnswerFile
 from specformer_jax.cli.failures import stop
 from specformer_jax.cli.flags import ModelFlags, SamplingFlags, flag, with_flag_groups
-from specformer_jax.cli.inputs import InputFlags, OnBad, Skips, ignore
-from specformer_jax.cli.outputs import STDOUT, InOrder, OutputFlags
+from specformer_jax.cli.inputs import InputFlags, Skips, ignore
+from specformer_jax.cli.journal import JobStart
+from specformer_jax.cli.outputs import STDOUT, InOrder, OutputFlags, local_path
 from specformer_jax.cli.streaming import Streaming
 from specformer_jax.cli.terminal import count, explain_wait, say
 from specformer_jax.data.prompt import Prompt
 from specformer_jax.data.tool_calls import ToolChoice
 from specformer_jax.engine.stats import Stats
+from specformer_jax.files.storage import explain_failure
+from specformer_jax.progress import Progress, no_progress
 
 if TYPE_CHECKING:
+    from specformer_jax.data.reader import OnBad
     from specformer_jax.engine.sequence import Delta, Request
 
 
@@ -51,20 +55,18 @@ def decode(
     with explain_wait("Checking the prompts."):
         can_reread = inputs.check()
     outputs.check(inputs.input, sampling_flags.json_schema)
-    resumed = outputs.file if outputs.resume else None
-    engine = model_flags.load(read_pin(resumed, model_flags))
-    engine.tokenizer.date = read_date(resumed) if engine.tokenizer.prints_date else None
+    start = JobStart.read(outputs.file if outputs.resume else None)
+    engine = model_flags.load(start.pin(model_flags))
+    engine.tokenizer.date = start.date if engine.tokenizer.prints_date else None
 
     from specformer_jax.cli.compare import Comparison
     from specformer_jax.data.unused_fields import UnusedFields
 
     skips, comparison, unused = Skips(), Comparison(), UnusedFields(engine.tokenizer, inputs.raw)
 
-    heeds_lines = heeds_line_settings(resumed)
-
-    def read(on_skip: OnBad = ignore) -> Iterator["Request"]:
+    def read(on_skip: "OnBad" = ignore) -> Iterator["Request"]:
         prompts = inputs.prompts(inputs.input, on_skip)
-        if not heeds_lines:
+        if not start.uses_line_settings:
             prompts = map(_without_line_settings, prompts)
         return inputs.requests(prompts, engine, sampling, unused, on_skip)
 
@@ -77,7 +79,9 @@ def decode(
         streaming = Streaming()
         if outputs.file:
             stack.enter_context(_point_to_resume(outputs.file))
-            file = stack.enter_context(AnswerFile(outputs.file, engine, sampling))
+            file = stack.enter_context(
+                AnswerFile(outputs.file, engine, sampling, start.uses_line_settings)
+            )
             requests, write, done = file.start(requests, outputs.resume), file.write, file.kept
             if done:
                 say(f"Resuming {outputs.output}, which has {count(done, 'finished row')}.")
@@ -141,15 +145,14 @@ def _open_stream(
         return InOrder(streaming.write).add_text
     if output == STDOUT:
         return InOrder(streaming.write).add_row
-    return InOrder(stack.enter_context(Path(output).open("w", buffering=1)).write).add_row
+    with explain_failure("write", output):
+        return InOrder(stack.enter_context(local_path(output).open("w", buffering=1)).write).add_row
 
 
-def _open_progress(
-    outputs: OutputFlags, stack: contextlib.ExitStack
-) -> Callable[[str, int, int | None], None]:
+def _open_progress(outputs: OutputFlags, stack: contextlib.ExitStack) -> Progress:
     """None is shown where answers may be streaming to the same terminal."""
     if outputs.file is None and (sys.stdout.isatty() or outputs.output is None):
-        return lambda *position: None
+        return no_progress
     from specformer_jax.cli.progress import show_progress
 
     return stack.enter_context(show_progress())

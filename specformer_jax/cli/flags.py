@@ -54,7 +54,7 @@ class ModelFlags:
     head: Annotated[
         str | None,
         flag(
-            "DIR|shipped|lookup|none",
+            "DIR|shipped|mtp|lookup|none",
             "A folder, gs:// folder or hub name. Default: the best drafter known for the model.",
         ),
     ] = None

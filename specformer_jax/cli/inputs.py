@@ -1,6 +1,6 @@
 """The flags that say where prompts come from, and the requests that they give."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,11 +13,11 @@ from specformer_jax.errors import SpecformerError
 from specformer_jax.sampling.params import Sampling
 
 if TYPE_CHECKING:
+    from specformer_jax.data.reader import OnBad
     from specformer_jax.data.unused_fields import UnusedFields
     from specformer_jax.engine.engine import Engine
     from specformer_jax.engine.sequence import Request
 
-OnBad = Callable[[SpecformerError], None]
 SKIPS_NAMED = 10
 
 
@@ -48,7 +48,7 @@ class PromptFlags:
         if self.raw and self.system is not None:
             raise SpecformerError("--system needs the chat template, which --raw leaves out.")
 
-    def prompts(self, source: str | None, on_skip: OnBad = ignore) -> Iterator[Prompt]:
+    def prompts(self, source: str | None, on_skip: "OnBad" = ignore) -> Iterator[Prompt]:
         """Those of `--prompt` if there is no `source`."""
         from specformer_jax.data.reader import read_prompts
         from specformer_jax.data.records import parse_record
@@ -64,7 +64,7 @@ class PromptFlags:
         engine: "Engine",
         sampling: Sampling,
         unused: "UnusedFields",
-        on_skip: OnBad = ignore,
+        on_skip: "OnBad" = ignore,
     ) -> Iterator["Request"]:
         """Numbered without the skipped records, so the good ones give what a clean file would."""
         index, first_fault = 0, ""

@@ -13,8 +13,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from specformer_jax.cli.flags import flag
+from specformer_jax.cli.journal import holds_answers
 from specformer_jax.cli.terminal import say
 from specformer_jax.errors import SpecformerError
+from specformer_jax.files.storage import explain_failure
 
 if TYPE_CHECKING:
     from specformer_jax.engine.sequence import Completion, Delta, TokenLogprob
@@ -39,13 +41,11 @@ class OutputFlags:
         """The output, if it can be read back: not stdout, a pipe or a device."""
         if self.output is None or self.output == STDOUT:
             return None
-        path = Path(self.output).expanduser()
+        path = local_path(self.output)
         return path.resolve() if path.is_file() or not path.exists() else None
 
     def check(self, source: str | None, schema: str | None = None) -> None:
         """Refuses now what would fail, or destroy something, after the work is done."""
-        from specformer_jax.cli.answer_file import holds_answers
-
         with _trial_file(self.output) as output, _trial_file(self.stats) as stats:
             if output and stats and output.samefile(stats):
                 raise SpecformerError("--output and --stats are the same file. Name two files.")
@@ -64,30 +64,31 @@ class OutputFlags:
             )
 
     def write_stats(self, stats: dict[str, object]) -> None:
-        from specformer_jax.files.storage import explain_failure
-
         text = json.dumps(stats, indent=2) + "\n"
         if self.stats == STDOUT:
             write_stdout(text)
         elif self.stats is not None:
-            path = Path(self.stats).expanduser()
+            path = local_path(self.stats)
             if path.is_file() and path.stat().st_size:
                 say(f"Replacing the stats in {self.stats}.")
             with explain_failure("write", path):
                 path.write_text(text)
 
 
+def local_path(name: str) -> Path:
+    """As in a shell, a `~` that names no user stays. `Path.expanduser` would raise."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
 @contextlib.contextmanager
 def _trial_file(name: str | None) -> Iterator[Path | None]:
     """Proves that a file can be written, and leaves it as it was. None for what is no file."""
-    from specformer_jax.files.storage import explain_failure
-
     if name is None or name == STDOUT:
         yield None
         return
     if "://" in name:
         raise SpecformerError(f"Cannot write {name}. Name a local file, and copy it afterwards.")
-    path = Path(name).expanduser()
+    path = local_path(name)
     with explain_failure("write", name):
         is_new, is_stream = not path.exists(), path.is_fifo() or path.is_char_device()
         if not is_stream:
@@ -100,12 +101,12 @@ def _trial_file(name: str | None) -> Iterator[Path | None]:
             path.resolve().unlink()
 
 
-def _local_files(source: str | None) -> list[str]:
+def _local_files(source: str | None) -> list[Path]:
     from specformer_jax.data.containers.folder import find_files
 
     if source is None or source == "-" or source.startswith(("hf:", "tfds:", "gs://")):
         return []
-    return [os.path.expanduser(name) for name in find_files(source)]  # noqa: PTH111
+    return [local_path(name) for name in find_files(source)]
 
 
 def as_row(completion: "Completion") -> str:

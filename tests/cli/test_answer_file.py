@@ -99,6 +99,13 @@ def test_resume_leaves_a_file_that_is_not_ours_alone(decode, prompts, text):
     assert OUTPUT.read_text() == text
 
 
+@pytest.mark.parametrize("header", ["{", "5", "[1]", '{"the model": "", "date": 5}'])
+def test_resume_refuses_a_damaged_journal(decode, prompts, header):
+    OUTPUT.write_text('{"id": ')
+    JOURNAL.write_text(f"{header}\n")
+    assert "its journal is damaged" in decode(*JOB, "--resume").last_line
+
+
 def test_overwrite_is_needed_even_when_all_finished_rows_are_in_the_journal(
     decode, whole, interrupted
 ):

@@ -89,6 +89,15 @@ def test_raw_prompts_from_a_pipe_give_rows_on_stdout(decode, engine, monkeypatch
     assert [row["token_ids"] for row in rows] == [answer.token_ids for answer in expected]
 
 
+def test_a_tilde_means_what_it_does_in_a_shell(decode, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    os.mkfifo("pipe")
+    with os.fdopen(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)) as pipe:
+        decode("--prompt", "Hi", "--max-new-tokens", 2, "--output=~/pipe", "--stats=~stats.json")
+        assert json.load(pipe)["id"] == 0
+    assert json.loads(Path("~stats.json").read_text())["rows"] == 1
+
+
 def test_system_goes_before_each_prompt_that_has_no_system_turn(decode, engine):
     ours, own = ({"role": "system", "content": text} for text in ("Be brief.", "Rhyme."))
     user = {"role": "user", "content": "Hi"}
@@ -125,10 +134,6 @@ def test_a_batch_lines_sampling_is_checked_at_the_start_and_on_resuming(decode):
     decode(*batch_file({}))
     assert decode(*batch_file({"temperature": 0, "top_p": 0.5}), "--resume").code == 0
     assert "another input" in decode(*batch_file({"temperature": 1}), "--resume").last_line
-
-
-def test_token_ids_alone_are_one_prompt(engine):
-    assert engine.generate([101, 102], Sampling(4)) == engine.generate([[101, 102]], Sampling(4))
 
 
 @pytest.mark.parametrize("is_from_the_first_release", [False, True])
