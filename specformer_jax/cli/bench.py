@@ -15,7 +15,6 @@ from specformer_jax.cli.bench_flags import (
     ReportFlags,
     SubjectFlags,
     refuse_flags,
-    write_report,
 )
 from specformer_jax.cli.flags import ModelFlags, with_flag_groups
 from specformer_jax.cli.inputs import Skips
@@ -75,8 +74,7 @@ def bench(
 def _keep(reports: Iterator[AnyReport], outputs: ReportFlags) -> AnyReport:
     """Writes the report as it grows, so that an interruption loses one batch size at most."""
     for report in reports:
-        if outputs.output is not None:
-            write_report(outputs.output, report.files())
+        outputs.write(report)
     return report
 
 
@@ -148,8 +146,8 @@ def _plan(
     if not drafters:
         longest: DraftLength = max((k for k in lengths if k != "auto"), default="auto")
         default = loading.default_drafter(model, tokenizer, longest)
-        kind = default.model.name if isinstance(default, DraftModelSource) else "lookup"
-        drafters = {"shipped" if isinstance(default, Head) else kind: default}
+        kind = "shipped" if isinstance(default, Head) else default.settings.kind
+        drafters = {default.model.name if isinstance(default, DraftModelSource) else kind: default}
 
     def default_lengths(depth: int) -> list[DraftLength]:
         k = min(DEFAULT_K, depth)
@@ -194,10 +192,8 @@ def _time_random_weights(
     from specformer_jax.models.presets import PRESETS, random_model
     from specformer_jax.ops.machine import remember_compilations
 
-    lengths, sizes = (
-        grid.draft_lengths() or [DEFAULT_K],
-        grid.batch_sizes() or ACCELERATOR_BATCH_SIZES,
-    )
+    lengths = grid.draft_lengths() or [DEFAULT_K]
+    sizes = grid.batch_sizes() or ACCELERATOR_BATCH_SIZES
     if name not in PRESETS:
         raise SpecformerError(f"--random-weights is {name!r}. Use one of {', '.join(PRESETS)}.")
     if "auto" in lengths:

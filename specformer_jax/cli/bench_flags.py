@@ -1,15 +1,19 @@
 """The flags of `specformer bench`."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from specformer_jax.cli.flags import SamplingFlags, flag
 from specformer_jax.cli.inputs import PromptFlags
 from specformer_jax.errors import SpecformerError
+from specformer_jax.files.storage import as_path, explain_failure, write_atomically
+
+if TYPE_CHECKING:
+    from specformer_jax.bench.report import Report
+    from specformer_jax.bench.step_report import StepReport
 
 
 @dataclass(frozen=True)
@@ -31,8 +35,12 @@ class GridFlags:
         return sorted(_parse_list("--batch-size", self.batch_size, 1))
 
 
+def _split(values: list[str] | None) -> list[str]:
+    return [part.strip() for value in values or () for part in value.split(",")]
+
+
 def _parse_list(name: str, values: list[str] | None, lowest: int, *words: str) -> list[Any]:
-    parts = [part.strip() for value in values or () for part in value.split(",")]
+    parts = _split(values)
     for part in parts:
         if part not in words and not (part.isdecimal() and len(part) < 8 and int(part) >= lowest):
             wanted = " or ".join([f"whole numbers from {lowest}", *words])
@@ -42,11 +50,9 @@ def _parse_list(name: str, values: list[str] | None, lowest: int, *words: str) -
 
 @dataclass(frozen=True)
 class SubjectFlags(PromptFlags):
-    model: Annotated[str | None, flag("ID_OR_DIR", "Default: the first head's target model.")] = (
-        None
-    )
+    model: Annotated[str | None, flag("ID_OR_DIR", "Default: the first head's model.")] = None
     head: Annotated[
-        list[str] | None, flag("DIR|lookup", "A head to measure. Repeats. Default: as in decode.")
+        list[str] | None, flag("DIR|shipped|mtp|lookup", "A head. Repeats. Default: as in decode.")
     ] = None
     revision: Annotated[str | None, flag("REV", "As in decode.")] = None
     draft_model: Annotated[
@@ -72,9 +78,7 @@ class SubjectFlags(PromptFlags):
     ] = False
 
     def draft_budgets(self) -> list[float | None]:
-        parts = [
-            part.strip() for value in self.draft_budget or ["none"] for part in value.split(",")
-        ]
+        parts = _split(self.draft_budget) or ["none"]
         for part in parts:
             if part != "none" and not (re.fullmatch(r"\d{0,3}\.?\d{1,6}", part) and float(part)):
                 raise SpecformerError(
@@ -119,7 +123,6 @@ class ReportFlags:
 
     def check(self) -> None:
         from specformer_jax.bench.report import FILES
-        from specformer_jax.files.storage import as_path, explain_failure, write_atomically
 
         if self.output is None:
             return
@@ -132,14 +135,15 @@ class ReportFlags:
                     f"{self.output} holds a report. Name another folder, or add --overwrite."
                 )
 
+    def write(self, report: "Report | StepReport") -> None:
+        """No file of an earlier report is left beside the new."""
+        from specformer_jax.bench.report import FILES
 
-def write_report(folder: str, files: Mapping[str, bytes]) -> None:
-    """No file of an earlier report is left beside the new."""
-    from specformer_jax.bench.report import FILES
-    from specformer_jax.files.storage import as_path, write_atomically
-
-    for name in FILES:
-        if name in files:
-            write_atomically(as_path(folder) / name, files[name])
-        else:
-            (as_path(folder) / name).unlink(missing_ok=True)
+        if self.output is None:
+            return
+        folder, files = as_path(self.output), report.files()
+        for name in FILES:
+            if name in files:
+                write_atomically(folder / name, files[name])
+            else:
+                (folder / name).unlink(missing_ok=True)

@@ -4,8 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from specformer_jax import Engine, Sampling
+from specformer_jax import Engine, Sampling, SpecformerError
 from specformer_jax.bench import candidate, limits
+from specformer_jax.bench.sweep import Sweep
+from specformer_jax.drafters.methods.mtp import MTP
 from specformer_jax.models.families.registry import read_model_config
 from specformer_jax.models.presets import PRESETS
 
@@ -69,6 +71,15 @@ def test_it_reads_prompts_as_decode_does(specformer, decode, tiny_model):
     assert {name: figures["answers"] for name, figures in sets.items()} == {"in": 2, "--prompt": 1}
     expected = json.loads(Path("stats.json").read_text())["tokens_per_step"]
     assert sets["in"]["tokens_per_step"] == expected > 1
+
+
+def test_a_models_own_layer_is_reported_under_its_name(bench, monkeypatch):
+    def name_the_drafters(sweep, batch_size):
+        raise SpecformerError(list(dict(sweep.lineup)))
+
+    monkeypatch.setattr("specformer_jax.engine.loading.default_drafter", lambda *_: MTP)
+    monkeypatch.setattr(Sweep, "check_fits", name_the_drafters)
+    assert bench().last_line == "Error: ['mtp']"
 
 
 def test_a_lossy_run_is_reported_and_fails(bench, monkeypatch):
