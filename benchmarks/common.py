@@ -3,14 +3,14 @@
 import argparse
 import copy
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from specformer_jax.bench.prompts import BUILT_IN, find_sets, mix, read_sets
+from specformer_jax.bench.prompts import BUILT_IN, find_sets, mix
 from specformer_jax.bench.runs import Answer, Run
+from specformer_jax.data.prompt import Prompt
+from specformer_jax.data.reader import read_prompts
 from specformer_jax.data.tokenizer import Tokenizer
-from specformer_jax.drafters.methods.draft_model import DraftModelSource
-from specformer_jax.engine import loading
 from specformer_jax.engine.config import DraftLength, EngineConfig
 from specformer_jax.engine.engine import Engine
 from specformer_jax.engine.sequence import Request
@@ -24,7 +24,7 @@ def make_parser(description: str | None, rounds: int | None = 3) -> argparse.Arg
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--model", default=loading.DEFAULT_MODEL)
+    parser.add_argument("--model", help="by default as in decode")
     parser.add_argument("--head", help="by default as in decode")
     parser.add_argument("--draft-model")
     parser.add_argument("--input", nargs="+", default=[BUILT_IN], help="prompt files or folders")
@@ -33,19 +33,19 @@ def make_parser(description: str | None, rounds: int | None = 3) -> argparse.Arg
     return parser
 
 
+def read_sets(sources: Iterable[str], limit: int) -> dict[str, list[Prompt]]:
+    files = find_sets(sources).items()
+    return {name: list(itertools.islice(read_prompts(file), limit)) for name, file in files}
+
+
 class Setup:
-    """The model, head and prompts that the options name."""
+    """The model, drafter and prompts that the options name, loaded as `decode` loads them."""
 
     def __init__(self, options: argparse.Namespace) -> None:
-        self.model = TargetModel.open(options.model)
-        self.tokenizer = Tokenizer.load(self.model.folder)
-        if options.draft_model:
-            self.drafter = DraftModelSource.open(options.draft_model, self.model, self.tokenizer)
-        elif options.head:
-            self.drafter = loading.open_head(options.head)
-        else:
-            self.drafter = loading.default_drafter(self.model, self.tokenizer, "auto")
-        self.sets = read_sets(find_sets(options.input), limit=1000)
+        self.sets = read_sets(options.input, limit=1000)
+        engine = Engine.load(options.model, options.head, draft_model=options.draft_model)
+        self.model, self.tokenizer = engine.model, engine.tokenizer
+        self.drafter = engine.config.drafter
         self.description = (
             f"{self.model.name} on {self.model.describe_devices()}, {thread_count()} threads, "
             f"drafter: {self.drafter.settings.kind if self.drafter else None}."

@@ -14,7 +14,7 @@ from functools import partial
 from benchmarks.common import Setup, as_requests, make_parser, time_full_batch, untimed_answers
 from specformer_jax.bench.markdown import table
 from specformer_jax.bench.runs import Run, total
-from specformer_jax.bench.timing import interleave
+from specformer_jax.bench.timing import repeat
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.engine.engine import Engine
 from specformer_jax.engine.sequence import Request
@@ -30,17 +30,16 @@ def measure(setup: Setup, size: int, options: argparse.Namespace) -> dict[str, o
     prompts = [ids for ids in setup.prompts(1000) if len(ids) <= options.context]
     requests = as_requests(prompts[: size * options.batches], Sampling(options.tokens))
     engines = {k: setup.engine(k, size, endless=not options.drain) for k in (0, *options.k, "auto")}
-    trials = {
-        k: partial(drain if options.drain else time_full_batch, e) for k, e in engines.items()
-    }
-    runs: dict[object, list[Run]] = {k: [] for k in trials}
+    time_batch = drain if options.drain else time_full_batch
+    runs: dict[object, list[Run]] = {k: [] for k in engines}
     for start in range(0, len(requests), size):
         batch = requests[start : start + size]
         for engine in engines.values():  # Compiles, and leaves the prompts in the cache.
             engine.reserve(size, options.context + options.tokens)
             engine.generate([request.prompt for request in batch], Sampling(1))
-        for k, rounds in interleave(trials, [batch], options.rounds).items():
-            runs[k] += (run for (run,) in rounds)
+        trials = {k: partial(time_batch, engine, batch) for k, engine in engines.items()}
+        for k, rounds in repeat(trials, options.rounds).items():
+            runs[k] += rounds
 
     def auto_over(k: object) -> str:
         speeds = ([run.stats.decode_tokens_per_second for run in runs[own]] for own in ("auto", k))

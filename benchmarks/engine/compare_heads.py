@@ -38,11 +38,11 @@ from specformer_jax.training.step import Student
 SLICE_LENGTH, LOOKUP_K = 128, 4
 
 
-class Pupil:
+class TeacherForcedHead:
     """A head that drafts from batches with more hidden states than its own."""
 
-    def __init__(self, head: Head, model: TargetModel) -> None:
-        head = head.carried_over(model, Tokenizer.load(model.folder))
+    def __init__(self, head: Head, model: TargetModel, tokenizer: Tokenizer) -> None:
+        head = head.carried_over(model, tokenizer)
         drafter = trainable(head.settings, model.config, jnp.dtype(jnp.float32))
         self.aux_layers = drafter.aux_layers
         self._params = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), head.params)
@@ -68,27 +68,28 @@ def answered(engine: Engine, prompts: Sequence[Prompt], tokens: int) -> Sequence
 
 
 def compare(setup: Setup, options: argparse.Namespace) -> list[dict[str, object]]:
-    pupils = {name: Pupil(Head.load(name), setup.model) for name in options.heads}
+    model, tokenizer = setup.model, setup.tokenizer
+    heads = {name: TeacherForcedHead(Head.load(name), model, tokenizer) for name in options.heads}
     engine = setup.engine(0, options.batch_size)
     sets = {name: answered(engine, part, options.tokens) for name, part in setup.sets.items()}
     if not (sets := {name: rows for name, rows in sets.items() if len(rows)}):
         raise SystemExit("Every answer loops. Give other prompts.")
     print(f"Answers that count: {sum(map(len, sets.values()))}.", flush=True)
 
-    aux_layers = tuple(sorted({layer for pupil in pupils.values() for layer in pupil.aux_layers}))
-    teach = BatchSource(setup.model, aux_layers, SLICE_LENGTH)
+    aux_layers = tuple(sorted({layer for head in heads.values() for layer in head.aux_layers}))
+    teach = BatchSource(model, aux_layers, SLICE_LENGTH)
     length = max(int(np.diff(rows.offsets).max()) for rows in sets.values())
-    figures: dict[str, dict[str, float]] = {name: {} for name in ("lookup", *pupils)}
+    scores: dict[str, dict[str, float]] = {name: {} for name in ("lookup", *heads)}
     for set_name, rows in sets.items():
         packer = Packer(rows, length)
         batches = [teach(packer.packs([number])) for number in range(len(packer))]
-        figures["lookup"][set_name] = replay_lookup(rows, LOOKUP_K).tokens_per_step
-        for name, pupil in pupils.items():
-            figures[name][set_name] = pupil.tokens_per_step(batches, aux_layers)
+        scores["lookup"][set_name] = replay_lookup(rows, LOOKUP_K).tokens_per_step
+        for name, head in heads.items():
+            scores[name][set_name] = head.tokens_per_step(batches, aux_layers)
     return [
         {"Head": name, "Mean": f"{statistics.mean(by_set.values()):.2f}"}
         | {set_name: f"{value:.2f}" for set_name, value in by_set.items()}
-        for name, by_set in figures.items()
+        for name, by_set in scores.items()
     ]
 
 

@@ -34,7 +34,7 @@ def main() -> None:
         engine = setup.engine(options.k, options.batch_size)
         answers.append(engine.generate(prompts, Sampling(options.tokens)))
 
-    figures = {}
+    scores = {}
     for name in setup.sets:
         pairs = [
             pair
@@ -42,16 +42,16 @@ def main() -> None:
             if own == name and all(a.steps and not loops(a.token_ids) for a in pair)
         ]
         if pairs:
-            figures[f"{name} ({len(pairs)})"] = [
+            scores[f"{name} ({len(pairs)})"] = [
                 sum(len(a.token_ids) - 1 for a in side) / sum(a.steps for a in side)
                 for side in zip(*pairs, strict=True)
             ]
-    if not figures:
+    if not scores:
         raise SystemExit("Every task has an answer that loops. Give more tasks.")
-    short, long = zip(*figures.values(), strict=True)
-    figures["Mean"] = [statistics.mean(short), statistics.mean(long)]
+    short, long = zip(*scores.values(), strict=True)
+    scores["Mean"] = [statistics.mean(short), statistics.mean(long)]
     headings = ["Set (tasks)", *(f"After {context:,}" for context in options.contexts), "Ratio"]
-    cells = ([name, f"{a:.2f}", f"{b:.2f}", f"{b / a:.2f}"] for name, (a, b) in figures.items())
+    cells = ([name, f"{a:.2f}", f"{b:.2f}", f"{b / a:.2f}"] for name, (a, b) in scores.items())
     print(table([dict(zip(headings, row, strict=True)) for row in cells]))
     print(f"\nOver the sets, the ratio is {ratio(long, short):.2f}.")
 

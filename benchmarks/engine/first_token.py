@@ -8,7 +8,6 @@ The checkouts take turns, each with a cache of its own. The model is downloaded 
 
 import argparse
 import compileall
-import os
 import subprocess
 import sys
 import tempfile
@@ -17,18 +16,19 @@ from functools import partial
 from pathlib import Path
 from subprocess import PIPE
 
+from benchmarks.engine.checkout import OURS, PYTHON, environment_for, parse_checkout
 from specformer_jax.bench.markdown import table
-from specformer_jax.bench.timing import Spread, interleave, ratio
+from specformer_jax.bench.timing import Spread, ratio, repeat
 
-DECODE = [sys.executable, "-m", "specformer_jax", "decode", "--prompt", "Why is the sky blue?"]
+DECODE = [*PYTHON, "-m", "specformer_jax", "decode", "--prompt", "Why is the sky blue?"]
 # `auto` times its steps at each of the first three starts.
 STARTS_TO_WARM = 3
 
 
 def seconds_to_first_token(checkout: Path, flags: list[str], cache: Path) -> float:
-    environment = os.environ | {"PYTHONPATH": str(checkout), "SPECFORMER_CACHE": str(cache)}
+    environment = environment_for(checkout) | {"SPECFORMER_CACHE": str(cache)}
     command, began = [*DECODE, "--max-new-tokens", "4", *flags], time.perf_counter()
-    with subprocess.Popen(command, cwd=checkout, env=environment, stdout=PIPE, stderr=PIPE) as run:
+    with subprocess.Popen(command, env=environment, stdout=PIPE, stderr=PIPE) as run:
         run.stdout.read(1)
         seconds = time.perf_counter() - began
         errors = run.communicate()[1]
@@ -46,12 +46,11 @@ def time_start(checkout: Path, flags: list[str], warm_cache: Path, caches: str) 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--against", type=Path, help="another checkout")
+    parser.add_argument("--against", type=parse_checkout, help="another checkout")
     parser.add_argument("--rounds", type=int, default=3)
     options, flags = parser.parse_known_args()
 
-    checkouts = {"Ours": Path(__file__).parents[2]}
-    checkouts |= {"Theirs": options.against.resolve()} if options.against else {}
+    checkouts = {"Ours": OURS} | ({"Theirs": options.against} if options.against else {})
     rows, trials = [], {}
     with tempfile.TemporaryDirectory() as scratch:
         for name, checkout in checkouts.items():
@@ -60,8 +59,7 @@ def main() -> None:
             for _ in range(STARTS_TO_WARM):
                 trials[name]("warm")
         for caches in ("empty", "warm"):
-            runs = interleave(trials, [caches], options.rounds)
-            times = {name: [seconds for (seconds,) in rounds] for name, rounds in runs.items()}
+            times = repeat({name: partial(t, caches) for name, t in trials.items()}, options.rounds)
             row = {f"{name}, seconds": f"{Spread.of(own):.2f}" for name, own in times.items()}
             row |= {"Ratio": f"{ratio(*times.values()):.2f}"} if options.against else {}
             rows.append({"Caches": caches, **row})

@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 
 from specformer_jax.bench.markdown import table
-from specformer_jax.bench.timing import Spread, interleave, ratio
+from specformer_jax.bench.timing import Spread, ratio, repeat
 
 WARM_UP_PROMPTS = 64
 
@@ -41,9 +41,8 @@ def main() -> None:
     options, flags = parser.parse_known_args()
 
     peak_megabytes(WARM_UP_PROMPTS, flags)  # Or the first job alone would pay for compiling.
-    trials = {n: partial(peak_megabytes, n) for n in (options.prompts // 10, options.prompts)}
-    runs = interleave(trials, [flags], options.rounds)
-    peaks = {count: [peak for (peak,) in rounds] for count, rounds in runs.items()}
+    counts = options.prompts // 10, options.prompts
+    peaks = repeat({n: partial(peak_megabytes, n, flags) for n in counts}, options.rounds)
     print(table([{"Prompts": n, "Peak MB": f"{Spread.of(p):,.0f}"} for n, p in peaks.items()]))
     small, large = peaks.values()
     print(f"\nTen times the prompts peak at {ratio(large, small):.3f} times the memory.")

@@ -1,6 +1,6 @@
 """Shows that a long prompt holds up no other row.
 
-    python -m benchmarks.engine.long_prompt waits [--long 15000]
+    python -m benchmarks.engine.long_prompt waits [--long 6000]
     python -m benchmarks.engine.long_prompt after [--long 6000] [--short 128]
 
 waits   a stream is running when the long prompt arrives, and a 7-token request follows it
@@ -11,11 +11,12 @@ import argparse
 import itertools
 import statistics
 import time
+from functools import partial
 
 import numpy as np
 
 from benchmarks.common import Setup, as_requests, make_parser
-from specformer_jax.bench.timing import Spread, interleave, ratio
+from specformer_jax.bench.timing import Spread, ratio, repeat
 from specformer_jax.engine.config import EngineConfig
 from specformer_jax.engine.engine import Engine
 from specformer_jax.sampling.params import Sampling
@@ -69,8 +70,7 @@ def after(setup: Setup, options: argparse.Namespace) -> None:
         engines[name].generate(jobs[name], Sampling(options.tokens))
         return engines[name].stats.decode_tokens_per_second
 
-    trials = {name: lambda _, name=name: speed(name) for name in jobs}
-    speeds = {n: [s for (s,) in r] for n, r in interleave(trials, [None], options.rounds).items()}
+    speeds = repeat({name: partial(speed, name) for name in jobs}, options.rounds)
     print(f"Alone they decode at {Spread.of(speeds['alone']):.0f} tokens/s.")
     print(f"After the long prompt they have {ratio(speeds['after'], speeds['alone']):.2f} of that.")
 

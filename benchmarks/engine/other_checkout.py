@@ -8,22 +8,20 @@ Each side is a process of its own, which uses the public interface alone.
 
 import contextlib
 import json
-import os
 import subprocess
-import sys
 from functools import partial
-from pathlib import Path
 from subprocess import PIPE
 
 from benchmarks.common import Setup, make_parser
+from benchmarks.engine.checkout import OURS, PYTHON, environment_for, parse_checkout
 from specformer_jax.bench.markdown import table
 from specformer_jax.bench.timing import Spread, interleave, ratio
 
 ANSWERER = """
 import json, sys
 from specformer_jax import Engine, Sampling
-model, head, k, length, tokens = json.loads(sys.argv[1])
-engine = Engine.load(model, head, k=k, batch_size=1, max_length=length)
+settings, tokens = json.loads(sys.argv[1])
+engine = Engine.load(**settings)
 for line in sys.stdin:
     [done] = engine.generate([json.loads(line)], Sampling(tokens))
     answer = done.token_ids, engine.stats.tokens, engine.stats.decode_seconds
@@ -38,28 +36,25 @@ def ask(process: subprocess.Popen, prompt: list[int]) -> list:
 
 def main() -> None:
     parser = make_parser(__doc__)
-    parser.add_argument("checkout", type=Path)
+    parser.add_argument("checkout", type=parse_checkout)
     parser.add_argument("--k", nargs="+", default=["0", "4", "auto"])
     parser.add_argument("--prompts", type=int, default=10)
     parser.add_argument("--tokens", type=int, default=96, help="the longest answer")
     options = parser.parse_args()
 
     prompts, rows = Setup(options).prompts(options.prompts), []
-    length = max(map(len, prompts)) + options.tokens
+    settings = {"model": options.model, "head": options.head, "batch_size": 1}
+    settings["max_length"] = max(map(len, prompts)) + options.tokens
+    if options.draft_model:  # The first release has no such keyword.
+        settings["draft_model"] = options.draft_model
     for k in options.k:
-        settings = [
-            options.model,
-            options.head,
-            k if k == "auto" else int(k),
-            length,
-            options.tokens,
-        ]
-        command = [sys.executable, "-c", ANSWERER, json.dumps(settings)]
+        settings["k"] = k if k == "auto" else int(k)
+        command = [*PYTHON, "-c", ANSWERER, json.dumps([settings, options.tokens])]
         with contextlib.ExitStack() as stack:
             trials = {}
-            for name, folder in (("ours", Path(__file__).parents[2]), ("theirs", options.checkout)):
-                where = {"cwd": folder, "env": {**os.environ, "PYTHONPATH": str(folder.resolve())}}
-                process = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True, **where)
+            for name, folder in (("ours", OURS), ("theirs", options.checkout)):
+                env = environment_for(folder)
+                process = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True, env=env)
                 trials[name] = partial(ask, stack.enter_context(process))
                 trials[name](prompts[0])
             runs = interleave(trials, prompts, options.rounds, pause=0.05)

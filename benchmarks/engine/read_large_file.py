@@ -9,13 +9,15 @@ import argparse
 import json
 import multiprocessing
 import resource
-import statistics
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from specformer_jax.bench.markdown import table
+from specformer_jax.bench.timing import Spread, ratio, repeat
 from specformer_jax.data.reader import read_prompts
 
 MEMORY_LIMIT_MB = 300
@@ -52,8 +54,12 @@ def read(path: Path) -> Reading:
     return Reading(records, time.perf_counter() - wall, time.process_time() - cpu, peak_bytes / 1e6)
 
 
-def spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.1f} ({min(values):.1f} to {max(values):.1f})"
+def read_in_new_process(path: Path, records: int) -> Reading:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        reading = pool.apply(read, [path])
+    if reading.records != records:
+        sys.exit(f"Read {reading.records} of {records} records.")
+    return reading
 
 
 def main() -> None:
@@ -63,26 +69,28 @@ def main() -> None:
     parser.add_argument("--array", action="store_true", help="one JSON array, not JSON Lines")
     options = parser.parse_args()
 
-    sizes = [options.megabytes / 10, options.megabytes]
-    readings: dict[float, list[Reading]] = {size: [] for size in sizes}
+    trials = {}
     with tempfile.TemporaryDirectory() as folder:
-        paths = {size: Path(folder, f"{size}.json") for size in sizes}
-        counts = {size: write_conversations(paths[size], size, options.array) for size in sizes}
-        for size in sizes * options.rounds:
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                readings[size].append(pool.apply(read, [paths[size]]))
-            if readings[size][-1].records != counts[size]:
-                sys.exit(f"Read {readings[size][-1].records} of {counts[size]} records.")
+        for size in (options.megabytes / 10, options.megabytes):
+            path = Path(folder, f"{size}.json")
+            records = write_conversations(path, size, options.array)
+            trials[size] = partial(read_in_new_process, path, records)
+        readings = repeat(trials, options.rounds)
 
-    print("| MB | Records | Wall seconds | CPU seconds | Peak MB |\n|---|---|---|---|---|")
-    for size, runs in readings.items():
-        wall = spread([run.wall_seconds for run in runs])
-        cpu = spread([run.cpu_seconds for run in runs])
-        peak = max(run.peak_megabytes for run in runs)
-        print(f"| {size:,.0f} | {counts[size]:,} | {wall} | {cpu} | {peak:.0f} |")
-    ratios = [b.cpu_seconds / a.cpu_seconds for a, b in zip(*readings.values(), strict=True)]
-    print(f"\nTen times the bytes took {spread(ratios)} times the CPU time.")
-    if peak > MEMORY_LIMIT_MB:
+    rows = [
+        {
+            "MB": f"{size:,.0f}",
+            "Records": f"{runs[0].records:,}",
+            "Wall seconds": f"{Spread.of(run.wall_seconds for run in runs):.1f}",
+            "CPU seconds": f"{Spread.of(run.cpu_seconds for run in runs):.1f}",
+            "Peak MB": f"{max(run.peak_megabytes for run in runs):.0f}",
+        }
+        for size, runs in readings.items()
+    ]
+    print(table(rows))
+    small, large = ([run.cpu_seconds for run in runs] for runs in readings.values())
+    print(f"\nTen times the bytes took {ratio(large, small):.1f} times the CPU time.")
+    if max(run.peak_megabytes for run in readings[options.megabytes]) > MEMORY_LIMIT_MB:
         sys.exit(f"The reader used over {MEMORY_LIMIT_MB} MB.")
 
 

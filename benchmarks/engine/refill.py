@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from benchmarks.common import Setup, make_parser
 from specformer_jax.bench.markdown import table
 from specformer_jax.bench.runs import time_run
-from specformer_jax.bench.timing import Spread, interleave, ratio
+from specformer_jax.bench.timing import Spread, ratio, repeat
 from specformer_jax.engine.sequence import Request
 from specformer_jax.sampling.params import Sampling
 
@@ -26,20 +26,20 @@ def main() -> None:
 
     setup, size, rng = Setup(options), options.batch_size, random.Random(0)
     engine, prompts = setup.engine(0, size, endless=True), setup.prompts(options.prompts)
-    lengths = [rng.randint(*options.tokens) for _ in prompts]
+    lengths, every = [rng.randint(*options.tokens) for _ in prompts], range(len(prompts))
 
     def seconds(rows: Sequence[int], caps: Sequence[int]) -> float:
         pairs = zip(rows, caps, strict=True)
         return time_run(engine, [Request(i, i, prompts[i], Sampling(n)) for i, n in pairs]).seconds
 
-    def full_width(rows: range) -> float:
-        batches = (rows[start : start + size] for start in range(0, len(rows), size))
+    def full_width() -> float:
+        batches = (every[start : start + size] for start in every[::size])
         return sum(seconds(b, [max(lengths[i] for i in b)] * len(b)) for b in batches)
 
     engine.reserve(size, max(map(len, prompts)) + max(lengths))
-    trials = {"refill": lambda rows: seconds(rows, lengths), "full width": full_width}
-    times = interleave(trials, [range(len(prompts))], options.rounds)
-    speeds = {name: [sum(lengths) / time for (time,) in rounds] for name, rounds in times.items()}
+    trials = {"refill": lambda: seconds(every, lengths), "full width": full_width}
+    times = repeat(trials, options.rounds)
+    speeds = {name: [sum(lengths) / time for time in rounds] for name, rounds in times.items()}
     print(table([{"Batches": n, "Tokens/s": f"{Spread.of(s):,.0f}"} for n, s in speeds.items()]))
     print(f"\nRefill gives {ratio(*speeds.values()):.2f} times the throughput.")
 

@@ -8,7 +8,7 @@ import itertools
 
 from benchmarks.common import Setup, as_requests, make_parser, time_full_batch
 from specformer_jax.bench.markdown import table
-from specformer_jax.bench.timing import Spread, interleave, ratio
+from specformer_jax.bench.timing import Spread, ratio, repeat
 from specformer_jax.sampling.params import Sampling
 
 
@@ -21,12 +21,11 @@ def measure(setup: Setup, size: int, k: int, options: argparse.Namespace) -> dic
 
     sampled = Sampling(options.tokens, options.temperature, top_p=options.top_p)
     trials = {
-        "Greedy, ms": lambda _: step_milliseconds(Sampling(options.tokens)),
-        "Top-p, ms": lambda _: step_milliseconds(sampled),
+        "Greedy, ms": lambda: step_milliseconds(Sampling(options.tokens)),
+        "Top-p, ms": lambda: step_milliseconds(sampled),
     }
     step_milliseconds(sampled)
-    runs = interleave(trials, [None], options.rounds)
-    times = {name: [time for (time,) in rounds] for name, rounds in runs.items()}
+    times = repeat(trials, options.rounds)
     return {
         "Batch": size,
         "k": k,

@@ -31,7 +31,8 @@ def examples(
         if prompt.stored_answer:
             turns = [vars(turn) for turn in prompt.conversation]
             question = tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
-            answer = tokenizer.encode(prompt.stored_answer + tokenizer.eos_token)
+            text = prompt.stored_answer + tokenizer.eos_token
+            answer = tokenizer.encode(text, add_special_tokens=False)
             if len(question) + len(answer) <= LONGEST:
                 yield torch.tensor([question + answer]), len(answer)
 

@@ -14,7 +14,7 @@ import torch
 import transformers
 
 from specformer_jax.bench.step_timer import STEPS, StepTimer
-from specformer_jax.bench.timing import Spread, interleave, ratio
+from specformer_jax.bench.timing import Spread, ratio, repeat
 from specformer_jax.drafters.registry import parse_head_settings
 from specformer_jax.models.presets import PRESETS, random_model
 
@@ -42,7 +42,7 @@ def fill(cache, config, batch, context):
 
 
 def timed(step, rewind):
-    def trial(_):
+    def trial():
         began = time.perf_counter()
         for _ in range(STEPS):
             step()
@@ -51,7 +51,7 @@ def timed(step, rewind):
         rewind()
         return seconds / STEPS
 
-    trial(None)
+    trial()
     return trial
 
 
@@ -104,8 +104,7 @@ def main():
         trials = {f"k={k}": trial for k, trial in timer.trials(batch).items()}
         for name, make in (("transformers", eager_trial), ("transformers, graph", graph_trial)):
             trials[name] = make(reference, batch, options.context)
-        results = interleave(trials, [None], options.rounds)
-        seconds = {name: [time for (time,) in times] for name, times in results.items()}
+        seconds = repeat(trials, options.rounds)
         for name, times in seconds.items():
             cost = Spread.of(1000 * time for time in times)
             print(f"batch {batch:3} {name:19} {cost:.2f} ms, {ratio(times, seconds['k=0']):.2f}x")

@@ -16,9 +16,10 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
+from benchmarks.common import read_sets
 from specformer_jax import Completion, Engine, Sampling
 from specformer_jax.bench.markdown import table
-from specformer_jax.bench.prompts import BUILT_IN, find_sets, mix, read_sets
+from specformer_jax.bench.prompts import BUILT_IN, mix
 from specformer_jax.data.prompt import Prompt
 from specformer_jax.drafters.formats.export import export_head
 from specformer_jax.drafters.formats.head import Head
@@ -104,7 +105,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=128, help="the longest answer")
     parser.add_argument("--threads", type=int, default=1, help="llama.cpp's")
     options = parser.parse_args()
-    prompts = list(mix(read_sets(find_sets(options.input), options.limit).values()))
+    prompts = list(mix(read_sets(options.input, options.limit).values()))
     with tempfile.TemporaryDirectory() as work:
         rows = [compare(name, prompts, Path(work), options) for name in options.heads]
     print(table(rows))

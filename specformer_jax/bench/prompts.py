@@ -1,13 +1,11 @@
 """The prompts to measure on, in named sets."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 from specformer_jax.data.containers.folder import find_files
-from specformer_jax.data.prompt import Prompt
-from specformer_jax.data.reader import read_prompts
 from specformer_jax.errors import SpecformerError
 
 BUILT_IN = str(Path(__file__).with_name("prompt_sets"))
@@ -39,13 +37,6 @@ def find_suite(suite: str, sources: Iterable[str]) -> dict[str, str]:
             f"to eval/. Give --input eval/ --input {ULTRACHAT}, or leave --suite out."
         )
     return {name: found[name] for name in SUITES[suite]}
-
-
-def read_sets(sources: Mapping[str, str], limit: int | None) -> dict[str, list[Prompt]]:
-    return {
-        name: list(itertools.islice(read_prompts(source), limit))
-        for name, source in sources.items()
-    }
 
 
 def mix(sets: Iterable[Sequence[Item]]) -> list[Item]:

@@ -25,7 +25,8 @@ class StepResult:
 
     @classmethod
     def of(cls, cost: StepCost, acceptance: float, limits: Limits, model: TargetModel) -> Self:
-        tokens = cost.modelled_speedup(acceptance) * cost.theta
+        """`acceptance` is the chance that a draft is right, given that those before it are."""
+        tokens = sum(acceptance**j for j in range(cost.k + 1))
         return cls(
             cost.batch,
             cost.k,

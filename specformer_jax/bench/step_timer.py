@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from specformer_jax.bench.timing import interleave
+from specformer_jax.bench.timing import repeat
 from specformer_jax.drafters.base import TrainedSettings
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.engine.cache_size import CacheSize
@@ -53,10 +53,6 @@ class StepCost:
     def theta(self) -> float:
         return statistics.median(self.over_plain)
 
-    def modelled_speedup(self, acceptance: float) -> float:
-        """If each draft is right with this probability, given that those before it are."""
-        return sum(acceptance**j for j in range(self.k + 1)) / self.theta
-
 
 class StepTimer:
     """Runs the engine's own programs, one batch size at a time."""
@@ -70,18 +66,17 @@ class StepTimer:
         self._weights = Weights(model.params, variables)
 
     def measure(self, batch: int, rounds: int) -> Iterator[StepCost]:
-        results = interleave(self.trials(batch), [None], rounds)
-        seconds = {drafts: [time for (time,) in times] for drafts, times in results.items()}
+        seconds = repeat(self.trials(batch), rounds)
         for drafts, times in seconds.items():
             k, budget = drafts if isinstance(drafts, SharedBudget) else (drafts, None)
             yield StepCost(batch, k, times, np.divide(times, seconds[0]).tolist(), budget)
 
-    def trials(self, batch: int) -> dict[Drafts, Callable[[None], float]]:
+    def trials(self, batch: int) -> dict[Drafts, Callable[[], float]]:
         """For each length, a function that gives the seconds a step. They hold a cache in turns."""
         model, shards = self._model, self._model.mesh.shape[DATA]
         rows, widest = -(-batch // shards), _shape(1, self._lengths[-1]).k + 1
         size = CacheSize(shards, rows, self._context + STEPS * widest + 1, widest)
-        trials: dict[Drafts, Callable[[None], float]] = {}
+        trials: dict[Drafts, Callable[[], float]] = {}
         for drafter, lengths in ((None, [0]), (self._drafter, self._lengths)):
             programs = Programs(Decoder(model.module, drafter), model.mesh)
             shapes = {drafts: _shape(rows, drafts) for drafts in lengths}
@@ -90,7 +85,7 @@ class StepTimer:
             trials |= {key: partial(self._time, runner, shape) for key, shape in shapes.items()}
         return trials
 
-    def _time(self, runner: ModelRunner, shape: StepShape, _: None) -> float:
+    def _time(self, runner: ModelRunner, shape: StepShape) -> float:
         drafts = shape.tokens - shape.rows
         batch = dummy_batch(runner.size, shape.rows, shape.rows, self._context)
         reward = -np.arange((shape.drafts or 0) + 1)  # No random head's draft would pay otherwise.

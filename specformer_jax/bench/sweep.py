@@ -86,10 +86,8 @@ class Sweep:
     def _take_turns(
         self, candidates: Sequence[Candidate], batch_size: int, rounds: int
     ) -> Mapping[Candidate, Rounds]:
-        workloads, compiling = (
-            split(self._requests, batch_size),
-            f"Compiling for batch {batch_size}",
-        )
+        workloads = split(self._requests, batch_size)
+        compiling = f"Compiling for batch {batch_size}"
         for done, candidate in enumerate(candidates):
             self.progress(compiling, done, len(candidates))
             candidate.make_room(candidates)

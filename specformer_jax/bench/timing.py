@@ -55,3 +55,9 @@ def interleave(
     finally:
         gc.unfreeze()
     return results
+
+
+def repeat(trials: Mapping[Name, Callable[[], Result]], rounds: int) -> dict[Name, list[Result]]:
+    """`interleave`, for trials that do the same work each time. It gives one result a round."""
+    results = interleave({name: lambda _, f=f: f() for name, f in trials.items()}, [None], rounds)
+    return {name: [result for (result,) in own] for name, own in results.items()}

@@ -1,15 +1,8 @@
 import pytest
 
 from specformer_jax import SpecformerError
-from specformer_jax.bench.prompts import (
-    BUILT_IN,
-    SUITES,
-    ULTRACHAT,
-    find_sets,
-    find_suite,
-    mix,
-    read_sets,
-)
+from specformer_jax.bench.prompts import BUILT_IN, SUITES, ULTRACHAT, find_sets, find_suite, mix
+from specformer_jax.data.reader import read_prompts
 
 
 def write(folder, *names):
@@ -20,8 +13,7 @@ def write(folder, *names):
 
 
 def test_the_built_in_prompts_are_four_sets_of_four():
-    sets = read_sets(find_sets([BUILT_IN]), limit=None)
-    sizes = {name: len(prompts) for name, prompts in sets.items()}
+    sizes = {name: len(list(read_prompts(file))) for name, file in find_sets([BUILT_IN]).items()}
     assert sizes == {"chat": 4, "code": 4, "maths": 4, "passage": 4}
 
 
