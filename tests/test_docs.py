@@ -19,8 +19,6 @@ FLAG = re.compile(r"(?<![\w=-])--[a-z][a-z0-9-]*")
 OUR_FOLDERS = "benchmarks|configs|docs|examples|specformer_jax|tests"
 SCRIPTS = {"python decode.py": "specformer decode", "python train.py": "specformer train"}
 SCRIPTS["python -m specformer_jax"] = "specformer"
-# Of gcloud and other engines.
-FOREIGN_FLAGS = set()
 
 
 def commands(command=None, name="specformer"):
@@ -66,7 +64,7 @@ def command_faults(line):
         return
     words = shlex.split(line.replace("\\|", "|"), comments=True)
     flags = {found[0] for word in words if (found := FLAG.match(word))}
-    known = OUR_FLAGS | SCRIPT_FLAGS | FOREIGN_FLAGS
+    known = OUR_FLAGS | SCRIPT_FLAGS
     if words[0] == "specformer":
         name = next(name for n in (3, 2, 1) if (name := " ".join(words[:n])) in COMMANDS)
         known = COMMANDS[name]

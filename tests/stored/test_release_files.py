@@ -22,6 +22,7 @@ from tests.stored.surface import ENGINE, SAMPLING, read_lines, run
 # Each takes over ten seconds to compile, where medusa shares its programs with other tests.
 SLOW_HEADS = ["specformer-plus", "specformer", "hass", "eagle3", "eagle3-copy"]
 HEADS = ["medusa", *(pytest.param(head, marks=pytest.mark.slow) for head in SLOW_HEADS)]
+FILTERS = "--top-k 40 --top-p 0.95 --min-p 0.01 --repetition-penalty 1.1 --stop ~~"
 
 
 @pytest.mark.parametrize("head", HEADS)
@@ -54,9 +55,8 @@ def test_a_killed_job_decodes_only_the_rows_that_it_lacks(release):
     written = len(read_lines("job.jsonl"))
     journal = read_lines(".job.jsonl.resume")
     waiting = sum("row" in entry and entry["index"] >= written for entry in journal)
-    filters = "--top-k 40 --top-p 0.95 --min-p 0.01 --repetition-penalty 1.1 --stop ~~"
     files = "--input job-prompts.jsonl --output job.jsonl --stats stats.json"
-    run(f"decode --head heads/medusa {ENGINE} {SAMPLING} {filters} {files} --resume")
+    run(f"decode --head heads/medusa {ENGINE} {SAMPLING} {FILTERS} {files} --resume")
     assert_same_rows("job.jsonl", release / "expected/job.jsonl")
     decoded = json.loads(Path("stats.json").read_text())["rows"]
     assert decoded == len(read_lines("job.jsonl")) - written - waiting
@@ -70,8 +70,7 @@ def test_a_killed_job_goes_on_ignoring_what_its_batch_lines_set(release, capsys)
         for record in read_lines("job-prompts.jsonl")
     ]
     Path("lines.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-    filters = "--top-k 40 --top-p 0.95 --min-p 0.01 --repetition-penalty 1.1 --stop ~~"
     files = "--input lines.jsonl --output job.jsonl"
-    run(f"decode --head heads/medusa {ENGINE} {SAMPLING} {filters} {files} --resume")
+    run(f"decode --head heads/medusa {ENGINE} {SAMPLING} {FILTERS} {files} --resume")
     assert_same_rows("job.jsonl", release / "expected/job.jsonl")
     assert "frequency_penalty" in capsys.readouterr().err
