@@ -68,8 +68,9 @@ references: .venv/has-development $(REFERENCES)/has-packages
 	PYTHONPATH=$(REFERENCES)/eagle:$(EAGLE) $(call REFERENCE,eagle)
 	$(call REFERENCE,dflash)
 	$(call REFERENCE,speculators)
+	$(call REFERENCE,speculators_mtp)
 	$(BIN)/python -m zipfile --create tests/references/outputs.zip $(REFERENCES)/out/*
-	$(BIN)/pytest -m "" tests/drafters/test_references.py
+	$(BIN)/pytest -m "" tests/drafters/test_references.py tests/drafters/test_mtp.py
 
 # Gives an export of each kind to the model files of vLLM and SGLang. It needs no GPU.
 check-exports: .venv/has-development $(REFERENCES)/has-engines

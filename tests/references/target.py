@@ -1,8 +1,4 @@
-"""Writes the tiny model that the references' random heads draft for.
-
-It writes mostly two letters, so a random head is right about half the time: steps end at every
-position of a chain.
-"""
+"""Writes the tiny models that the references draft for."""
 
 import sys
 from pathlib import Path
@@ -18,6 +14,7 @@ SIZES = {"hidden_size": 16, "intermediate_size": 16, "head_dim": 4, "num_hidden_
 
 
 def write_target(folder):
+    """It writes mostly two letters, so a random head is right about half the time."""
     write_tiny_model(folder, **SIZES, num_attention_heads=4, num_key_value_heads=2)
     tensors = safetensors.numpy.load_file(folder / "model.safetensors")
     rows = np.random.default_rng(0).normal(0, 0.05, tensors["lm_head.weight"].shape)
@@ -27,5 +24,11 @@ def write_target(folder):
     safetensors.numpy.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
+def write_model_with_mtp(folder):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "mtp_num_hidden_layers": 1}
+    write_tiny_model(folder, "qwen3_5_text", **sizes, num_attention_heads=4, num_key_value_heads=2)
+
+
 if __name__ == "__main__":
     write_target(Path(sys.argv[1]) / "target")
+    write_model_with_mtp(Path(sys.argv[1]) / "speculators-mtp")
