@@ -1,5 +1,6 @@
 """Where a model's tensors come from: safetensors files, or a random generator."""
 
+import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,6 +9,7 @@ from typing import Protocol
 
 import jax.numpy as jnp
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from safetensors import SafetensorError, safe_open
 
 from specformer_jax.errors import SpecformerError
@@ -46,6 +48,9 @@ class SafetensorsCheckpoint:
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
+
+    def stored_name(self, name: str) -> str:
+        return self._places[name][1]
 
     def read(self, name: str, shape: Shape, part: tuple[slice, ...]) -> np.ndarray:
         if name not in self:
@@ -86,7 +91,7 @@ def _weight_files(folder: Path) -> list[Path]:
         names = read_json(index).get("weight_map")
         if not isinstance(names, dict):
             raise SpecformerError(f"{index} has no weight_map. Download or copy it again.")
-        return [folder / str(name) for name in dict.fromkeys(map(str, names.values()))]
+        return [folder / name for name in dict.fromkeys(map(str, names.values()))]
     raise SpecformerError(
         f"{folder} has no model.safetensors. Pickled weights (.bin) are never loaded: "
         "save the model as safetensors."
@@ -107,4 +112,8 @@ class RandomCheckpoint:
     def read(self, name: str, shape: Shape, part: tuple[slice, ...]) -> np.ndarray:
         if "norm" in name:
             return np.ones(shape, jnp.bfloat16)[part]
-        return np.resize(np.roll(self._pool, zlib.crc32(name.encode())), shape)[part]
+        # Each row is a window on the pool, so only the part that is asked for takes memory.
+        width = math.prod(shape[1:])
+        windows = sliding_window_view(np.resize(self._pool, self.POOL + width), width)
+        starts = (np.arange(shape[0])[part[0]] * width - zlib.crc32(name.encode())) % self.POOL
+        return windows.reshape(-1, *shape[1:])[:, *part[1:]][starts]

@@ -94,6 +94,8 @@ class Lora:
     def _sort(self, module: str, keys: dict[str, str]) -> None:
         weight, bias = f"{module}.weight", f"{module}.bias"
         left = set(keys.values())
+        # The config's patterns know a multimodal model's modules with their `language_model.`.
+        peft_name = _KEY.sub(r"\1", self.tensors.stored_name(min(left)))
 
         def take(key: str | None, shape: Shape) -> str:
             if key is None:
@@ -108,10 +110,10 @@ class Lora:
         for name, kind in ((weight, "weight"), (bias, "bias")):
             for key in _whole(keys, kind) if name in self._shapes else ():
                 is_wrapped = any(keys.get(wrapper + kind) == key for wrapper in _WRAPPED)
-                is_copy = self.settings.saves(module) and not is_wrapped
+                is_copy = self.settings.saves(peft_name) and not is_wrapped
                 (self.copies if is_copy else self.saved)[name] = take(key, self._shapes[name])
-        shape, rank = self._shapes[weight], self.settings.rank(module)
-        scale, is_embedding = self.settings.scale(module), module == _EMBED
+        shape, rank = self._shapes[weight], self.settings.rank(peft_name)
+        scale, is_embedding = self.settings.scale(peft_name), module == _EMBED
         factor = "lora_embedding_{}" if is_embedding else "lora_{}.weight"
         a, b = (keys.get(factor.format(side)) for side in "AB")
         if (a or b) and len(shape) == 2:
@@ -121,7 +123,7 @@ class Lora:
         if "lora_B.bias" in keys and bias in self._shapes:
             self.updates[bias].append(_BiasUpdate(take(keys["lora_B.bias"], shape[:1]), scale))
         if rows := keys.get("token_adapter.trainable_tokens_delta"):
-            tokens = self.settings.trained_tokens(module)
+            tokens = self.settings.trained_tokens(peft_name)
             if not all(0 <= token < shape[0] for token in tokens):
                 self.refuse_misfit(f"it has only {shape[0]} tokens for trainable_token_indices")
             rows = take(rows, (len(tokens), *shape[1:]))

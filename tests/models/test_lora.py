@@ -112,6 +112,18 @@ def test_a_tied_model_that_stores_an_lm_head(factor, tmp_path):
     assert_merges_as_peft(adapter, path.parent)
 
 
+def test_patterns_name_a_multimodal_models_modules_as_peft_saw_them(tiny_model, tmp_path):
+    adapter = write_adapter(tmp_path, tiny_model, alpha_pattern={"model.layers.0.mlp.up_proj": 30})
+    expected = weights_of(merge_with_peft(adapter, tiny_model))
+    path, nested = adapter / "adapter_model.safetensors", "language_model.layers"
+    tensors = safetensors.numpy.load_file(path)
+    safetensors.numpy.save_file({k.replace("layers", nested): x for k, x in tensors.items()}, path)
+    edit_config(adapter, alpha_pattern={f"model.{nested}.0.mlp.up_proj": 30})
+    name = "model.layers.0.mlp.up_proj.weight"
+    found = TargetModel.open(str(adapter)).checkpoint.read(name, (96, 48), (slice(None),))
+    np.testing.assert_array_equal(found, expected[name])
+
+
 def test_on_a_mesh_the_devices_hold_the_merged_models_weights(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr(lora, "BLOCK", 40)
     targets = [*TABLES, "k_proj", "o_proj", "up_proj", "down_proj"]

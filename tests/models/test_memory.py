@@ -1,13 +1,14 @@
+import tracemalloc
+
 import jax
 import numpy as np
 import pytest
 
 from specformer_jax import SpecformerError
 from specformer_jax.models import loader, memory
-from specformer_jax.models.checkpoint import SafetensorsCheckpoint
+from specformer_jax.models.checkpoint import LM_HEAD, RandomCheckpoint, SafetensorsCheckpoint
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.memory import count_bytes, matrix_itemsize, weight_bytes
-from specformer_jax.models.weights import LM_HEAD
 from tests.support.checkpoints import write_tiny_model
 
 
@@ -56,6 +57,24 @@ def test_a_draft_vocabulary_is_read_in_blocks(sharded, reads, monkeypatch):
     assert max(part for _, _, part in reads) <= 16 * 48
     whole = sharded.checkpoint.read(LM_HEAD, (259, 48), (slice(None),))
     np.testing.assert_array_equal(rows, whole[tokens])
+
+
+@pytest.mark.parametrize("shape", [(30,), (30, 1, 4), (30, 70_000)])
+def test_random_shards_are_parts_of_one_tensor(shape):
+    read, part = RandomCheckpoint().read, np.s_[7:20, 0:3][: len(shape)]
+    whole = read("weight", shape, (slice(None),))
+    assert whole.shape == shape
+    assert len({row.tobytes() for row in whole}) > 25
+    np.testing.assert_array_equal(read("weight", shape, part), whole[part], strict=True)
+
+
+def test_a_random_shard_is_made_without_the_whole_tensor():
+    checkpoint = RandomCheckpoint()
+    tracemalloc.start()
+    shard = checkpoint.read("weight", (8192, 4096), np.s_[:, 512:1024])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert shard.nbytes <= peak < 2 * shard.nbytes
 
 
 def test_weights_that_cannot_fit_are_refused_before_they_load(tiny_model, reads, monkeypatch):
