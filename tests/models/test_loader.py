@@ -36,6 +36,7 @@ def edit_tensors(folder, edit):
         ("qwen2", {"rope_scaling": {"type": "longrope", "factor": 4.0}}, "longrope"),
         ("mistral", {"rope_scaling": {"type": "yarn", "llama_4_scaling_beta": 1}}, "scaling_beta"),
         ("qwen2", {"rope_scaling": {"type": "linear", "factor": 0}}, "RoPE factor"),
+        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": float("inf")}}, "infinity"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"rope_scaling": {"rope_type": "llama3"}}, "'factor' is missing"),

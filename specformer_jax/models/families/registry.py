@@ -60,7 +60,7 @@ def read_model_config(folder: Path) -> ModelConfig:
         return parse_model_config(raw if ends is None else {**raw, "eos_token_id": ends})
     except SpecformerError as error:
         raise SpecformerError(f"{path}: {error}") from None
-    except (LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         problem = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         raise SpecformerError(f"{path}: {problem}. Restore the model's own config.") from None
 
