@@ -56,8 +56,12 @@ class TargetModel:
         mesh: MeshShape | None = None,
         devices: Sequence[jax.Device] | None = None,
         revision: Revision = None,
+        must_fit: bool = True,
     ) -> "TargetModel":
-        """`name` is a model or a LoRA adapter: a folder, a `gs://` folder or a hub name."""
+        """`name` is a model or a LoRA adapter: a folder, a `gs://` folder or a hub name.
+
+        A caller that never uses `params` may do without `must_fit`.
+        """
         pinned: Mapping[str, str] = {}
         if isinstance(revision, Pin):
             pinned = revision.commits_for(name)
@@ -70,12 +74,15 @@ class TargetModel:
             # At a first start the kernels are compiled here, which is time to spare for the
             # tokenizer. A fault in that is raised to whoever reads it.
             pool.submit(prepare_tokenizer, files.folder)
-            check_weights_fit(name, config, choose_compute(config, placed, dtype), placed)
+            compute = choose_compute(config, placed, dtype)
+            if must_fit:
+                check_weights_fit(name, config, compute, placed)
         files = fetch_model(name, revision, weights=True, pinned=pinned)
         checkpoint, config = files.open()
         placed = make_mesh(mesh, config, devices)  # A failed refresh may leave an older config.
         compute = choose_compute(config, placed, dtype)
-        check_weights_fit(name, config, compute, placed)  # Now by the type that they really have.
+        if must_fit:  # Now by the type that they really have.
+            check_weights_fit(name, config, compute, placed)
         for source in pinned.keys() & files.commits.keys():
             log.info("Going on with %s at commit %s.", source, files.commits[source])
         if files.lora:

@@ -16,6 +16,7 @@ from specformer_jax import Engine, Sampling
 from specformer_jax.cli import main
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.drafters.registry import KINDS
+from specformer_jax.models import memory
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.ops.cpu import CpuBackend
 from tests.support.checkpoints import write_tiny_model
@@ -69,6 +70,18 @@ def test_a_trained_dspark_gets_the_targets_embedding_and_lm_head(export, referen
     (_, ours), (_, theirs) = read(tmp_path / "out"), read(references / "deepspec-dspark")
     for name in ("embed_tokens.weight", "lm_head.weight"):
         np.testing.assert_array_equal(ours[name], theirs[name], strict=True)
+
+
+def test_the_model_need_not_fit_in_memory(export, monkeypatch):
+    monkeypatch.setattr(memory, "free_bytes", lambda mesh: 0)
+    assert export("zlab", "--model", "target")[0] == 0
+
+
+def test_a_dflash_head_for_a_fine_tune_with_added_tokens_has_them_all(export, tiny_model, tmp_path):
+    tuned = write_tiny_model(tmp_path / "tuned", seed=1, vocab_size=261)
+    assert export(saved(tmp_path, "dflash", tiny_model, layers=1), "--model", tuned)[0] == 0
+    config, tensors = read(tmp_path / "out")
+    assert (config["draft_vocab_size"], "d2t" in tensors) == (261, False)
 
 
 @pytest.mark.slow

@@ -133,6 +133,12 @@ def test_a_config_that_does_not_fit_is_refused(edit, message, saved):
         Engine.load(head=saved)
 
 
+def test_a_later_format_of_the_targets_traits_asks_for_an_upgrade(saved):
+    (saved / "target.json").write_text(json.dumps({"format_version": FORMAT_VERSION + 1}))
+    with pytest.raises(SpecformerError, match=r"target\.json has format version 2.*Upgrade"):
+        Head.load(saved)
+
+
 @pytest.mark.parametrize("vocabulary", [[], [2, 1], [1, 1], [1, 259]])
 def test_an_impossible_draft_vocabulary_is_refused(vocabulary, head, model):
     with pytest.raises(SpecformerError, match="do not match"):

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from dataclasses import replace
 from typing import Any, cast
 
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.drafters.base import TrainedDrafter, TrainedSettings
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.drafters.formats.model_card import model_card
+from specformer_jax.drafters.formats.public_config import DSPARK_KEYS, EAGLE3_SWITCHES
 from specformer_jax.drafters.formats.public_tensors import (
     EMBEDDING,
     INPUT_SCALE,
@@ -32,10 +34,10 @@ from specformer_jax.models.weights import weight_table
 
 log = logging.getLogger(__name__)
 
-_SWITCHES = "norm_before_fc", "fc_norm", "norm_before_residual", "norm_output"
+_SWITCHES_OFF = dict.fromkeys(sorted(EAGLE3_SWITCHES), False)
 # The keys that the common layouts cannot express, with the one value that they imply.
 _NEEDED: dict[str, dict[str, object]] = {
-    "eagle3": {"copy": False, "centred": False, "window": None, **dict.fromkeys(_SWITCHES, False)},
+    "eagle3": {"copy": False, "centred": False, "window": None, **_SWITCHES_OFF},
     "dflash": {"vocabulary": None, "masks": (), "sample_from_anchor": False},
     "dspark": {"vocabulary": None, "masks": (), "sample_from_anchor": True},
 }
@@ -53,9 +55,11 @@ def export_head(name: str, out: str, model: str | None = None, revision: str | N
             f"{head.origin} is of the kind {head.settings.kind}, which vLLM, SGLang and llama.cpp "
             f"lack. Train one of the kinds that export: head.kind={', '.join(_NEEDED)}."
         )
-    _refuse(head, obstacles(head.settings))
-    target = TargetModel.open(model or head.base_model, "bfloat16", revision=revision)
+    _refuse(head, _obstacles(head.settings))
+    target = TargetModel.open(model or head.base_model, revision=revision, must_fit=False)
     head = head.carried_over(target, Tokenizer.load(target.folder))
+    if head.settings.kind == "dflash":  # Its layout drafts a fine-tune's added tokens too.
+        head = replace(head, vocabulary=np.arange(target.config.vocab_size))
     drafter = trainable(head.settings, target.config, jnp.dtype(jnp.float32))
     _refuse(head, _layer_obstacles(drafter))
     layers = drafter.aux_layers
@@ -75,19 +79,15 @@ def export_head(name: str, out: str, model: str | None = None, revision: str | N
     write_atomically(folder / "config.json", json.dumps(config, indent=2).encode())
 
 
-def obstacles(settings: TrainedSettings) -> dict[str, object]:
+def _obstacles(settings: TrainedSettings) -> dict[str, object]:
     """The keys that keep a kind that exports from doing so, with the values that would do."""
-    needed = _NEEDED.get(settings.kind, {})
+    needed = _NEEDED[settings.kind]
     found = {key: value for key, value in needed.items() if getattr(settings, key) != value}
     if isinstance(settings, DSparkSettings) and not settings.markov_rank:
         found["markov_rank"] = DSparkSettings.model_fields["markov_rank"].default
     if isinstance(settings, Eagle3Settings) and len(settings.aux_layers or ()) not in (0, 3):
         found["aux_layers"] = None
     return found
-
-
-def as_overrides(values: dict[str, object]) -> str:
-    return " ".join(f"head.{key}={json.dumps(value)}" for key, value in values.items())
 
 
 def _layer_obstacles(drafter: TrainedDrafter) -> dict[str, object]:
@@ -104,10 +104,11 @@ def _layer_obstacles(drafter: TrainedDrafter) -> dict[str, object]:
 def _refuse(head: Head, cures: dict[str, object]) -> None:
     if cures:
         why = " It centres its inputs, as the first release's did." * ("centred" in cures)
+        overrides = " ".join(f"head.{key}={json.dumps(value)}" for key, value in cures.items())
         raise SpecformerError(
             f"{head.origin} cannot be written in the layout that vLLM, SGLang and llama.cpp share."
             f"{why} Train a new head, in a new output_dir and without train.init_from, with "
-            f"{as_overrides(cures)}."
+            f"{overrides}."
         )
 
 
@@ -136,7 +137,7 @@ def _config(head: Head, drafter: TrainedDrafter, model: str) -> dict[str, Any]:
             **config,
             "mlp_bias": False,
             "ttt_length": settings.depth,
-            **dict.fromkeys(_SWITCHES, False),
+            **_SWITCHES_OFF,
             # vLLM and llama.cpp read the first, and SGLang the second.
             "eagle_aux_hidden_state_layer_ids": inputs,
             "eagle_config": {
@@ -159,12 +160,11 @@ def _config(head: Head, drafter: TrainedDrafter, model: str) -> dict[str, Any]:
     block = {"target_layer_ids": outputs, "mask_token_id": settings.mask_token}
     if not isinstance(settings, DSparkSettings):
         return {"architectures": ["DFlashDraftModel"], **config, "dflash_config": block}
-    heads = {"markov_rank", "enable_confidence_head", "confidence_head_with_markov"}
     return {
         "architectures": ["Qwen3DSparkModel"],
         **config,
         **block,
-        **settings.model_dump(include=heads),
+        **settings.model_dump(include=DSPARK_KEYS),
         "markov_head_type": "vanilla",
         "num_anchors": 512,  # DeepSpec requires it, and uses it only to train.
     }

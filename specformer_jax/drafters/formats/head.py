@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +34,8 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 SHIPPED = "shipped"
 SHIPPED_FOLDER = Path(__file__).parents[1] / SHIPPED / "smollm2-135m-instruct"
+
+_Stored = TypeVar("_Stored", bound=Settings)
 
 
 class _Versioned(Settings):
@@ -95,15 +97,15 @@ class Head:
                 public.settings,
                 public.params,
                 public.vocabulary,
-                public.config.base_model,
-                None,
-                public.config.template_options,
-                public.target,
-                f"The head {name}",
-                public.copies,
+                trained_for=public.config.base_model,
+                base_fingerprint=None,
+                template_options=public.config.template_options,
+                target=public.target,
+                origin=f"The head {name}",
+                copies=public.copies,
             )
         folder = fetch_folder(name, what="head")
-        config = _read_config(folder / "config.json")
+        config = _read_versioned(_StoredConfig, folder / "config.json")
         settings = parse_head_settings(as_released(config.head), str(folder / "config.json"))
         path, traits = folder / "model.safetensors", folder / "target.json"
         try:
@@ -121,7 +123,7 @@ class Head:
             config.base_model,
             config.base_fingerprint,
             config.template_options,
-            validate(TargetTraits, read_json(traits), str(traits)) if traits.exists() else None,
+            _read_versioned(TargetTraits, traits) if traits.exists() else None,
             "The shipped head" if folder == SHIPPED_FOLDER else f"The head {name}",
         )
 
@@ -206,7 +208,7 @@ def as_released(head: Mapping[str, Any]) -> dict[str, Any]:
     return {"centred": True, **head} if head.get("kind") == "eagle3" else dict(head)
 
 
-def _read_config(path: Path) -> _StoredConfig:
+def _read_versioned(schema: type[_Stored], path: Path) -> _Stored:
     values = read_json(path)
     # A later format may have other keys, so its version is read first.
     version = validate(
@@ -217,4 +219,4 @@ def _read_config(path: Path) -> _StoredConfig:
             f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
             "Upgrade specformer-jax."
         )
-    return validate(_StoredConfig, values, str(path))
+    return validate(schema, values, str(path))

@@ -1,7 +1,7 @@
 """A public head's `config.json`, in its authors' layout or that of speculators."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Annotated, Any, Self
 
 from pydantic import ConfigDict, Field, PositiveInt
@@ -13,7 +13,7 @@ from specformer_jax.drafters.portable import RopeSettings
 from specformer_jax.drafters.registry import parse_head_settings
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.settings import Settings, validate
-from specformer_jax.models.families.keys import Json, read_rope
+from specformer_jax.models.families.keys import FULL, SLIDING, Json, read_rope
 
 ANOTHER_HEAD = "Choose a plain EAGLE-3, DFlash or DSpark head, or train one with specformer train."
 # An EAGLE-3 head drafts any number of tokens. This is as many as `auto` asks for.
@@ -47,8 +47,8 @@ _ONLY = {
     "parallel_drafting": False,
     "dspark_bonus_anchor": False,
 }
-_EAGLE3_SWITCHES = {"norm_before_fc", "fc_norm", "norm_before_residual", "norm_output"}
-_DSPARK_KEYS = {"markov_rank", "enable_confidence_head", "confidence_head_with_markov"}
+EAGLE3_SWITCHES = {"norm_before_fc", "fc_norm", "norm_before_residual", "norm_output"}
+DSPARK_KEYS = {"markov_rank", "enable_confidence_head", "confidence_head_with_markov"}
 
 LayerCount = Annotated[int, Field(ge=1, le=1024)]
 
@@ -127,17 +127,15 @@ class PublicConfig(_Keys):
     def parse(cls, values: Json, origin: str) -> Self:
         """Refuses what it can before any weights are downloaded."""
         sections = validate(_Sections, values, origin)
-        kind, is_speculators = (
-            _kind(values, sections, origin),
-            bool(sections.speculators_model_type),
-        )
+        kind = _kind(values, sections, origin)
+        is_speculators = bool(sections.speculators_model_type)
         eagle = dict(sections.eagle_config)
         eagle["target_layer_ids"] = eagle.pop("eagle_aux_hidden_state_layer_ids", None)
         defaults: Json = {}
         if is_speculators:
             defaults = {"block_size": 8}
             if kind == "dspark":
-                defaults = {**defaults, **dict.fromkeys(_DSPARK_KEYS, True), "markov_rank": 256}
+                defaults = {**defaults, **dict.fromkeys(DSPARK_KEYS, True), "markov_rank": 256}
         parts = defaults, values, sections.transformer_layer_config, eagle, sections.dflash_config
         keys = {key: value for part in parts for key, value in part.items() if value is not None}
         for key, only in _ONLY.items():
@@ -195,7 +193,7 @@ class PublicConfig(_Keys):
             "own_norm": True,
             # With no draft vocabulary, as in DeepSpec's layout, it is a frozen copy.
             "own_lm_head": has_lm_head and self.draft_vocab_size is not None,
-            **self.model_dump(include=_EAGLE3_SWITCHES),
+            **self.model_dump(include=EAGLE3_SWITCHES),
         }
 
     def _block_drafter(self) -> dict[str, Any]:
@@ -210,7 +208,7 @@ class PublicConfig(_Keys):
             "mask_token": self.mask_token_id,
             "sample_from_anchor": from_anchor,
             "masks": masks if any(any(mask.values()) for mask in masks) else (),
-            **self.model_dump(include=_DSPARK_KEYS if is_dspark else set()),
+            **self.model_dump(include=DSPARK_KEYS if is_dspark else set()),
         }
 
     def _mask(self, window: int | None) -> dict[str, Any]:
@@ -224,8 +222,8 @@ class PublicConfig(_Keys):
 
     @property
     def _windows(self) -> list[int | None]:
-        kinds = self.layer_types or ["full_attention"] * self.num_hidden_layers
-        return [self.sliding_window if kind == "sliding_attention" else None for kind in kinds]
+        kinds = self.layer_types or [FULL] * self.num_hidden_layers
+        return [self.sliding_window if kind == SLIDING else None for kind in kinds]
 
     @property
     def _aux_layers(self) -> tuple[int, ...] | None:
@@ -241,10 +239,10 @@ class PublicConfig(_Keys):
             raise _variant(origin, f"num_hidden_layers {self.num_hidden_layers}")
         if self.target_hidden_size not in (None, self.hidden_size):
             raise _variant(origin, "a target_hidden_size that is not its hidden_size")
-        if unknown := set(self.layer_types) - {"full_attention", "sliding_attention"}:
+        if unknown := set(self.layer_types) - {FULL, SLIDING}:
             raise _variant(origin, f"layer_types {min(unknown)}")
         is_block = self.kind != "eagle3"
-        slides = "sliding_attention" in self.layer_types
+        slides = SLIDING in self.layer_types
         window_is_off = not _first_given(self.use_sliding_window, self.model_type != "qwen3")
         faults = {
             "mask_token_id is missing": is_block and self.mask_token_id is None,
@@ -261,7 +259,7 @@ class PublicConfig(_Keys):
                 raise SpecformerError(f"{origin}: {fault}. Restore the head's own config.")
 
 
-def _kind(values: Mapping[str, Any], sections: _Sections, origin: str) -> str:
+def _kind(values: Json, sections: _Sections, origin: str) -> str:
     name = sections.speculators_model_type or next(iter(sections.architectures), "")
     if name == "LlamaForCausalLM" and "draft_vocab_size" in values:
         return "eagle3"

@@ -162,7 +162,7 @@ class DraftModelSource:
     @classmethod
     def open(cls, name: str, target: TargetModel, tokenizer: Tokenizer) -> Self:
         """Another tokenizer is refused before any weights are downloaded."""
-        theirs = Tokenizer.load(fetch_model(name, None, weights=False, pinned={}).folder).tokens()
+        theirs = Tokenizer.load(fetch_model(name, None, weights=False).folder).tokens()
         ours = tokenizer.tokens()
         # Related models may differ in the tokens that they add at the end.
         if differing := [i for i in ours.keys() & theirs.keys() if ours[i] != theirs[i]]:

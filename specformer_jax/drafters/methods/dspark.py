@@ -5,10 +5,11 @@ from typing import ClassVar, Self
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Float, PyTree
 from pydantic import Field, model_validator
 
 from specformer_jax.drafters.base import DrafterSettings, DraftStep
+from specformer_jax.drafters.layers.autoregressive import Features, Tokens
 from specformer_jax.drafters.losses import cross_entropy, label_log_probs
 from specformer_jax.drafters.methods.dflash import DFlash, DFlashSettings, Slots
 from specformer_jax.drafters.training_batch import Targets
@@ -17,9 +18,6 @@ from specformer_jax.models.vocabulary import Logits
 from specformer_jax.sampling.sampler import Draft
 
 CROSS_ENTROPY_WEIGHT, L1_WEIGHT = 0.1, 0.9
-
-Features = Float[Array, "*rows width"]
-Tokens = Int[Array, "*rows"]
 
 
 class DSparkSettings(DFlashSettings):
