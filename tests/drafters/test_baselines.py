@@ -191,17 +191,17 @@ def test_losses_drafts_and_gradients_are_the_papers(paper):
     np.testing.assert_allclose(slope, difference, rtol=1e-3, atol=1e-3)
 
 
-def test_eagle3_taps_the_states_entering_its_three_layers():
+def test_eagle3_reads_the_states_entering_its_three_layers():
     assert make_drafter("eagle3", replace(BASE, layers=(SPEC,) * 36)).aux_layers == (2, 18, 33)
 
 
-def test_medusa_starts_as_the_base_models_own_prediction():
+def test_medusa_starts_as_the_target_models_own_prediction():
     start = jax.jit(lambda *inputs: initial_params(make_drafter("medusa"), *inputs))
     params = start(jax.random.key(0), FROZEN, make_batch(STATES[:, :1]))
     assert not np.any(params["heads"]["kernel"])
 
 
-def test_taps_of_any_size_are_standardised_by_the_answers_alone():
+def test_hidden_states_of_any_size_are_standardised_by_the_answers_alone():
     sizes, offset = np.array([0.1, 3, 50]), 200
     batch = make_batch(STATES * sizes[:, None] + offset)
     batch.hidden_states[batch.first] = 30_000  # As a real model's first position is.
