@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from specformer_jax.data.containers.folder import find_files
+from specformer_jax.data.reader import names_files
 from specformer_jax.errors import SpecformerError
 
 BUILT_IN = str(Path(__file__).with_name("prompt_sets"))
@@ -19,8 +20,7 @@ def find_sets(sources: Iterable[str]) -> dict[str, str]:
     """Each file is a set, named by its stem where that is enough. So is a data set, or a pipe."""
     names: list[str] = []
     for source in sources:
-        is_single = source == "-" or source.startswith(("hf:", "tfds:"))
-        names += [source] if is_single else find_files(source)
+        names += find_files(source) if names_files(source) else [source]
     stems = {Path(name).name.partition(".")[0]: name for name in names}
     return stems if len(stems) == len(set(names)) else {name: name for name in names}
 

@@ -103,8 +103,9 @@ def _trial_file(name: str | None) -> Iterator[Path | None]:
 
 def _local_files(source: str | None) -> list[Path]:
     from specformer_jax.data.containers.folder import find_files
+    from specformer_jax.data.reader import names_files
 
-    if source is None or source == "-" or source.startswith(("hf:", "tfds:", "gs://")):
+    if source is None or not names_files(source) or source.startswith("gs://"):
         return []
     return [local_path(name) for name in find_files(source)]
 

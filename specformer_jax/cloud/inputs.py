@@ -41,7 +41,7 @@ def check_config(config: TrainConfig, job: Job) -> None:
 
 def check_mesh(config: TrainConfig, model: ModelConfig, shape: Shape) -> None:
     """Lays the mesh out as the trainer will, with numbers in place of the chips."""
-    mesh = make_mesh(config.mesh or {MODEL: 1}, model, range(shape.chips))
+    mesh = make_mesh(config.mesh_shape, model, range(shape.chips))
     per_host = shape.chips // shape.hosts
     if mesh.shape[MODEL] > per_host:
         raise SpecformerError(

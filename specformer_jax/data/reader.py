@@ -21,6 +21,11 @@ STDIN = "-"
 _DATA_SETS = {"hf:": read_hub_records, "tfds:": read_tfds_records}
 
 
+def names_files(source: str) -> bool:
+    """Whether it is a file, a folder or a glob, and not standard input or a data set."""
+    return source != STDIN and not source.startswith(tuple(_DATA_SETS))
+
+
 def read_prompts(
     source: str | os.PathLike[str],
     *,
@@ -68,7 +73,7 @@ def check_prompts(
     sets, buckets and pipes.
     """
     source = os.fspath(source)
-    if source == STDIN or source.startswith(tuple(_DATA_SETS)):
+    if not names_files(source):
         wanted_fields(field, template)
         return None
     names = find_files(source)

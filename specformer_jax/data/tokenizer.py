@@ -167,10 +167,6 @@ class Tokenizer:
             raise SpecformerError(f"This model calls tools in an unknown form. {TOOL_CURE}")
         return Tools.of(form, tools, prompt.tool_choice)
 
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        """The conversation, ready for the assistant's turn. The template adds special tokens."""
-        return self.encode(self.render(messages), add_special_tokens=False)
-
     def encode_prompt(
         self, prompt: Prompt, raw: bool = False, limit: float = math.inf
     ) -> list[int]:

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from specformer_jax.data.sources import Source
 from specformer_jax.engine.loading import DEFAULT_MODEL
 from specformer_jax.files.settings import Settings
+from specformer_jax.models.mesh import MODEL, MeshShape
 
 # The path of the source whose prompts the model writes itself.
 SELF = "self"
@@ -83,7 +84,11 @@ class DistillConfig(Versioned):
     dtype: Literal["float32", "bfloat16"] | None = None
     # Of the target model, while it writes the corpus and teaches.
     quantization: Literal["int8"] | None = None
-    # None: every device, on the data axis.
     mesh: str | dict[str, int] | None = None
     template_options: dict[str, Any] = Field(default_factory=dict)
     data: DataSettings = Field(default_factory=DataSettings)
+
+    @property
+    def mesh_shape(self) -> MeshShape:
+        """By default every device, on the data axis."""
+        return self.mesh or {MODEL: 1}

@@ -15,7 +15,7 @@ from specformer_jax.data.shards import Manifest, ShardFolder
 from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.distill.config import SELF, DistillConfig
 from specformer_jax.distill.corpus_builder import CorpusBuilder, ShardReader
-from specformer_jax.distill.recipe import check_same_model, describe_changes, manifest_for
+from specformer_jax.distill.recipe import check_usable, manifest_for
 from specformer_jax.distill.shard_maker import ShardMaker
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.storage import as_path, explain_failure, is_remote
@@ -55,13 +55,7 @@ def ensure_corpus(config: DistillConfig, model: TargetModel, progress: Progress)
     tokenizer = Tokenizer.load(model.folder, config.template_options)
     wanted = manifest_for(config, model, tokenizer)
     folder = _open(config, wanted)
-    check_same_model(folder.manifest, wanted, path)
-    changes = describe_changes(folder.manifest, wanted)
-    if changes and data.corpus is None:
-        raise SpecformerError(
-            f"The corpus in {path} was made with other settings: {changes}. Restore them, choose "
-            f"another output_dir, or set data.corpus={path} to use it as it is."
-        )
+    changes = check_usable(folder.manifest, wanted, path, is_named=data.corpus is not None)
 
     reader = ShardReader(folder, data.answer_tokens)
     if not reader.read_finished(can_grow=not (changes or data.is_endless)):

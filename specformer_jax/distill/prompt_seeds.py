@@ -53,7 +53,7 @@ def write_prompts(
     prompt_seed: PromptSeed, answerer: Answerer, number: int
 ) -> PromptGenerator[list[Prompt]]:
     """The finished prompts, one for each ending. Those that do not fit the length are left out."""
-    tokenizer, start = answerer.engine.tokenizer, prompt_seed.text or ""
+    tokenizer, start = answerer.tokenizer, prompt_seed.text or ""
     context = _user_turn_so_far(start, answerer)
     room = min(prompt_seed.most_tokens, (answerer.longest - len(context)) * 3 // 5)
     written: list[int] = []
@@ -82,7 +82,7 @@ def write_prompts(
 
 
 def _user_turn_so_far(text: str, answerer: Answerer) -> list[int]:
-    tokenizer = answerer.engine.tokenizer
+    tokenizer = answerer.tokenizer
     if not answerer.is_chat:
         return tokenizer.encode(text)
     before, _, _ = tokenizer.render([Message("user", text)]).rpartition(text)

@@ -23,7 +23,18 @@ def manifest_for(config: DistillConfig, model: TargetModel, tokenizer: Tokenizer
     return Manifest(model.name, *fingerprints, recipe, model.revision, dict(model.commits), date)
 
 
-def check_same_model(found: Manifest, wanted: Manifest, folder: str) -> None:
+def check_usable(found: Manifest, wanted: Manifest, folder: str, *, is_named: bool) -> str:
+    """Returns how the recipes differ. Only a corpus that `data.corpus` names may have another."""
+    _check_same_model(found, wanted, folder)
+    if (changes := _describe_changes(found, wanted)) and not is_named:
+        raise SpecformerError(
+            f"The corpus in {folder} was made with other settings: {changes}. Restore them, choose "
+            f"another output_dir, or set data.corpus={folder} to use it as it is."
+        )
+    return changes
+
+
+def _check_same_model(found: Manifest, wanted: Manifest, folder: str) -> None:
     same_weights = found.model_fingerprint == wanted.model_fingerprint
     if not same_weights and found.model == wanted.model and found.model in wanted.commits:
         commit = found.commits.get(found.model, "the commit of that time")
@@ -43,7 +54,7 @@ def check_same_model(found: Manifest, wanted: Manifest, folder: str) -> None:
         )
 
 
-def describe_changes(found: Manifest, wanted: Manifest) -> str:
+def _describe_changes(found: Manifest, wanted: Manifest) -> str:
     """Empty where the recipes are the same."""
     return "; ".join(
         f"{key} was {json.dumps(found.recipe.get(key))} and is now {json.dumps(value)}"

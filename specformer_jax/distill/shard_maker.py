@@ -16,7 +16,6 @@ from specformer_jax.drafters.base import DrafterSource
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.drafters.methods.draft_model import DraftModelSource
 from specformer_jax.engine.config import EngineConfig
-from specformer_jax.engine.engine import Engine
 from specformer_jax.engine.loading import open_head
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.loader import TargetModel
@@ -35,10 +34,10 @@ class ShardMaker:
         longest = min(data.max_length, model.config.context)
         drafter = _open_drafter(data, model, tokenizer)
         config = EngineConfig(drafter, data.k, data.draft_budget, data.batch_size, longest)
-        engine = Engine(model, tokenizer, config)
         # Shifted, so that two seeds share no prompt's noise.
         sampling = Sampling(data.max_new_tokens, data.temperature, seed=seed << 32)
-        self._answerer = Answerer(engine, sampling, data.raw, data.answers == "stored")
+        uses_stored = data.answers == "stored"
+        self._answerer = Answerer(model, tokenizer, config, sampling, data.raw, uses_stored)
         self._skip_bad = data.skip_bad
         self.unused = UnusedFields(tokenizer, data.raw)
         self.skipped: list[str] = []
@@ -50,9 +49,10 @@ class ShardMaker:
             self.unused.note(prompt)
             # A token takes at least a byte, so short prompts need no encoding.
             size = sum(len(turn.content.encode()) for turn in prompt.conversation)
-            has_more = prompt.input_ids or prompt.sampling or prompt.options.variables
-            if has_more or size + TEMPLATE_TOKENS >= self._answerer.longest:
+            if prompt.input_ids or prompt.sampling or prompt.options.variables:
                 self._answerer.check(prompt)
+            elif size + TEMPLATE_TOKENS >= self._answerer.longest:
+                self._answerer.first_tokens(prompt)
 
     def make(self, dealt: ShardPrompts, report: Callable[[int, int], None]) -> Shard:
         """`report` is told how many prompts are done so far, and their answer tokens."""
@@ -69,7 +69,8 @@ class ShardMaker:
         return Shard(Sequences.of(rows), dealt.digest)
 
     def close(self) -> None:
-        self._answerer.engine.release()
+        if "engine" in vars(self._answerer):
+            self._answerer.engine.release()
 
     def _write(self, given: Prompt, number: int) -> PromptGenerator[list[Transcript]]:
         prompts, transcripts = [given], []

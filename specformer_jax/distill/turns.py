@@ -1,15 +1,18 @@
 """One prompt's conversation, with every assistant turn written anew."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import zip_longest
 
 from specformer_jax.data.prompt import ChatOptions, Message, Prompt
 from specformer_jax.data.tokenizer import PromptTooLongError, Tokenizer
 from specformer_jax.distill.exchanges import Exchange, exchanges_of
 from specformer_jax.distill.prompt_generators import PromptGenerator
+from specformer_jax.engine.config import EngineConfig
 from specformer_jax.engine.engine import Engine
 from specformer_jax.engine.sequence import Request
 from specformer_jax.errors import SpecformerError
+from specformer_jax.models.loader import TargetModel
 from specformer_jax.sampling.params import Sampling
 
 # Far above any real text. What lies beyond the cap is then not encoded.
@@ -36,19 +39,26 @@ class AnsweredPrompt:
 
 @dataclass(frozen=True)
 class Answerer:
-    engine: Engine
+    model: TargetModel
+    tokenizer: Tokenizer
+    config: EngineConfig
     sampling: Sampling
     raw: bool
     # Takes the record's own answers in place of the model's.
     uses_stored: bool = False
 
+    @cached_property
+    def engine(self) -> Engine:
+        """It reads the weights, so a prompt's length is checked without it."""
+        return Engine(self.model, self.tokenizer, self.config)
+
     @property
     def longest(self) -> int:
-        return self.engine.longest
+        return self.config.max_length or self.model.config.context
 
     @property
     def is_chat(self) -> bool:
-        return self.engine.tokenizer.has_template and not self.raw
+        return self.tokenizer.has_template and not self.raw
 
     def converse(self, prompt: Prompt, number: int) -> PromptGenerator[AnsweredPrompt]:
         """One transcript, or one for each turn where the template rewrites the history.
@@ -86,13 +96,16 @@ class Answerer:
 
     def check(self, prompt: Prompt) -> None:
         """Raises what would stop the first answer."""
-        self._request(prompt, self._first_context(self._split(prompt)[0]), 0)
+        self._request(prompt, self.first_tokens(prompt), 0)
+
+    def first_tokens(self, prompt: Prompt) -> list[int]:
+        return self._first_context(self._split(prompt)[0])
 
     def _first_context(self, first: Prompt) -> list[int]:
         try:
-            return self.engine.tokenizer.encode_prompt(first, self.raw, self.longest)
+            return self.tokenizer.encode_prompt(first, self.raw, self.longest)
         except PromptTooLongError as error:
-            can_grow = self.longest < self.engine.model.config.context
+            can_grow = self.longest < self.model.config.context
             raise SpecformerError(
                 f"{error} Shorten it, {'raise data.max_length, ' if can_grow else ''}or set "
                 "data.skip_bad=true."
@@ -100,7 +113,7 @@ class Answerer:
 
     def _split(self, prompt: Prompt) -> tuple[Prompt, list[Exchange]]:
         """The prompt of the first answer, and every exchange. Without a template there is one."""
-        tokenizer = self.engine.tokenizer
+        tokenizer = self.tokenizer
         if tokenizer.uses_template(prompt, self.raw):
             first, *_ = exchanges = exchanges_of(prompt)
             return Prompt(prompt.origin, messages=first.turns, options=first.options), exchanges
@@ -123,7 +136,7 @@ class Answerer:
             try:
                 text = self._as_written(stored, history, exchange.options)
                 start = text[: self.longest * MOST_CHARACTERS_A_TOKEN]
-                stored = tuple(self.engine.tokenizer.encode(start, add_special_tokens=False))
+                stored = tuple(self.tokenizer.encode(start, add_special_tokens=False))
             except SpecformerError as error:
                 raise SpecformerError(f"{prompt.origin}: {error}") from error
         if not isinstance(stored, tuple):
@@ -137,7 +150,7 @@ class Answerer:
     def _as_written(self, stored: Message, history: list[Message], options: ChatOptions) -> str:
         if options.continue_final_message:
             return stored.content.rstrip()
-        said, render = replace(stored, content=stored.content.strip()), self.engine.tokenizer.render
+        said, render = replace(stored, content=stored.content.strip()), self.tokenizer.render
         if not history:
             return said.content
         whole = render([*history, said], False, options)
@@ -148,7 +161,7 @@ class Answerer:
         self, whole: Prompt, answered: int, context: list[int], answer: list[int], has_call: bool
     ) -> list[int]:
         """`answer` is to the first `answered` turns of `whole`, which `context` holds."""
-        tokenizer, turns = self.engine.tokenizer, whole.conversation
+        tokenizer, turns = self.tokenizer, whole.conversation
         tokens = tokenizer.encode_prompt(whole, limit=2 * self.longest)
         earlier = ChatOptions(whole.options.variables)
         before = tokenizer.render(turns[:answered], True, earlier) + turns[answered].content
@@ -163,7 +176,7 @@ class Answerer:
     def _as_message(self, answer: list[int]) -> Message:
         """Stripped, so that a template that trims its turns is not taken to rewrite them."""
         ends = self.engine.model.config.end_tokens
-        text = self.engine.tokenizer.decode(token for token in answer if token not in ends)
+        text = self.tokenizer.decode(token for token in answer if token not in ends)
         return Message("assistant", text.strip())
 
 

@@ -26,10 +26,8 @@ class EngineConfig:
     fallback: DrafterSource | None = None
 
     def __post_init__(self) -> None:
-        k, budget, size = self.k, self.draft_budget, self.batch_size
-        check_draft_length(k, budget)
-        if size is not None and (type(size) is not int or size < 1):
-            raise SpecformerError(f"The batch size is {size!r}. Give a whole number from 1.")
+        k, budget = self.k, self.draft_budget
+        check_limits(k, budget, self.batch_size)
         if self.drafter is None:
             if k not in (0, "auto"):
                 raise SpecformerError(
@@ -62,8 +60,10 @@ class EngineConfig:
             )
 
 
-def check_draft_length(k: DraftLength, budget: float | None) -> None:
+def check_limits(k: DraftLength, budget: float | None, batch_size: int | None = None) -> None:
     """What can be refused before any drafter is known."""
+    if batch_size is not None and (type(batch_size) is not int or batch_size < 1):
+        raise SpecformerError(f"The batch size is {batch_size!r}. Give a whole number from 1.")
     if k != "auto" and (type(k) is not int or k < 0):
         raise SpecformerError(f"k is {k!r}. Give a whole number from 0, or 'auto'.")
     if budget is None:

@@ -191,10 +191,13 @@ class EngineCore:
         try:
             return self._sizer.size_for(rows, length)
         except SpecformerError:
-            if self.config.fallback is None or self.config.fallback is self.config.drafter:
+            fallback, k = self.config.fallback, self.config.k
+            if fallback is None or fallback is self.config.drafter:
+                raise
+            if k != "auto" and k > fallback.settings.depth:
                 raise
         log.info("The default drafter's cache does not fit, so lookup drafts in its place.")
-        self._configure(replace(self.config, drafter=self.config.fallback))
+        self._configure(replace(self.config, drafter=fallback))
         return self._sizer.size_for(rows, length)
 
     def _fit_cache(self) -> bool:

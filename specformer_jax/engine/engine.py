@@ -17,7 +17,7 @@ from specformer_jax.drafters.formats.head import Head
 from specformer_jax.drafters.methods.draft_model import DraftModelSource
 from specformer_jax.drafters.methods.lookup import LOOKUP
 from specformer_jax.engine import loading
-from specformer_jax.engine.config import DraftLength, EngineConfig, check_draft_length
+from specformer_jax.engine.config import DraftLength, EngineConfig, check_limits
 from specformer_jax.engine.core import EngineCore
 from specformer_jax.engine.sequence import Completion, Delta, Request
 from specformer_jax.errors import SpecformerError
@@ -73,10 +73,12 @@ class Engine(EngineCore):
             template_options: Chat template variables, on top of those stored with the head.
             revision: The model's branch, tag or commit on the hub. By default its main branch.
         """
-        check_draft_length(k, draft_budget)
+        check_limits(k, draft_budget, batch_size)
         if head is not None and draft_model is not None:
             raise SpecformerError("Both a head and a draft model are named. Give one of them.")
         drafter = None if head is None else loading.open_head(head)
+        if head is not None:
+            EngineConfig(drafter, k, draft_budget)  # Refuses a `k` that it cannot give.
         if model is None:
             model = drafter.base_model if isinstance(drafter, Head) else loading.DEFAULT_MODEL
         target = TargetModel.open(os.fspath(model), dtype, mesh, revision=revision)

@@ -130,7 +130,7 @@ class Sequence:
                 self._stream.push(token, may_stop=len(self.tokens) > request.min_tokens)
             if is_end or self._stream.stopped:
                 self.finish_reason = "stop"
-            elif len(self.tokens) == request.sampling.max_new_tokens:
+            elif len(self.tokens) >= request.sampling.max_new_tokens:
                 self.finish_reason = "length"
             if self.finish_reason:
                 break

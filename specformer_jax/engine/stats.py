@@ -16,6 +16,7 @@ class Stats:
     prompt_tokens: int = 0
     # Prompt tokens that were found in the cache.
     reused_prompt_tokens: int = 0
+    # With the time that a stream's reader takes between its deltas.
     decode_seconds: float = 0.0
     prompt_seconds: float = 0.0
     compile_seconds: float = 0.0

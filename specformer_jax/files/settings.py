@@ -64,7 +64,7 @@ def read_settings(
             raise SpecformerError(
                 f"'{override}' is not an override. Write key=value, such as train.steps=100."
             )
-        values = _merge(values, {key: parse_word(text.strip(), f"'{override}'")})
+        values = merge(values, {key: parse_word(text.strip(), f"'{override}'")})
     return values
 
 
@@ -85,15 +85,15 @@ def _read_file(path: str | os.PathLike[str], children: tuple[str, ...]) -> dict[
     values = values or {}
     parent = values.pop("extends", None)
     if parent is None:
-        return _merge({}, values)
+        return merge({}, values)
     if not isinstance(parent, str):
         raise SpecformerError(f"{origin}: 'extends' should be the path of one config file.")
     if "://" not in parent and not parent.startswith("~"):
         parent = file.parent / parent
-    return _merge(_read_file(parent, (*children, str(file))), values)
+    return merge(_read_file(parent, (*children, str(file))), values)
 
 
-def _merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """Sections merge key by key, and all else is replaced. `a.b: 1` means `a: {b: 1}`."""
     merged = dict(base)
     for dotted, value in changes.items():
@@ -103,7 +103,7 @@ def _merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
         key, value = plain_key(first), {rest: value} if rest else value
         old = merged.get(key)
         if isinstance(value, dict):
-            merged[key] = _merge(old if isinstance(old, dict) else {}, value)
+            merged[key] = merge(old if isinstance(old, dict) else {}, value)
         elif value is not None or not isinstance(old, dict):  # An empty section changes nothing.
             merged[key] = value
     return merged

@@ -19,7 +19,7 @@ from specformer_jax.ops.cgroup import cpu_quota
 def thread_count() -> int:
     """OMP_NUM_THREADS if set, else the physical cores that this process may use."""
     wish = os.environ.get("OMP_NUM_THREADS", "")
-    if wish.isdigit() and int(wish) > 0:
+    if wish.isdecimal() and int(wish) > 0:
         return int(wish)
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):

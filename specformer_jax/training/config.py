@@ -12,7 +12,7 @@ from specformer_jax.drafters.base import TrainedSettings
 from specformer_jax.drafters.formats.head import Head, as_released
 from specformer_jax.drafters.registry import parse_head_settings
 from specformer_jax.errors import SpecformerError
-from specformer_jax.files.settings import Settings, read_settings, validate
+from specformer_jax.files.settings import Settings, merge, read_settings, validate
 from specformer_jax.files.storage import as_path, read_json
 
 FORMAT_VERSION = 1
@@ -74,7 +74,7 @@ def parse_train_config(values: Mapping[str, Any], origin: str) -> TrainConfig:
     given = values.get("head") or {}
     config = validate(TrainConfig, {**values, "head": parse_head_settings({}, origin)}, origin)
     if isinstance(given, Mapping):
-        given = {**_inherited_keys(config, given), **given}
+        given = merge(_inherited_keys(config, given), given)
     head = parse_head_settings(given, origin)
     if head.kind == "eagle3" and "centred" not in given and _began_centred(config):
         head = head.model_copy(update={"centred": True})

@@ -172,7 +172,7 @@ def _open_model(config: TrainConfig, folder: RunFolder, *, trains: bool) -> Targ
     with failing_together():
         revision = pinned_revision(config, folder)
         model = TargetModel.open(
-            config.model, config.dtype, config.mesh or {MODEL: 1}, jax.devices(), revision
+            config.model, config.dtype, config.mesh_shape, jax.devices(), revision
         )
         model = Int8Model.of(model) if config.quantization else model
         check_fits(config, model, trains=trains)

@@ -71,7 +71,7 @@ def test_text_matches_transformers(smol, text):
 def test_chats_match_transformers(smol, start):
     ours, theirs, _ = smol
     expected = theirs.apply_chat_template(TURNS[start:], add_generation_prompt=True)
-    assert ours.encode_chat(CHAT[start:]) == expected["input_ids"]
+    assert ours.encode_prompt(Prompt("", messages=tuple(CHAT[start:]))) == expected["input_ids"]
 
 
 def test_the_fingerprint_that_corpora_store_does_not_drift(smol):

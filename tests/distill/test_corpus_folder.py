@@ -13,6 +13,7 @@ from specformer_jax.distill.corpus_folder import check_sources
 from specformer_jax.engine import core
 from specformer_jax.engine.model_runner import ModelRunner
 from specformer_jax.errors import SpecformerError
+from specformer_jax.models.loader import TargetModel
 from tests.support.checkpoints import CHATML, write_tiny_model
 from tests.support.corpora import QUESTIONS, distill, distill_config, open_model, write_records
 from tests.support.dates import DATED, TODAY, TOMORROW, on
@@ -221,10 +222,12 @@ def test_repeats_are_dropped_and_a_small_source_mostly_trains(tiny_model, tmp_pa
     assert (len(corpus.validation), len(corpus.train)) == (1, 5)
 
 
-def test_a_long_prompt_is_refused_at_once_or_counted(tiny_model, tmp_path, caplog):
+def test_a_long_prompt_is_refused_at_once_or_counted(tiny_model, tmp_path, caplog, monkeypatch):
     source = write_records(tmp_path, [*QUESTIONS, "x" * 300])
-    with pytest.raises(SpecformerError, match=r"18.* 319 tokens.*raise data.max_length"):
-        distill(tiny_model, tmp_path, sources=source, progress=never)
+    with monkeypatch.context() as patch:
+        patch.setattr(TargetModel, "params", property(never))
+        with pytest.raises(SpecformerError, match=r"18.* 319 tokens.*raise data.max_length"):
+            distill(tiny_model, tmp_path, sources=source, progress=never)
     write_records(tmp_path, [*QUESTIONS, "x" * 300, {"no": "prompt"}])
     with caplog.at_level(logging.WARNING):
         assert len(distill(tiny_model, tmp_path, sources=source, skip_bad=True).train) == 15

@@ -6,7 +6,6 @@ from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.distill.prompt_seeds import PromptSeed, SelfSource, write_prompts
 from specformer_jax.distill.turns import Answerer
 from specformer_jax.engine.config import EngineConfig
-from specformer_jax.engine.engine import Engine
 from specformer_jax.sampling.params import Sampling
 from tests.support.checkpoints import TURN_END
 from tests.support.corpora import open_model
@@ -43,11 +42,11 @@ def test_prompt_seeds_are_varied_whole_and_seeded():
 )
 def test_the_models_words_are_made_into_prompts(tiny_model, fields, replies, prompts):
     tokenizer = Tokenizer.load(tiny_model)
-    engine = Engine(
-        open_model(str(tiny_model)), tokenizer, EngineConfig(batch_size=1, max_length=256)
-    )
+    model, config = open_model(str(tiny_model)), EngineConfig(batch_size=1, max_length=256)
     prompt_seed = PromptSeed("here", text="Why", most_tokens=40, **fields)
-    writer = write_prompts(prompt_seed, Answerer(engine, Sampling(), raw=False), 0)
+    writer = write_prompts(
+        prompt_seed, Answerer(model, tokenizer, config, Sampling(), raw=False), 0
+    )
     assert tokenizer.decode(next(writer).prompt) == "user\nWhy"
     with pytest.raises(StopIteration) as stop:
         for reply in replies:

@@ -8,7 +8,6 @@ from specformer_jax.data.records import parse_record
 from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.distill.turns import Answerer
 from specformer_jax.engine.config import EngineConfig
-from specformer_jax.engine.engine import Engine
 from specformer_jax.errors import SpecformerError
 from specformer_jax.sampling.params import Sampling
 from tests.support.checkpoints import CHATML, TURN_END, TURN_START
@@ -35,8 +34,9 @@ def converse(tiny_model, tmp_path):
         shutil.copy(tiny_model / "tokenizer.json", tmp_path)
         (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
         model, tokenizer = open_model(str(tiny_model)), Tokenizer.load(tmp_path)
-        engine = Engine(model, tokenizer, EngineConfig(batch_size=1, max_length=max_length))
-        writer = Answerer(engine, Sampling(), raw, stored).converse(parse_record(record, "here"), 0)
+        config = EngineConfig(batch_size=1, max_length=max_length)
+        answerer = Answerer(model, tokenizer, config, Sampling(), raw, stored)
+        writer = answerer.converse(parse_record(record, "here"), 0)
         with pytest.raises(StopIteration) as stop:
             next(writer)
             for answer in answers:

@@ -169,3 +169,9 @@ def test_only_an_eagle3_run_of_the_first_release_goes_on_centred(tmp_path):
     assert is_centred()
     (tmp_path / "run.json").write_text(json.dumps({"settings": released | {"head.centred": False}}))
     assert not is_centred()
+
+
+def test_naming_one_key_of_a_public_heads_layer_keeps_the_others(references, tmp_path):
+    settings = Head.load("zlab").settings
+    keys = "train.init_from=zlab", f"head.layer.heads={settings.layer.heads}"
+    assert load_train_config(None, [f"output_dir={tmp_path}", *keys]).head == settings

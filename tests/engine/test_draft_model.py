@@ -111,6 +111,8 @@ def test_a_cache_that_does_not_fit_is_refused_or_gives_way(known, tiny_model, pl
     options = {"k": 2, "batch_size": 1, "max_length": 160, "dtype": "float32"}
     with pytest.raises(SpecformerError, match="A cache for 1 rows"):
         Engine.load(tiny_model, draft_model=known, **options).generate(PROMPTS)
+    with pytest.raises(SpecformerError, match="A cache for 1 rows"):  # Beyond lookup's depth.
+        Engine.load(tiny_model, **options | {"k": 17}).generate(PROMPTS)
     engine = Engine.load(tiny_model, **options)
     assert tokens_of(engine.generate(PROMPTS[:1])) == tokens_of(plain.generate(PROMPTS[:1]))
     assert engine.config.drafter is LOOKUP

@@ -197,6 +197,12 @@ def test_bad_options_are_refused(options, message, tiny_model):
         Engine.load(tiny_model, **options)
 
 
+@pytest.mark.parametrize("options", [{"batch_size": 0}, {"k": 3, "head": "none"}])
+def test_what_needs_no_model_is_refused_before_it_is_fetched(options, tmp_path):
+    with pytest.raises(SpecformerError, match=r"batch size|head is 'none'"):
+        Engine.load(tmp_path / "missing", **options)
+
+
 def test_a_cache_beyond_the_memory_is_refused_with_a_batch_size_that_fits(tiny_model):
     engine = Engine.load(tiny_model, k=0, batch_size=2**24, max_length=1024)
     with pytest.raises(SpecformerError, match=r"--batch-size to \d+"):

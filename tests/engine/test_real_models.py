@@ -6,7 +6,7 @@ import gc
 import pytest
 
 from specformer_jax import Engine, Sampling
-from specformer_jax.data.prompt import Message
+from specformer_jax.data.prompt import Prompt
 from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.drafters.formats.target_traits import TargetTraits
@@ -28,7 +28,7 @@ SAMPLING = Sampling(max_new_tokens=16)
 @functools.cache
 def truth(name):
     tokenizer, reference = Tokenizer.load(TargetModel.open(name).folder), load_reference(name)
-    prompts = [tokenizer.encode_chat([Message("user", text)]) for text in PROMPTS]
+    prompts = [tokenizer.encode_prompt(Prompt("", text=text)) for text in PROMPTS]
     return [greedy_tokens(reference, ids, SAMPLING.max_new_tokens) for ids in prompts]
 
 
@@ -69,10 +69,10 @@ def test_larger_models_with_their_default_draft_model(size):
 @pytest.mark.slow
 def test_smollm3_thinking_and_not():
     """transformers needs 13 GB for it in float32."""
-    name, chat = "HuggingFaceTB/SmolLM3-3B", [Message("user", PROMPTS[1])]
+    name, chat = "HuggingFaceTB/SmolLM3-3B", Prompt("", text=PROMPTS[1])
     folder = TargetModel.open(name).folder
     prompts = [
-        Tokenizer.load(folder, {"enable_thinking": thinks}).encode_chat(chat)
+        Tokenizer.load(folder, {"enable_thinking": thinks}).encode_prompt(chat)
         for thinks in (True, False)
     ]
     reference = load_reference(name)

@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 
 from specformer_jax import SpecformerError
-from specformer_jax.data.prompt import Message
+from specformer_jax.data.prompt import Prompt
 from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.models import lora
 from specformer_jax.models.loader import TargetModel
@@ -163,12 +163,12 @@ def test_the_adapters_own_template_tokenizer_and_end_tokens_win(copy, tiny_model
 
     assert tokenizer().fingerprint == Tokenizer.load(tiny_model).fingerprint
     (copy / "chat_template.jinja").write_text("Q: {{ messages[0].content }}")
-    assert tokenizer().encode_chat([Message("user", "<a>")]) == list(b"Q: <a>")
+    assert tokenizer().encode_prompt(Prompt("", text="<a>")) == list(b"Q: <a>")
     grown = json.loads((tiny_model / "tokenizer.json").read_text())
     grown["added_tokens"].append({**grown["added_tokens"][-1], "id": 259, "content": "<a>"})
     (copy / "tokenizer.json").write_text(json.dumps(grown))
     shutil.copy(tiny_model / "tokenizer_config.json", copy)
-    assert tokenizer().encode_chat([Message("user", "<a>")]) == [*b"Q: ", 259]
+    assert tokenizer().encode_prompt(Prompt("", text="<a>")) == [*b"Q: ", 259]
     (copy / "generation_config.json").write_text('{"eos_token_id": 7}')
     assert TargetModel.open(str(copy)).config.end_tokens == (7,)
 

@@ -46,7 +46,7 @@ def load_kernels() -> ctypes.CDLL:
 
 def _build_key() -> str:
     sources = [path.read_text() for path in sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cc")])]
-    inputs = [*sources, *FLAGS, jaxlib.__version__, machine_key()]
+    inputs = [*sources, *_compiler(), *FLAGS, jaxlib.__version__, machine_key()]
     return hashlib.sha256("\0".join(inputs).encode()).hexdigest()[:24]
 
 
@@ -73,8 +73,12 @@ def _compile(folder: Path, key: str) -> Path:
         return built.replace(folder / _file_name(key, built))
 
 
+def _compiler() -> list[str]:
+    return shlex.split(os.environ.get("CXX") or "c++")
+
+
 def _run_compiler(output: Path, *arguments: str | Path) -> Path:
-    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    compiler = _compiler()
     try:
         result = subprocess.run(
             [*compiler, *FLAGS, *arguments, "-o", output], capture_output=True, text=True

@@ -97,7 +97,7 @@ class CostModel:
     def on_chips(
         cls, config: TrainConfig, model: ModelConfig, chips: int, hosts: int = 1
     ) -> "CostModel":
-        axes = parse_mesh(config.mesh or {MODEL: 1})
+        axes = parse_mesh(config.mesh_shape)
         shards, itemsize = axes.get(MODEL, 1), jnp.dtype(config.dtype or "bfloat16").itemsize
         devices = shards * axes.get(DATA, max(chips // shards, 1))
         return cls(config, model, devices, shards, hosts, itemsize, itemsize)

@@ -12,14 +12,14 @@ from specformer_jax.distill.corpus_folder import (
     corpus_pin,
     is_started,
 )
-from specformer_jax.distill.recipe import check_same_model, describe_changes, manifest_for
+from specformer_jax.distill.recipe import check_usable, manifest_for
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.checkpoint import RandomCheckpoint
 from specformer_jax.models.files import ModelFiles, fetch_model
 from specformer_jax.models.loader import TargetModel, choose_compute
 from specformer_jax.models.memory import free_bytes
-from specformer_jax.models.mesh import MODEL, make_mesh
+from specformer_jax.models.mesh import make_mesh
 from specformer_jax.models.pin import Pin, Revision
 from specformer_jax.training.config import TrainConfig
 from specformer_jax.training.output.folder import RunFolder
@@ -45,7 +45,7 @@ def check_without_weights(config: TrainConfig) -> TargetModel:
 
 def without_weights(config: TrainConfig, files: ModelFiles) -> TargetModel:
     """The model as the run would lay it out."""
-    mesh = make_mesh(config.mesh or {MODEL: 1}, files.config, jax.devices())
+    mesh = make_mesh(config.mesh_shape, files.config, jax.devices())
     compute = choose_compute(files.config, mesh, config.dtype)
     model = TargetModel(config.model, files.config, RandomCheckpoint(), mesh, compute, files.folder)
     model = Int8Model.of(model) if config.quantization else model
@@ -88,12 +88,8 @@ def _check_corpus(config: TrainConfig, model: TargetModel, tokenizer: Tokenizer)
     if not is_started(path) or (found := Manifest.read(path)) is None:
         return
     wanted = manifest_for(config, model, tokenizer)
-    check_same_model(found, replace(wanted, model_fingerprint=found.model_fingerprint), path)
-    if config.data.corpus is None and (changes := describe_changes(found, wanted)):
-        raise SpecformerError(
-            f"The corpus in {path} was made with other settings: {changes}. Restore them, choose "
-            f"another output_dir, or set data.corpus={path} to use it as it is."
-        )
+    wanted = replace(wanted, model_fingerprint=found.model_fingerprint)
+    check_usable(found, wanted, path, is_named=config.data.corpus is not None)
 
 
 def _check_hosts_fit(model: TargetModel) -> None:
