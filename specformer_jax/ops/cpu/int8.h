@@ -40,10 +40,15 @@ struct Rounding {
 };
 
 // The sums are integers here, in the bits of floats, until `to_floats`.
-inline void add_line(Floats (&sums)[2], const Quad* x, int64_t k, const Quad* line) {
-  const Ints quad = load<int32_t>(x + k) - Ints{};
-  sums[0] = (Floats)add_quads((Ints)sums[0], load<Ints>(line), quad);
-  sums[1] = (Floats)add_quads((Ints)sums[1], load<Ints>(line + kLanes), quad);
+template <int kRows>
+[[gnu::always_inline]]
+inline void add_line(Sums<kRows>& sums, Rows<Quad> x, int64_t k, const Quad* line) {
+#pragma GCC unroll 16
+  for (int row = 0; row < kRows; ++row) {
+    const Ints quad = load<int32_t>(x[row] + k) - Ints{};
+    sums[row][0] = (Floats)add_quads((Ints)sums[row][0], load<Ints>(line), quad);
+    sums[row][1] = (Floats)add_quads((Ints)sums[row][1], load<Ints>(line + kLanes), quad);
+  }
 }
 
 inline Rounding to_bytes(const float* x, Quad* quads, int64_t size) {

@@ -7,35 +7,47 @@
 #include <algorithm>
 
 #include "pool.h"
+#include "prefetch.h"
 #include "rows.h"
 
 struct Pair {
   uint16_t first, second;
 };
 
-constexpr int kPanel = 2 * kLanes;
-constexpr int kLineBytes = 4 * kPanel;
-constexpr int kTileRows = kRegisters == 32 ? 12 : 5;  // Two sums a row must stay in registers.
+constexpr int kTileRows = kRegisters == 32 ? 12 : 6;  // Two sums a row must stay in registers.
 constexpr int kBlockRows = 8 * kTileRows;             // A block of inputs must stay in L2.
-constexpr int kPrefetchBytes = 10240;
-#if defined(__SSE4A__)  // Only AMD has it. There, fetching into L1 is faster than into L2.
-constexpr int kPrefetchLocality = 3;
-#else
-constexpr int kPrefetchLocality = 2;
-#endif
 
-// Adds the products of line `k` of a panel to one row's sums, for each mix of types.
-inline void add_line(Floats (&sums)[2], const float* x, int64_t k, const float* line) {
-  sums[0] += x[k] * load(line);
-  sums[1] += x[k] * load(line + kLanes);
+template <int kRows>
+using Sums = Floats[kRows][2];
+
+// Each of these adds the products of line `k` of a panel to every row's sums, for one mix of types.
+
+template <int kRows>
+[[gnu::always_inline]]
+inline void add_line(Sums<kRows>& sums, Rows<> x, int64_t k, Floats left, Floats right) {
+#pragma GCC unroll 16
+  for (int row = 0; row < kRows; ++row) {
+    sums[row][0] += x[row][k] * left;
+    sums[row][1] += x[row][k] * right;
+  }
 }
 
-inline void add_line(Floats (&sums)[2], const float* x, int64_t k, const Pair* line) {
-  const Bits left = load<Bits>(line), right = load<Bits>(line + kLanes);
-  sums[0] += x[2 * k] * (Floats)(left << 16);
-  sums[1] += x[2 * k] * (Floats)(right << 16);
-  sums[0] += x[2 * k + 1] * (Floats)(left & 0xffff0000u);
-  sums[1] += x[2 * k + 1] * (Floats)(right & 0xffff0000u);
+template <int kRows>
+[[gnu::always_inline]]
+inline void add_line(Sums<kRows>& sums, Rows<> x, int64_t k, const float* line) {
+  add_line(sums, x, k, load(line), load(line + kLanes));
+}
+
+template <int kRows>
+[[gnu::always_inline]]
+inline void add_line(Sums<kRows>& sums, Rows<> x, int64_t k, const Pair* line) {
+  const auto pairs = [&](int half) { return load<Bits>(line + half * kLanes); };
+  add_line(sums, x, 2 * k, (Floats)(pairs(0) << 16), (Floats)(pairs(1) << 16));
+  static const uint32_t kHighHalf = 0xffff0000u;
+  const uint32_t* mask = &kHighHalf;
+  // Short of registers, the compiler must load these again and not spill a sum to keep them.
+  if constexpr (2 * kRows + 6 >= kRegisters) asm("" : "+r"(line), "+r"(mask));
+  add_line(sums, x, 2 * k + 1, (Floats)(pairs(0) & *mask), (Floats)(pairs(1) & *mask));
 }
 
 // Only on AMD. On an Emerald Rapids Xeon, these products run at 0.56x the rate of floats'.
@@ -51,31 +63,17 @@ inline void narrow(const float* x, Pair* pairs, int64_t size) {
   });
 }
 
-inline void add_line(Floats (&sums)[2], const Pair* x, int64_t k, const Pair* line) {
-  const auto pair = (__m512bh)_mm512_set1_epi32(load<int32_t>(x + k));
-  sums[0] = _mm512_dpbf16_ps(sums[0], pair, load<__m512bh>(line));
-  sums[1] = _mm512_dpbf16_ps(sums[1], pair, load<__m512bh>(line + kLanes));
+template <int kRows>
+[[gnu::always_inline]]
+inline void add_line(Sums<kRows>& sums, Rows<Pair> x, int64_t k, const Pair* line) {
+#pragma GCC unroll 16
+  for (int row = 0; row < kRows; ++row) {
+    const auto pair = (__m512bh)_mm512_set1_epi32(load<int32_t>(x[row] + k));
+    sums[row][0] = _mm512_dpbf16_ps(sums[row][0], pair, load<__m512bh>(line));
+    sums[row][1] = _mm512_dpbf16_ps(sums[row][1], pair, load<__m512bh>(line + kLanes));
+  }
 }
 #endif
-
-// Memory to request while a tile is computed: `step` more bytes for each line of the panel.
-struct Prefetch {
-  const char* from;
-  int64_t step;
-};
-
-[[gnu::always_inline]] inline void fetch(const char* from, int bytes) {
-  for (int byte = 0; byte < bytes; byte += 64) __builtin_prefetch(from + byte, 0, kPrefetchLocality);
-}
-
-// For a panel of so many lines. Its start is fetched now, unless this thread has just read up to it.
-inline Prefetch just_ahead(const void* panel, int64_t lines) {
-  thread_local const char* reached;
-  const char* start = static_cast<const char*>(panel);
-  if (start != reached) fetch(start, kPrefetchBytes);
-  reached = start + lines * kLineBytes;
-  return {start + kPrefetchBytes, kLineBytes};
-}
 
 // y[rows][columns] = x[rows] * panel, for at most kTileRows rows and kPanel columns.
 template <typename Input, typename Weight, int kRows = kTileRows>
@@ -84,12 +82,11 @@ void tile(int rows, Rows<Input> x, const Weight* panel, int64_t depth, Rows<> y,
   if constexpr (kRows > 1) {
     if (rows < kRows) return tile<Input, Weight, kRows - 1>(rows, x, panel, depth, y, columns, ahead);
   }
-  Floats sums[kRows][2] = {};
+  Sums<kRows> sums = {};
 #pragma GCC unroll 2
   for (int64_t k = 0; k < depth; ++k, panel += kPanel, ahead.from += ahead.step) {
-    fetch(ahead.from, kLineBytes);
-#pragma GCC unroll 16
-    for (int row = 0; row < kRows; ++row) add_line(sums[row], x[row], k, panel);
+    prefetch_line(ahead.from, panel);
+    add_line(sums, x, k, panel);
   }
   float partial[kRows][kPanel];
   const Rows<> out = columns == kPanel ? y : Rows<>{partial[0], kPanel};
