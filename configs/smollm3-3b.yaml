@@ -1,7 +1,7 @@
 # A head for a model of the paper's size, on two CPU cores. It has not been run to its end.
 model: HuggingFaceTB/SmolLM3-3B
 output_dir: runs/smollm3-3b
-quantization: int8  # Of distillation and the teacher. Decoding with the head stays exact.
+quantization: int8  # Of the whole run. Decoding with the head stays exact.
 template_options: {enable_thinking: false}
 
 data:
@@ -29,6 +29,7 @@ train:
   epochs: 2
   batch_size: 1
   pack_length: 1024
+  slice_length: 192
   optimizer: adamw  # At this width, Muon's products would take twice as long as the gradients.
   learning_rate: 5e-4
   checkpoint_every: 40

@@ -82,7 +82,7 @@ class DistillConfig(Versioned):
     output_dir: str = Field(min_length=1)
     seed: int = Field(default=0, ge=0, lt=2**31)
     dtype: Literal["float32", "bfloat16"] | None = None
-    # Of the target model, while it writes the corpus and teaches.
+    # Of the matrix products of distillation, the teacher and the head.
     quantization: Literal["int8"] | None = None
     mesh: str | dict[str, int] | None = None
     template_options: dict[str, Any] = Field(default_factory=dict)

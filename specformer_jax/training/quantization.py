@@ -1,4 +1,4 @@
-"""The target model in 8 bits, to write a corpus and to teach.
+"""A run in 8 bits: the target writes the corpus and teaches so, and the head learns so.
 
 Its rounding can make a head a little worse, but never a token wrong: decoding does not use it.
 """
@@ -10,9 +10,11 @@ from jaxtyping import Array, PyTree
 
 from specformer_jax.drafters.placement import place_weights
 from specformer_jax.errors import SpecformerError
+from specformer_jax.models.compute import Compute
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.weights import weight_table
-from specformer_jax.ops.cpu import CpuBackend
+from specformer_jax.ops.cpu import CpuBackend, load_kernels
+from specformer_jax.ops.cpu.mixed import MixedCpuBackend
 
 
 class Int8Model(TargetModel):
@@ -24,6 +26,12 @@ class Int8Model(TargetModel):
                 f"{model.describe_devices()}. Set quantization=null."
             )
         return cls(**{name: getattr(model, name) for name in cls.__dataclass_fields__})
+
+    @property
+    def head_compute(self) -> Compute:
+        """For a head in training."""
+        has_bytes = bool(load_kernels().byte_weight_offset())
+        return Compute(MixedCpuBackend(in_bytes=has_bytes), self.compute.precision)
 
     def describe_devices(self) -> str:
         return f"{super().describe_devices()}, quantised to int8"

@@ -18,7 +18,7 @@ from specformer_jax.files.cache import cache_dir
 from specformer_jax.ops.machine import machine_key, thread_count
 
 SOURCES = Path(__file__).parent
-HANDLERS = ["embed", "pack", "linear", "rms_norm", "rotate", "swiglu"]
+HANDLERS = ["embed", "pack", "linear", "byte_product", "rms_norm", "rotate", "swiglu"]
 HANDLERS += ["write", "attend", "layer", "sample"]
 # No -ffast-math: reordering a sum would make a row's result depend on its batch.
 FLAGS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fPIC", "-pthread", "-w"]

@@ -1,5 +1,6 @@
 // The entry points: XLA custom calls, and a few C functions for ctypes.
 #include "binding.h"
+#include "int8_training.h"
 #include "layer.h"
 #include "sample.h"
 
@@ -92,6 +93,19 @@ ffi::Error pack_matrix(Any matrix, ffi::Result<Any> panels, bool transposed) {
     pack_pairs(*pool, static_cast<uint16_t*>(from), static_cast<Pair*>(to), columns, depth);
   }
   return ffi::Error::Success();
+}
+
+// Each side is summed over its axis of that number.
+ffi::Error byte_product(F32 left, F32 right, ffi::Result<F32> y, int64_t left_axis, int64_t right_axis) {
+#if defined(HAS_BYTE_PRODUCTS)
+  const auto operand = [](F32 x, int64_t axis) {
+    return Operand{x.typed_data(), x.dimensions()[1 - axis], x.dimensions()[axis], axis == 1};
+  };
+  multiply_in_bytes(*pool, operand(left, left_axis), operand(right, right_axis), rows_of(*y));
+  return ffi::Error::Success();
+#else
+  return ffi::Error::InvalidArgument("this processor has no 8-bit products");
+#endif
 }
 
 // `scale` may have leading axes, which match the last ones of `x`: a scale for each group.
@@ -215,6 +229,7 @@ extern "C" void pack_panels(const uint32_t* words, uint32_t* panels, int columns
 CUSTOM_CALL(specformer_embed, embed_rows)
 CUSTOM_CALL(specformer_linear, linear, "may_round")
 CUSTOM_CALL(specformer_pack, pack_matrix, "transposed")
+CUSTOM_CALL(specformer_byte_product, byte_product, "left_axis", "right_axis")
 CUSTOM_CALL(specformer_rms_norm, norm_rows, "epsilon")
 CUSTOM_CALL(specformer_rotate, rotate_rows)
 CUSTOM_CALL(specformer_swiglu, swiglu_rows, "gelu")

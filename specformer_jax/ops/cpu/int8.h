@@ -1,4 +1,4 @@
-// 8-bit products for a drafter, where the processor has them. Its rounding never changes a token.
+// 8-bit products for drafting and training, where the processor has them. Decoding stays exact.
 #pragma once
 #include "matmul.h"
 
@@ -51,14 +51,24 @@ inline void add_line(Sums<kRows>& sums, Rows<Quad> x, int64_t k, const Quad* lin
   }
 }
 
+constexpr float kLeastPeak = 1e-30f;
+
+// Compared by their bits, so that a NaN is the largest and is not lost.
+inline Floats larger_size(Floats peaks, Floats x) {
+  const Ints sizes = (Ints)x & 0x7fffffff;
+  return select(sizes > (Ints)peaks, (Floats)sizes, peaks);
+}
+
+inline float peak_of(const float* x, int64_t size) {
+  Floats peaks = splat(kLeastPeak);
+  along(size, [&](int64_t d, int n) { peaks = larger_size(peaks, load(x + d, n)); });
+  int32_t bits = 0;
+  for (int i = 0; i < kLanes; ++i) bits = std::max(bits, ((Ints)peaks)[i]);
+  return load<float>(&bits);
+}
+
 inline Rounding to_bytes(const float* x, Quad* quads, int64_t size) {
-  Floats peaks = splat(1e-30f);
-  along(size, [&](int64_t d, int n) {
-    const Floats sizes = (Floats)((Bits)load(x + d, n) & 0x7fffffffu);
-    peaks = select(sizes > peaks, sizes, peaks);
-  });
-  Rounding rounding{};
-  for (int i = 0; i < kLanes; ++i) rounding.scale = std::max(rounding.scale, peaks[i] / 127);
+  Rounding rounding{peak_of(x, size) / 127};
   const float inverse = 1 / rounding.scale;
   Ints totals{};
   along(size, [&](int64_t d, int n) {
@@ -67,7 +77,7 @@ inline Rounding to_bytes(const float* x, Quad* quads, int64_t size) {
     std::memcpy(quads + d / 4, &bytes, n);
     totals += whole;
   });
-  for (int i = 0; i < kLanes; ++i) rounding.total += totals[i];
+  rounding.total = sum_lanes(totals);
   return rounding;
 }
 
@@ -77,6 +87,9 @@ inline void to_floats(float* sums, Rounding input, const float* scales, int64_t 
     store(sums + d, __builtin_convertvector(whole, Floats) * input.scale * load(scales + d, n), n);
   });
 }
+
+// See products.cc.
+extern template void matmul(Pool&, Rows<Quad>, int64_t, const Quad*, int64_t, Rows<>, int64_t);
 
 #else
 constexpr int kWeightOffset = 0;  // Tells the caller that there are no such products.

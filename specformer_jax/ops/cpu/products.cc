@@ -32,6 +32,9 @@ void multiply(Pool& pool, Rows<> x, int64_t rows, Matrix matrix, Rows<> y, bool 
   over(x, pairs);
 }
 
+#if defined(HAS_BYTE_PRODUCTS)
+template void matmul(Pool&, Rows<Quad>, int64_t, const Quad*, int64_t, Rows<>, int64_t);
+#endif
 template void attend(Pool&, const Cache<float>&, const Runs&, int64_t, Rows<>, Rows<>);
 template void attend(Pool&, const Cache<Pair>&, const Runs&, int64_t, Rows<>, Rows<>);
 template void decoder_layer(Pool&, const Layer&, const Cache<float>&, const Runs&, Angles, Rows<>);

@@ -41,9 +41,10 @@ inline bool any(Ints mask) {
   return found;
 }
 
-inline float sum_lanes(Floats v) {
-  float total = 0;
-  for (int i = 0; i < kLanes; ++i) total += v[i];
+template <typename Vector>
+inline auto sum_lanes(Vector v) {
+  auto total = v[0];
+  for (int i = 1; i < kLanes; ++i) total += v[i];
   return total;
 }
 
