@@ -80,7 +80,7 @@ class CorpusBuilder:
         reader.wait_for(shards)
         if jax.process_index() == 0 and reader.answer_tokens:
             self._folder.write_ending(Ending(reader.shards, out_of_prompts=not reader.has_enough))
-        done = min(reader.target, reader.answer_tokens) if reader.target else prompts_dealt
+        done = reader.answer_tokens if reader.target else prompts_dealt
         self._progress(TASK, done, done, f"{reader.answer_tokens:,} answer tokens")
         self._maker.unused.report()
         _report(bad_records + self._maker.skipped, self._maker.ended_early)
@@ -100,12 +100,15 @@ class CorpusBuilder:
 
         def report(prompts: int, answer_tokens: int) -> None:
             # The other hosts are taken to be as far along as this one.
-            tokens = reader.answer_tokens + (answer_tokens * jax.process_count() if index else 0)
-            # The task goes on past its target, to the end of the shard.
-            done = min(tokens, reader.target - 1) if reader.target else prompts_before + prompts
+            new = answer_tokens * jax.process_count() if index else 0
+            tokens, done, total = reader.answer_tokens + new, prompts_before + prompts, self._total
+            if reader.target:  # The task goes on past it, to the end of the shard.
+                whole_shard = new * len(dealt.prompts) // max(prompts, 1)
+                total = max(reader.target, reader.answer_tokens + whole_shard)
+                done = min(tokens, total - 1)
             validation = f"validation prompts: {prompts}/{len(dealt.prompts)}"
             note = f"{tokens:,} answer tokens" if index else validation
-            self._progress(TASK, done, self._total, note)
+            self._progress(TASK, done, total, note)
 
         report(0, 0)
         shard = self._maker.make(dealt, report)

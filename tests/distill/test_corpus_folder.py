@@ -147,10 +147,13 @@ def test_more_answer_tokens_extend_a_corpus_and_fewer_take_its_start(tiny_model,
     assert large.digest == distill(tiny_model, tmp_path, progress=never).digest
 
 
-def test_progress_reaches_its_target_once(tiny_model, tmp_path):
+def test_progress_goes_on_to_the_end_of_the_last_shard(tiny_model, tmp_path, source):
     calls = []
-    distill(tiny_model, tmp_path, answer_tokens=10, progress=lambda *call: calls.append(call[1:3]))
-    assert calls.index((10, 10)) == len(calls) - 1
+    data = {"sources": source, "answer_tokens": 1, "shard_prompts": 8}
+    corpus = distill(tiny_model, tmp_path, progress=lambda *call: calls.append(call[1:3]), **data)
+    written = corpus.train.is_answer.sum()
+    assert [call for call in calls if call[0] == call[1]] == [(written, written)]
+    assert any(0.2 < done / total < 0.8 for done, total in calls)
 
 
 def test_a_named_corpus_serves_any_config_without_its_sources(tiny_model, tmp_path, source):
