@@ -7,6 +7,7 @@ Python overhead. It needs a CUDA build of torch.
 import argparse
 import os
 import time
+from collections.abc import Callable
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch needs memory too.
 
@@ -16,10 +17,13 @@ import transformers
 from specformer_jax.bench.step_timer import STEPS, StepTimer
 from specformer_jax.bench.timing import Spread, ratio, repeat
 from specformer_jax.drafters.registry import parse_head_settings
+from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.presets import PRESETS, random_model
 
+Trial = Callable[[], float]
 
-def make_reference(config):
+
+def make_reference(config: ModelConfig) -> transformers.PreTrainedModel:
     settings = transformers.Qwen3Config(
         vocab_size=config.vocab_size,
         hidden_size=config.width,
@@ -33,7 +37,9 @@ def make_reference(config):
         return transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.bfloat16).eval()
 
 
-def fill(cache, config, batch, context):
+def fill(
+    cache: transformers.Cache, config: transformers.Qwen3Config, batch: int, context: int
+) -> transformers.Cache:
     shape = batch, config.num_key_value_heads, context, config.head_dim
     for layer in range(config.num_hidden_layers):
         noise = torch.randn(shape, dtype=torch.bfloat16, device="cuda")
@@ -41,8 +47,8 @@ def fill(cache, config, batch, context):
     return cache
 
 
-def timed(step, rewind):
-    def trial():
+def timed(step: Callable[[], None], rewind: Callable[[], object]) -> Trial:
+    def trial() -> float:
         began = time.perf_counter()
         for _ in range(STEPS):
             step()
@@ -55,17 +61,17 @@ def timed(step, rewind):
     return trial
 
 
-def eager_trial(model, batch, context):
+def eager_trial(model: transformers.PreTrainedModel, batch: int, context: int) -> Trial:
     cache = fill(transformers.DynamicCache(config=model.config), model.config, batch, context)
     tokens = torch.randint(model.config.vocab_size, (batch, 1), device="cuda")
 
-    def step():
+    def step() -> None:
         tokens.copy_(model(tokens, past_key_values=cache).logits.argmax(-1))
 
     return timed(step, rewind=lambda: cache.crop(-STEPS))
 
 
-def graph_trial(model, batch, context):
+def graph_trial(model: transformers.PreTrainedModel, batch: int, context: int) -> Trial:
     """The cache is full and the last position is written again, so attention needs no mask."""
     cache = transformers.StaticCache(model.config, max_cache_len=context + 1)
     fill(cache, model.config, batch, context)
@@ -73,7 +79,7 @@ def graph_trial(model, batch, context):
     lengths = [layer.cumulative_length for layer in cache.layers]
     positions, no_mask = torch.full_like(tokens, context), {"full_attention": None}
 
-    def step():
+    def step() -> None:
         output = model(tokens, no_mask, positions, past_key_values=cache)
         tokens.copy_(output.logits.argmax(-1))
         torch._foreach_sub_(lengths, 1)
@@ -86,7 +92,7 @@ def graph_trial(model, batch, context):
 
 
 @torch.no_grad()
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=PRESETS, default="qwen3-8b")
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 8, 32, 64, 128])
