@@ -196,7 +196,8 @@ class CostModel:
         if train.cache_gb * 1e9 >= self.cache_bytes(answers) and self.hosts == 1:
             taught = min(tokens, answers * self.tokens_an_answer_token)
         # As if every weight of the head served every draft position, which is the most.
-        a_draft = 6 * self.head_weights + 4 * self._vocabulary * self.model.width
+        a_draft: float = 6 * self.head_weights + 4 * self._vocabulary * self.model.width
+        a_draft /= INT8_GAIN if self.config.quantization else 1
         drafts = tokens / self.tokens_an_answer_token * self.config.head.depth
         updates = steps * muon_flops(self._head_shapes) if train.optimizer == "muon" else 0
         is_generated = self.config.data.answers == "model"
