@@ -16,6 +16,7 @@ from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.distill.config import SELF, DistillConfig
 from specformer_jax.distill.corpus_builder import CorpusBuilder, ShardReader
 from specformer_jax.distill.recipe import check_usable, manifest_for
+from specformer_jax.distill.recording import Recording
 from specformer_jax.distill.shard_maker import ShardMaker
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.storage import as_path, explain_failure, is_remote
@@ -49,7 +50,12 @@ def corpus_pin(config: DistillConfig) -> Pin | None:
     return Pin(found.revision, found.commits, *fingerprints, config.template_options)
 
 
-def ensure_corpus(config: DistillConfig, model: TargetModel, progress: Progress) -> Corpus:
+def ensure_corpus(
+    config: DistillConfig,
+    model: TargetModel,
+    progress: Progress,
+    recording: Recording | None = None,
+) -> Corpus:
     """Reads the config's corpus, after making what it lacks. Every host gets the same."""
     data, path = config.data, corpus_folder(config)
     tokenizer = Tokenizer.load(model.folder, config.template_options)
@@ -69,7 +75,7 @@ def ensure_corpus(config: DistillConfig, model: TargetModel, progress: Progress)
         tokenizer.date = folder.began() if tokenizer.prints_date else None
         with (
             _sole_writer(path),
-            contextlib.closing(ShardMaker(model, tokenizer, data, config.seed)) as maker,
+            contextlib.closing(ShardMaker(model, tokenizer, data, config.seed, recording)) as maker,
         ):
             CorpusBuilder(config, reader, maker, progress).run()
 

@@ -11,6 +11,7 @@ from specformer_jax.distill.config import DataSettings
 from specformer_jax.distill.prompt_generators import PromptGenerator, run_generators
 from specformer_jax.distill.prompt_seeds import PromptSeed, write_prompts
 from specformer_jax.distill.prompt_stream import ShardPrompts
+from specformer_jax.distill.recording import Recording
 from specformer_jax.distill.turns import Answerer, Transcript
 from specformer_jax.drafters.base import DrafterSource
 from specformer_jax.drafters.formats.head import Head
@@ -29,16 +30,22 @@ class ShardMaker:
     """A shard depends on its prompts and the settings alone, not on the shards made before it."""
 
     def __init__(
-        self, model: TargetModel, tokenizer: Tokenizer, data: DataSettings, seed: int
+        self,
+        model: TargetModel,
+        tokenizer: Tokenizer,
+        data: DataSettings,
+        seed: int,
+        recording: Recording | None = None,
     ) -> None:
         longest = min(data.max_length, model.config.context)
-        drafter = _open_drafter(data, model, tokenizer)
-        config = EngineConfig(drafter, data.k, data.draft_budget, data.batch_size, longest)
+        drafter = recording or _open_drafter(data, model, tokenizer)
+        limits = data.k, data.draft_budget, data.batch_size, longest
+        config = EngineConfig(drafter, *limits, always_observes=recording is not None)
         # Shifted, so that two seeds share no prompt's noise.
         sampling = Sampling(data.max_new_tokens, data.temperature, seed=seed << 32)
         uses_stored = data.answers == "stored"
         self._answerer = Answerer(model, tokenizer, config, sampling, data.raw, uses_stored)
-        self._skip_bad = data.skip_bad
+        self._skip_bad, self._recording = data.skip_bad, recording
         self.unused = UnusedFields(tokenizer, data.raw)
         self.skipped: list[str] = []
         self.ended_early = 0
@@ -87,6 +94,10 @@ class ShardMaker:
             else:
                 transcripts += answered.transcripts
                 self.ended_early += not (answered.is_whole or isinstance(given, PromptSeed))
+        for transcript in transcripts:
+            if self._recording and transcript.hidden_states is not None:
+                self._recording.store(transcript.tokens, transcript.hidden_states)
+                transcript.hidden_states = None  # A whole shard's would fill the memory.
         return transcripts
 
 

@@ -8,6 +8,7 @@ from specformer_jax.data.prompt import ChatOptions, Message, Prompt
 from specformer_jax.data.tokenizer import PromptTooLongError, Tokenizer
 from specformer_jax.distill.exchanges import Exchange, exchanges_of
 from specformer_jax.distill.prompt_generators import PromptGenerator
+from specformer_jax.distill.recording import HiddenStates, Recording, hidden_states_in
 from specformer_jax.engine.config import EngineConfig
 from specformer_jax.engine.engine import Engine
 from specformer_jax.engine.sequence import Request
@@ -23,6 +24,7 @@ MOST_CHARACTERS_A_TOKEN = 32
 class Transcript:
     tokens: list[int] = field(default_factory=list)
     is_answer: list[bool] = field(default_factory=list)
+    hidden_states: HiddenStates | None = None
 
     def extend(self, tokens: list[int], *, is_answer: bool) -> None:
         self.tokens += tokens
@@ -78,6 +80,9 @@ class Answerer:
             else:
                 answer = yield request
             transcript.extend(answer, is_answer=True)
+            if isinstance(self.config.drafter, Recording):
+                state = self.engine.drafter_state(transcript.tokens)
+                transcript.hidden_states = hidden_states_in(state, len(transcript.tokens))
             if following is None:
                 break
             has_call = following.turns[0].role == "assistant"

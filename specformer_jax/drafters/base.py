@@ -5,7 +5,7 @@ from typing import ClassVar, NamedTuple, Protocol, cast
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped
 from pydantic import Field
 
 from specformer_jax.drafters.training_batch import TrainingBatch
@@ -37,6 +37,12 @@ class Observation(NamedTuple):
 
     def at_last(self, x: Float[Array, "tokens ..."]) -> Float[Array, "rows ..."]:
         return x.at[self.metadata.offsets + self.last].get(mode="clip")
+
+    def stored_in(
+        self, stored: Shaped[Array, "rows capacity ..."], x: Shaped[Array, "tokens ..."]
+    ) -> Shaped[Array, "rows capacity ..."]:
+        where = jnp.arange(len(stored))[:, None], self.metadata.index
+        return stored.at[where].set(self.metadata.to_rows(x), unique_indices=True)
 
 
 class Text(NamedTuple):

@@ -24,6 +24,8 @@ class EngineConfig:
     max_length: int | None = None
     # Takes over from a drafter that the user did not ask for, if that one's cache does not fit.
     fallback: DrafterSource | None = None
+    # Whether the drafter reads along even at `k = 0`.
+    always_observes: bool = False
 
     def __post_init__(self) -> None:
         k, budget = self.k, self.draft_budget

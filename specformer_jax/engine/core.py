@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from jaxtyping import PyTree
 
 from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.engine.cache_manager import CacheManager
@@ -166,6 +167,10 @@ class EngineCore:
         self._cache.prefixes.reset()
         self._policy.restart()
 
+    def drafter_state(self, tokens: list[int]) -> PyTree[np.ndarray]:
+        """Of the slot that has read these tokens. An ended row's lasts until the next step."""
+        return self._runner.drafter_state(self._cache.prefixes.slot_of(tokens))
+
     def reset_stats(self) -> None:
         self.stats = Stats()
 
@@ -178,7 +183,8 @@ class EngineCore:
         return self._runners[self._cache.size]
 
     def _configure(self, config: EngineConfig) -> None:
-        model, source = self.model, config.drafter if config.longest_chain else None
+        model = self.model
+        source = config.drafter if config.longest_chain or config.always_observes else None
         drafter, variables = source.bind(model) if source else (None, {})
         decoder = Decoder(model.module, drafter)
         self.config, self._policy = config, _make_policy(model, config)

@@ -152,6 +152,12 @@ class ModelRunner:
     ) -> tuple[StepOutput, Logprobs]:
         return self._run(("verify", shape), batch, proposal, guidance)
 
+    def drafter_state(self, slot: int) -> PyTree[np.ndarray]:
+        """Each device of a model axis has a copy. This is the first one's."""
+        shard, place = divmod(slot, self.size.slots)
+        row = shard * self._programs.decoder.model.compute.shards * self.size.slots + place
+        return jax.tree.map(lambda x: np.asarray(x[row]), self._cache and self._cache.drafter)
+
     def copy_slot(self, source: int, target: int) -> None:
         pairs = np.zeros((self.size.shards, 2), np.int32)
         pairs[target // self.size.slots] = source % self.size.slots, target % self.size.slots

@@ -33,6 +33,11 @@ class PrefixCache:
             counts = np.where(counts >= cached, cached, 0)
         return dict(zip(slots, counts.tolist(), strict=True))
 
+    def slot_of(self, tokens: Sequence[int]) -> int:
+        """One that has read all of them but the last."""
+        holds = (self.tokens[:, : len(tokens)] == np.asarray(tokens)).all(axis=1)
+        return int(np.flatnonzero(holds & (self.cached >= len(tokens) - 1))[0])
+
     def place(
         self, prompt: Sequence[int], shared: dict[int, int], free: list[int]
     ) -> tuple[int, int]:

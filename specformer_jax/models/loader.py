@@ -124,6 +124,10 @@ class TargetModel:
             rows.append(self.checkpoint.read(name, shape, (span,))[block - span.start])
         return np.concatenate(rows)
 
+    @property
+    def is_on_cpu(self) -> bool:
+        return self.mesh.devices.flat[0].platform == "cpu"
+
     def describe_devices(self) -> str:
         data, model = self.mesh.devices.shape
         kind = self.mesh.devices.flat[0].device_kind

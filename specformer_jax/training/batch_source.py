@@ -1,57 +1,24 @@
-"""Training batches for packs: from the teacher, or from a size-capped cache on disk."""
+"""Training batches for packs: from the cache, from distillation's states, or from the teacher."""
 
-import contextlib
 import hashlib
 import itertools
-import zlib
-from pathlib import Path
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors.numpy
 from jax.sharding import PartitionSpec as P
 
+from specformer_jax.distill.recording import HiddenStates, Recording
+from specformer_jax.drafters.initial import trainable
 from specformer_jax.drafters.training_batch import TrainingBatch
-from specformer_jax.errors import SpecformerError
-from specformer_jax.files.storage import write_atomically
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.mesh import DATA
+from specformer_jax.training.batch_cache import BatchCache, cache_folder, open_cache
+from specformer_jax.training.config import TrainConfig
 from specformer_jax.training.packing import Packs
 from specformer_jax.training.quantization import Int8Model
 from specformer_jax.training.teacher import BATCHES, LIKELY_TOKENS, Teacher, distribute
-
-# Of a training batch's fields, in a cached file.
-STORED_NAMES = ("tokens", "first", "is_answer", "taps", "likely_tokens", "likely_log_probs")
-
-
-class BatchCache:
-    """Files are named by their inputs' hash, so runs may share a folder. Any may be deleted."""
-
-    def __init__(self, folder: Path, most_bytes: float) -> None:
-        self._folder = folder
-        self._room = most_bytes - sum(path.stat().st_size for path in folder.glob("*.safetensors"))
-
-    def get(self, key: str) -> TrainingBatch | None:
-        with contextlib.suppress(OSError, KeyError, safetensors.SafetensorError):
-            arrays: dict = safetensors.numpy.load_file(self._folder / f"{key}.safetensors")
-            batch = TrainingBatch._make(arrays[name] for name in STORED_NAMES)
-            # Version 0.1.0 wrote none.
-            if "checksum" not in arrays or arrays["checksum"] == _checksum(batch):
-                return batch
-        return None
-
-    def put(self, key: str, batch: TrainingBatch) -> None:
-        arrays = dict(zip(STORED_NAMES, map(np.asarray, batch), strict=True))
-        data = safetensors.numpy.save(arrays | {"checksum": _checksum(batch)})
-        if len(data) <= self._room:
-            self._room -= len(data)
-            with contextlib.suppress(SpecformerError):  # Training goes on without it.
-                write_atomically(self._folder / f"{key}.safetensors", data)
-
-
-def _checksum(batch: TrainingBatch) -> np.ndarray:
-    return np.array(zlib.crc32(b"".join(x.tobytes() for x in batch)), np.uint32)
 
 
 class BatchSource:
@@ -63,31 +30,66 @@ class BatchSource:
         cache: BatchCache | None = None,
     ) -> None:
         self._model, self._cache = model, cache
-        # Rounded whether or not they fit in the cache, so that a hit changes nothing.
+        # Rounded whether or not they fit in the cache, so that its size changes little.
         dtype = jnp.bfloat16 if cache else model.compute.dtype
-        self._program = Teacher(model.module, model.mesh, aux_layers, dtype, slice_length).program()
+        self._teacher = Teacher(model.module, model.mesh, aux_layers, dtype, slice_length)
+        self._program = self._teacher.program()
         precision = str(model.compute.precision) + " int8" * isinstance(model, Int8Model)
         self._identity = repr((model.fingerprint, precision, aux_layers, LIKELY_TOKENS))
 
+    @classmethod
+    def of(cls, config: TrainConfig, model: TargetModel) -> "BatchSource":
+        aux_layers = trainable(config.head, model.config, jnp.dtype(jnp.float32)).aux_layers
+        return cls(model, aux_layers, config.train.slice_length, open_cache(config))
+
     def __call__(self, packs: Packs) -> TrainingBatch:
         """One batch for each pack, and empty ones to make it even over the devices."""
-        mesh = self._model.mesh
+        mesh, cache = self._model.mesh, self._cache
         packs = packs.padded_to(mesh.size)
-        if self._cache is None:
+        if cache is None:
             return self._teach(packs)
-        keys = [self._key(packs.take([row])) for row in range(len(packs.tokens))]
-        batches = [self._cache.get(key) for key in keys]
+        keys = [self._key(*packs.take([row])) for row in range(len(packs.tokens))]
+        batches = [cache.get(key) for key in keys]
         missing = (row for row, batch in enumerate(batches) if batch is None)
         while rows := list(itertools.islice(missing, mesh.size)):
-            taught = jax.device_get(self._teach(packs.take(rows).padded_to(mesh.size)))
+            part = packs.take(rows).padded_to(mesh.size)
+            taught = jax.device_get(self._teach(part, *self._recorded(part, cache)))
             for place, row in enumerate(rows):
                 batch = batches[row] = TrainingBatch._make(x[place] for x in taught)
-                self._cache.put(keys[row], batch)
+                cache.put(keys[row], batch)
         return distribute(jax.tree.map(lambda *xs: np.stack(xs), *batches), mesh, BATCHES)
 
-    def _teach(self, packs: Packs) -> TrainingBatch:
-        return self._program(self._model.params, distribute(packs, self._model.mesh, P(DATA)))
+    def recording(self) -> Recording:
+        """For distillation to fill the cache with."""
 
-    def _key(self, pack: Packs) -> str:
-        content = self._identity.encode() + b"".join(x.tobytes() for x in pack)
+        def store(tokens: Sequence[int], hidden_states: HiddenStates) -> None:
+            if self._cache:
+                self._cache.put_sequence(self._key(np.array(tokens, np.int32)), hidden_states)
+
+        return Recording(self._teacher.recorded_layers, store)
+
+    def _recorded(self, packs: Packs, cache: BatchCache) -> tuple[np.ndarray, ...]:
+        """The packs' hidden states, or nothing if any sequence's are missing."""
+        shape = len(self._teacher.recorded_layers), self._model.config.width
+        states, is_whole = np.zeros((*packs.tokens.shape, *shape), jnp.bfloat16), True
+        for where in packs.sequences():
+            if (found := cache.pop_sequence(self._key(packs.tokens[where]))) is None:
+                is_whole = False
+            else:
+                states[where] = found
+        return (states,) if is_whole else ()
+
+    def _teach(self, packs: Packs, *recorded: np.ndarray) -> TrainingBatch:
+        inputs = distribute((*packs, *recorded), self._model.mesh, P(DATA))
+        return self._program(self._model.params, inputs)
+
+    def _key(self, *arrays: np.ndarray) -> str:
+        content = self._identity.encode() + b"".join(x.tobytes() for x in arrays)
         return hashlib.sha256(content).hexdigest()[:32]
+
+
+def records_states(config: TrainConfig, model: TargetModel) -> bool:
+    """On an accelerator the teacher costs little beside distillation, and memory is scarce."""
+    data = config.data
+    is_lookup = data.head in (None, "none", "lookup") and not data.draft_model
+    return model.is_on_cpu and is_lookup and data.answers == "model" and bool(cache_folder(config))

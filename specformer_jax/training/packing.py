@@ -1,7 +1,7 @@
 """Lays sequences end to end in packs of one length, and gives the packs one global order."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +22,12 @@ class Packs(NamedTuple):
 
     def take(self, index: Sequence[int]) -> "Packs":
         return Packs._make(x[list(index)] for x in self)
+
+    def sequences(self) -> Iterator[tuple[int, slice]]:
+        """Where each stands. Unused positions are none."""
+        for row, first in enumerate(self.first):
+            for start in np.unique(first[self.is_answer[row]]).tolist():
+                yield row, slice(start, start + int((first == start).sum()))
 
     def padded_to(self, multiple: int) -> "Packs":
         """Adds empty packs, which teach nothing."""

@@ -20,6 +20,7 @@ from specformer_jax.models.mesh import MODEL, make_mesh
 from specformer_jax.ops.machine import remember_compilations
 from specformer_jax.progress import Progress, no_progress
 from specformer_jax.training.acceptance import replay_lookup
+from specformer_jax.training.batch_source import BatchSource, records_states
 from specformer_jax.training.config import TrainConfig
 from specformer_jax.training.hosts import failing_together, join_other_hosts
 from specformer_jax.training.interrupts import Interrupted, Interrupts
@@ -86,7 +87,8 @@ def train(config: TrainConfig, progress: Progress = no_progress) -> TrainResult:
 
 
 def _useful_corpus(config: TrainConfig, model: TargetModel, progress: Progress) -> Corpus:
-    corpus = ensure_corpus(config, _on_this_host(model), progress)
+    recording = BatchSource.of(config, model).recording() if records_states(config, model) else None
+    corpus = ensure_corpus(config, _on_this_host(model), progress, recording)
     is_answer = corpus.train.is_answer
     if not (is_answer[:-1] & is_answer[1:]).any():
         raise SpecformerError(

@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.stages import Wrapped
 from jax.typing import DTypeLike
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, Float, PyTree
 
 from specformer_jax.drafters.training_batch import TrainingBatch
 from specformer_jax.models.mesh import DATA, MODEL
@@ -32,8 +32,17 @@ class Teacher:
     state_dtype: DTypeLike
     slice_length: int
 
+    @property
+    def recorded_layers(self) -> tuple[int, ...]:
+        """With these hidden states at hand it needs no pass. The last gives the logits."""
+        final = len(self.model.config.layers)
+        return self.aux_layers if self.aux_layers[-1] == final else (*self.aux_layers, final)
+
     def program(self) -> Wrapped:
-        """(base weights, packs) -> batches. The number of packs is a multiple of the devices'."""
+        """(base weights, packs) -> batches. The number of packs is a multiple of the devices'.
+
+        A fourth field of the packs may hold their recorded hidden states.
+        """
         specs = weight_specs(self.model.config), P(DATA)
         mapped = jax.shard_map(
             self._teach_share, mesh=self.mesh, in_specs=specs, out_specs=BATCHES, check_vma=False
@@ -49,19 +58,27 @@ class Teacher:
 
         shards = self.model.compute.shards
         return lax.map(
-            teach_round, jax.tree.map(lambda x: x.reshape(-1, shards, x.shape[1]), packs)
+            teach_round, jax.tree.map(lambda x: x.reshape(-1, shards, *x.shape[1:]), packs)
         )
 
     def _teach(
-        self, params: PyTree[Array], tokens: Array, first: Array, is_answer: Array
+        self,
+        params: PyTree[Array],
+        tokens: Array,
+        first: Array,
+        is_answer: Array,
+        recorded: Float[Array, "time layers width"] | None = None,
     ) -> TrainingBatch:
-        metadata = AttentionMetadata(jnp.zeros(1, jnp.int32), first[None])
-        caches = self.model.new_caches(1, len(tokens))
-        result = self.model(params, tokens, caches, metadata, self.aux_layers)
+        if recorded is None:
+            metadata = AttentionMetadata(jnp.zeros(1, jnp.int32), first[None])
+            caches = self.model.new_caches(1, len(tokens))
+            final, hidden_states, _ = self.model(params, tokens, caches, metadata, self.aux_layers)
+        else:
+            final = recorded[:, -1].astype(self.model.compute.dtype)
+            hidden_states = recorded[:, : len(self.aux_layers)]
 
         def predict(likely: tuple[Array, ...], positions: Array, real: Array) -> tuple[Array, ...]:
-            final = result.final[positions]
-            logits = self.model.logits(params, final)
+            logits = self.model.logits(params, final[positions])
             parts = zip(likely, logits.top(shape[1]), strict=True)
             return tuple(put(whole, positions, real, part) for whole, part in parts)
 
@@ -69,7 +86,7 @@ class Teacher:
         blank: tuple[Array, ...] = jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32)
         likely = fold_slices(predict, blank, jnp.roll(is_answer, -1), self.slice_length)
         return TrainingBatch(
-            tokens, first, is_answer, result.hidden_states.astype(self.state_dtype), *likely
+            tokens, first, is_answer, hidden_states.astype(self.state_dtype), *likely
         )
 
 

@@ -2,7 +2,6 @@
 
 import math
 from functools import cached_property
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -21,10 +20,9 @@ from specformer_jax.drafters.placement import replicate
 from specformer_jax.drafters.training_batch import TrainingBatch
 from specformer_jax.engine.stats import Stats
 from specformer_jax.errors import SpecformerError
-from specformer_jax.files.storage import as_path, is_remote
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.training.acceptance import replay
-from specformer_jax.training.batch_source import BatchCache, BatchSource
+from specformer_jax.training.batch_source import BatchSource
 from specformer_jax.training.config import TrainConfig
 from specformer_jax.training.optimizer import make_optimizer
 from specformer_jax.training.packing import Packer
@@ -58,9 +56,7 @@ class Trainer:
             else frequent_tokens(corpus.train, model.config.vocab_size, config.head.vocabulary)
         )
         self._frozen = frozen_embeddings(model, self._vocabulary, drafter.compute)
-        self._batches = BatchSource(
-            model, drafter.aux_layers, train.slice_length, _open_cache(config)
-        )
+        self._batches = BatchSource.of(config, model)
         optimizer = make_optimizer(train, self.steps, drafter.compute)
         if isinstance(model, Int8Model):  # The optimiser keeps its wider products.
             drafter = drafter.clone(compute=model.head_compute)
@@ -140,11 +136,3 @@ def _pack_length(config: TrainConfig, corpus: Corpus) -> int:
             "Raise it, or leave it out."
         )
     return length
-
-
-def _open_cache(config: TrainConfig) -> BatchCache | None:
-    """Only one host with a local folder has any use for it."""
-    folder = as_path(config.train.cache_dir or f"{config.output_dir}/cache")
-    if not config.train.cache_gb or is_remote(folder) or jax.process_count() > 1:
-        return None
-    return BatchCache(Path(folder), config.train.cache_gb * 1e9)

@@ -9,7 +9,8 @@ import pytest
 from specformer_jax import SpecformerError
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.ops.cpu import load_kernels
-from specformer_jax.training.batch_source import BatchCache, BatchSource
+from specformer_jax.training.batch_cache import BatchCache
+from specformer_jax.training.batch_source import BatchSource
 from specformer_jax.training.packing import Packs
 from specformer_jax.training.quantization import Int8Model
 from specformer_jax.training.run import train

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from specformer_jax.drafters.base import Observation, Text
+from specformer_jax.drafters.base import Text
 from specformer_jax.drafters.layers.matching import (
     LONGEST_MATCH,
     best_match,
@@ -145,12 +145,3 @@ class Pointer(nn.Module):
         scores = jnp.where(sources.in_reach, scores, MASKED)
         total = jnp.logaddexp(sentinel, jax.nn.logsumexp(scores, axis=-1, keepdims=True))
         return Mixture(own, jnp.exp(sentinel - total), jnp.exp(scores - total), sources)
-
-
-def store_keys(
-    stored: Float[Array, "rows capacity key"],
-    keys: Float[Array, "tokens key"],
-    seen: Observation,
-) -> Float[Array, "rows capacity key"]:
-    where = jnp.arange(len(stored))[:, None], seen.metadata.index
-    return stored.at[where].set(seen.metadata.to_rows(keys), unique_indices=True)

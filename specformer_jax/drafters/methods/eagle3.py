@@ -16,7 +16,7 @@ from pydantic import PositiveInt
 
 from specformer_jax.drafters.base import DrafterSettings, DraftStep, Observation, Score, Text
 from specformer_jax.drafters.layers.autoregressive import Autoregressive, Features, Tokens
-from specformer_jax.drafters.layers.copying import KEY_WIDTH, Mixture, Pointer, Sources, store_keys
+from specformer_jax.drafters.layers.copying import KEY_WIDTH, Mixture, Pointer, Sources
 from specformer_jax.drafters.layers.standardise import Groups, Standardise
 from specformer_jax.drafters.losses import cross_entropy, decayed_sum, label_log_probs
 from specformer_jax.drafters.portable import PortableDrafter, PortableSettings
@@ -155,7 +155,7 @@ class Eagle3(PortableDrafter, Autoregressive):
         if not self.settings.copy:
             return super().observe(state, seen)
         layer, keys = state
-        keys = store_keys(keys, self.pointer_keys(seen.hidden_states, seen.next_tokens), seen)
+        keys = seen.stored_in(keys, self.pointer_keys(seen.hidden_states, seen.next_tokens))
         return super().observe(layer, seen), keys
 
     def begin(self, state: PyTree, text: Text, k: int) -> tuple[PyTree, PyTree]:

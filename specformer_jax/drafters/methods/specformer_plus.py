@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int, PyTree
 from pydantic import Field
 
 from specformer_jax.drafters.base import DrafterSettings, DraftStep, Observation, Score, Text
-from specformer_jax.drafters.layers.copying import KEY_WIDTH, Mixture, Pointer, Sources, store_keys
+from specformer_jax.drafters.layers.copying import KEY_WIDTH, Mixture, Pointer, Sources
 from specformer_jax.drafters.layers.matching import LONGEST_MATCH
 from specformer_jax.drafters.losses import cross_entropy
 from specformer_jax.drafters.methods.specformer import (
@@ -112,7 +112,7 @@ class SpecFormerPlus(SpecFormer):
     def observe(self, state: PyTree, seen: Observation) -> PyTree:
         parallel, context = self.remember(state.parallel.cache, seen)
         keys = self.pointer.keys(self.key_norm(context.x))
-        return PlusState(parallel, store_keys(state.pointer_keys, keys, seen))
+        return PlusState(parallel, seen.stored_in(state.pointer_keys, keys))
 
     def begin(self, state: PyTree, text: Text, k: int) -> tuple[PyTree, PyTree]:
         sources = Sources.of_text(text)

@@ -15,6 +15,7 @@ from jaxtyping import PyTree
 
 from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.distill.config import SELF
+from specformer_jax.distill.corpus_folder import corpus_folder, is_started
 from specformer_jax.distill.turns import rewrites_history
 from specformer_jax.drafters.base import TrainedDrafter
 from specformer_jax.drafters.initial import param_shapes, trainable
@@ -34,6 +35,7 @@ from specformer_jax.models.memory import (
 from specformer_jax.models.mesh import DATA, MODEL, parse_mesh
 from specformer_jax.models.transformer import Transformer
 from specformer_jax.ops import Backend
+from specformer_jax.training.batch_source import records_states
 from specformer_jax.training.config import TrainConfig
 from specformer_jax.training.optimizer import muon_flops
 from specformer_jax.training.quantization import Int8Model
@@ -64,7 +66,7 @@ class Rates(NamedTuple):
     @classmethod
     def on(cls, model: TargetModel, bytes_per_second: float, flops_per_second: float) -> "Rates":
         """From the measured limits of one of the model's devices."""
-        if not is_on_cpu(model):
+        if not model.is_on_cpu:
             return cls.of(bytes_per_second, flops_per_second)
         gain = INT8_GAIN if isinstance(model, Int8Model) else 1
         bandwidth, flops = (x / model.mesh.size for x in (bytes_per_second, flops_per_second))
@@ -92,6 +94,7 @@ class CostModel:
     itemsize: int
     matrix_itemsize: int
     rewrites_history: bool = False
+    records_states: bool = False
 
     @classmethod
     def on_chips(
@@ -106,7 +109,9 @@ class CostModel:
     def of(cls, config: TrainConfig, model: TargetModel) -> "CostModel":
         matrices = 1 if config.quantization else matrix_itemsize(model.config, model.compute)
         layout = model.mesh.size, model.compute.shards, jax.process_count()
-        return cls(config, model.config, *layout, model.compute.dtype.itemsize, matrices)
+        sizes = model.compute.dtype.itemsize, matrices
+        records = records_states(config, model) and not is_started(corpus_folder(config))
+        return cls(config, model.config, *layout, *sizes, records_states=records)
 
     def with_template(self, tokenizer: Tokenizer) -> "CostModel":
         is_chat = tokenizer.has_template and not self.config.data.raw
@@ -192,9 +197,12 @@ class CostModel:
     def seconds(self, answers: int, rates: Rates) -> dict[str, float]:
         """Of each phase, added up over the devices. Drafts in distillation count for nothing."""
         train, steps = self.config.train, self.steps(answers)
-        tokens = taught = float(steps * train.batch_size * self._pack)
+        tokens = float(steps * train.batch_size * self._pack)
+        teaching = tokens * self._target_weights
         if train.cache_gb * 1e9 >= self.cache_bytes(answers) and self.hosts == 1:
-            taught = min(tokens, answers * self.tokens_an_answer_token)
+            teaching = min(teaching, answers * self.tokens_an_answer_token * self._target_weights)
+            if self.records_states:  # Only the LM head is left.
+                teaching = min(teaching, answers * self.model.vocab_size * self.model.width)
         # As if every weight of the head served every draft position, which is the most.
         a_draft: float = 6 * self.head_weights + 4 * self._vocabulary * self.model.width
         a_draft /= INT8_GAIN if self.config.quantization else 1
@@ -203,7 +211,7 @@ class CostModel:
         is_generated = self.config.data.answers == "model"
         return {
             "distillation": self._distilling_seconds(answers, rates) if is_generated else 0,
-            "teacher": taught * 2 * self._target_weights / rates.target_flops,
+            "teacher": 2 * teaching / rates.target_flops,
             "head": (drafts * a_draft + updates) / rates.head_flops,
         }
 
@@ -255,7 +263,3 @@ class CostModel:
         dtype = jnp.float32 if self.itemsize == FLOAT32 else jnp.bfloat16
         model = Transformer(self.model, Compute(Backend(), dtype, self.shards))
         return count_bytes(jax.eval_shape(lambda: model.new_caches(1, length)))
-
-
-def is_on_cpu(model: TargetModel) -> bool:
-    return model.mesh.devices.flat[0].platform == "cpu"

@@ -21,7 +21,7 @@ from specformer_jax.models.files import ModelFiles, fetch_model
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.mesh import model_axes
 from specformer_jax.training.config import COMMAND_LINE, TrainConfig, parse_train_config
-from specformer_jax.training.planning.cost_model import CostModel, is_on_cpu
+from specformer_jax.training.planning.cost_model import CostModel
 from specformer_jax.training.planning.preflight import check_fits, without_weights
 
 Values = dict[str, Any]
@@ -61,7 +61,7 @@ def recommend(given: Values) -> Values:
     config = _parse(given)
     files = fetch_model(config.model, config.revision, weights=False)
     model = without_weights(config, files)
-    scale = ON_A_CPU if is_on_cpu(model) else ON_AN_ACCELERATOR
+    scale = ON_A_CPU if model.is_on_cpu else ON_AN_ACCELERATOR
     values = _filled(given, _template(config, files) | {"head": _head(config, model, scale)})
     # A corpus that is there already has a recipe and a size, and sequences of its own length.
     if not is_started(corpus_folder(config)):
@@ -119,7 +119,7 @@ def _schedule(config: TrainConfig, model: TargetModel, scale: Scale) -> Values:
     epochs = _unless_set(train, "epochs", EPOCHS)
     pack = train.pack_length or config.data.max_length
     packs = epochs * answers * costs.tokens_an_answer_token / pack
-    is_wide = is_on_cpu(model) and model.config.width > WIDEST_FOR_MUON
+    is_wide = model.is_on_cpu and model.config.width > WIDEST_FOR_MUON
     optimizer = _unless_set(train, "optimizer", "adamw" if is_wide else "muon")
     most_packs = 1 if is_wide else math.ceil(scale.tokens_a_step / pack)
     batch_size = _clip(packs / FEWEST_STEPS, 1, most_packs)
@@ -135,7 +135,7 @@ def _schedule(config: TrainConfig, model: TargetModel, scale: Scale) -> Values:
         "validate_every": _clip(steps / 10, 4, 200),
         "log_every": _clip(steps / 200, 1, 10),
     }
-    if is_on_cpu(model) and not is_remote(folder := train.cache_dir or config.output_dir):
+    if model.is_on_cpu and not is_remote(folder := train.cache_dir or config.output_dir):
         # There the target model's second pass costs far more than reading its states from disk.
         room = min(2 * costs.cache_bytes(answers), _free_disk(folder) / 2)
         keys["cache_gb"] = math.ceil(room / 1e8) / 10

@@ -1,0 +1,82 @@
+"""The target model's hidden states on disk, up to a size."""
+
+import contextlib
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+import safetensors.numpy
+
+from specformer_jax.distill.recording import HiddenStates
+from specformer_jax.drafters.training_batch import TrainingBatch
+from specformer_jax.errors import SpecformerError
+from specformer_jax.files.storage import as_path, is_remote, write_atomically
+from specformer_jax.training.config import TrainConfig
+
+# Of a training batch's fields, in a cached file.
+STORED_NAMES = ("tokens", "first", "is_answer", "taps", "likely_tokens", "likely_log_probs")
+
+
+class BatchCache:
+    """Files are named by their inputs' hash, so runs may share a folder. Any may be deleted."""
+
+    def __init__(self, folder: Path, most_bytes: float) -> None:
+        self._folder = folder
+        self._room = most_bytes - sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+
+    def get(self, key: str) -> TrainingBatch | None:
+        arrays = self._read(key, STORED_NAMES)
+        return TrainingBatch._make(arrays) if arrays else None
+
+    def put(self, key: str, batch: TrainingBatch) -> None:
+        self._write(key, dict(zip(STORED_NAMES, map(np.asarray, batch), strict=True)))
+
+    def put_sequence(self, key: str, hidden_states: HiddenStates) -> None:
+        self._write(key, {"hidden_states": hidden_states})
+
+    def pop_sequence(self, key: str) -> HiddenStates | None:
+        """Its batch is about to take its place."""
+        arrays, path = self._read(key, ["hidden_states"]), self._path(key)
+        with contextlib.suppress(OSError):
+            size = path.stat().st_size
+            path.unlink()
+            self._room += size
+        return arrays[0] if arrays else None
+
+    def _path(self, key: str) -> Path:
+        return self._folder / f"{key}.safetensors"
+
+    def _read(self, key: str, names: Sequence[str]) -> list[np.ndarray] | None:
+        with contextlib.suppress(OSError, KeyError, safetensors.SafetensorError):
+            stored = safetensors.numpy.load_file(self._path(key))
+            arrays = [stored[name] for name in names]
+            # Version 0.1.0 wrote none.
+            if "checksum" not in stored or stored["checksum"] == _checksum(arrays):
+                return arrays
+        return None
+
+    def _write(self, key: str, arrays: Mapping[str, np.ndarray]) -> None:
+        data = safetensors.numpy.save({**arrays, "checksum": _checksum(list(arrays.values()))})
+        if len(data) <= self._room:
+            self._room -= len(data)
+            with contextlib.suppress(SpecformerError):  # Training goes on without it.
+                write_atomically(self._path(key), data)
+
+
+def _checksum(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    return np.array(zlib.crc32(b"".join(x.tobytes() for x in arrays)), np.uint32)
+
+
+def cache_folder(config: TrainConfig) -> Path | None:
+    """Only one host with a local folder has any use for it."""
+    folder = as_path(config.train.cache_dir or f"{config.output_dir}/cache")
+    if not config.train.cache_gb or is_remote(folder) or jax.process_count() > 1:
+        return None
+    return Path(folder)
+
+
+def open_cache(config: TrainConfig) -> BatchCache | None:
+    folder = cache_folder(config)
+    return BatchCache(folder, config.train.cache_gb * 1e9) if folder else None

@@ -1,0 +1,15 @@
+import numpy as np
+import pytest
+
+from specformer_jax.drafters.training_batch import TrainingBatch
+from specformer_jax.training.batch_cache import BatchCache
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data[:-9] + b"damaged!!"])
+def test_a_damaged_batch_is_a_miss(damage, tmp_path):
+    cache, batch = BatchCache(tmp_path, 1e6), TrainingBatch._make(np.arange(60.0).reshape(6, 10))
+    cache.put("key", batch)
+    np.testing.assert_array_equal(cache.get("key"), batch)
+    [path] = tmp_path.iterdir()
+    path.write_bytes(damage(path.read_bytes()))
+    assert cache.get("key") is None
