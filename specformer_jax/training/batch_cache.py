@@ -30,20 +30,17 @@ class BatchCache:
         arrays = self._read(key, STORED_NAMES)
         return TrainingBatch._make(arrays) if arrays else None
 
-    def put(self, key: str, batch: TrainingBatch) -> None:
-        self._write(key, dict(zip(STORED_NAMES, map(np.asarray, batch), strict=True)))
+    def put(self, key: str, batch: TrainingBatch, sequences: Sequence[str] = ()) -> None:
+        """It takes the place of its `sequences`."""
+        arrays = dict(zip(STORED_NAMES, map(np.asarray, batch), strict=True))
+        self._write(key, arrays, replaced=[self._path(sequence) for sequence in sequences])
+
+    def get_sequence(self, key: str) -> HiddenStates | None:
+        arrays = self._read(key, ["hidden_states"])
+        return arrays[0] if arrays else None
 
     def put_sequence(self, key: str, hidden_states: HiddenStates) -> None:
         self._write(key, {"hidden_states": hidden_states})
-
-    def pop_sequence(self, key: str) -> HiddenStates | None:
-        """Its batch is about to take its place."""
-        arrays, path = self._read(key, ["hidden_states"]), self._path(key)
-        with contextlib.suppress(OSError):
-            size = path.stat().st_size
-            path.unlink()
-            self._room += size
-        return arrays[0] if arrays else None
 
     def _path(self, key: str) -> Path:
         return self._folder / f"{key}.safetensors"
@@ -57,12 +54,17 @@ class BatchCache:
                 return arrays
         return None
 
-    def _write(self, key: str, arrays: Mapping[str, np.ndarray]) -> None:
+    def _write(
+        self, key: str, arrays: Mapping[str, np.ndarray], replaced: Sequence[Path] = ()
+    ) -> None:
         data = safetensors.numpy.save({**arrays, "checksum": _checksum(list(arrays.values()))})
-        if len(data) <= self._room:
-            self._room -= len(data)
-            with contextlib.suppress(SpecformerError):  # Training goes on without it.
+        with contextlib.suppress(SpecformerError, OSError):  # Training goes on without it.
+            growth = len(data) - sum(path.stat().st_size for path in replaced if path.exists())
+            if growth <= max(self._room, 0):
+                self._room -= growth
                 write_atomically(self._path(key), data)
+                for path in replaced:
+                    path.unlink(missing_ok=True)
 
 
 def _checksum(arrays: Sequence[np.ndarray]) -> np.ndarray:

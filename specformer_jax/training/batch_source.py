@@ -56,7 +56,7 @@ class BatchSource:
             taught = jax.device_get(self._teach(part, *self._recorded(part, cache)))
             for place, row in enumerate(rows):
                 batch = batches[row] = TrainingBatch._make(x[place] for x in taught)
-                cache.put(keys[row], batch)
+                cache.put(keys[row], batch, self._sequence_keys(packs.take([row])))
         return distribute(jax.tree.map(lambda *xs: np.stack(xs), *batches), mesh, BATCHES)
 
     def recording(self) -> Recording:
@@ -71,13 +71,15 @@ class BatchSource:
     def _recorded(self, packs: Packs, cache: BatchCache) -> tuple[np.ndarray, ...]:
         """The packs' hidden states, or nothing if any sequence's are missing."""
         shape = len(self._teacher.recorded_layers), self._model.config.width
-        states, is_whole = np.zeros((*packs.tokens.shape, *shape), jnp.bfloat16), True
-        for where in packs.sequences():
-            if (found := cache.pop_sequence(self._key(packs.tokens[where]))) is None:
-                is_whole = False
-            else:
-                states[where] = found
-        return (states,) if is_whole else ()
+        states = np.zeros((*packs.tokens.shape, *shape), jnp.bfloat16)
+        for where, key in zip(packs.sequences(), self._sequence_keys(packs), strict=True):
+            if (found := cache.get_sequence(key)) is None:
+                return ()
+            states[where] = found
+        return (states,)
+
+    def _sequence_keys(self, packs: Packs) -> list[str]:
+        return [self._key(packs.tokens[where]) for where in packs.sequences()]
 
     def _teach(self, packs: Packs, *recorded: np.ndarray) -> TrainingBatch:
         inputs = distribute((*packs, *recorded), self._model.mesh, P(DATA))
