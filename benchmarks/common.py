@@ -6,8 +6,10 @@ import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from specformer_jax.bench.metrics import loops
 from specformer_jax.bench.prompts import BUILT_IN, find_sets, mix
 from specformer_jax.bench.runs import Answer, Run
+from specformer_jax.data.corpus import Sequences
 from specformer_jax.data.prompt import Prompt
 from specformer_jax.data.reader import read_prompts
 from specformer_jax.data.tokenizer import Tokenizer
@@ -70,6 +72,16 @@ class Setup:
 
 def as_requests(prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Request]:
     return [Request(i, i, ids, replace(sampling, seed=i)) for i, ids in enumerate(prompts)]
+
+
+def answered(engine: Engine, prompts: Sequence[Prompt], sampling: Sampling) -> Sequences:
+    """Without the answers that loop."""
+    requests, rows = list(engine.requests(prompts, sampling)), []
+    for request, answer in zip(requests, engine.complete(requests), strict=True):
+        if not loops(answer.token_ids):
+            mask = [False] * len(request.prompt) + [True] * len(answer.token_ids)
+            rows.append(([*request.prompt, *answer.token_ids], mask))
+    return Sequences.of(rows)
 
 
 def time_full_batch(engine: Engine, requests: Sequence[Request]) -> Run:

@@ -16,17 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from benchmarks.common import Setup, make_parser
+from benchmarks.common import Setup, answered, make_parser
 from specformer_jax.bench.markdown import table
-from specformer_jax.bench.metrics import loops
-from specformer_jax.data.corpus import Sequences
-from specformer_jax.data.prompt import Prompt
 from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.drafters.frozen_embeddings import frozen_embeddings
 from specformer_jax.drafters.initial import trainable
 from specformer_jax.drafters.training_batch import TrainingBatch
-from specformer_jax.engine.engine import Engine
 from specformer_jax.engine.stats import Stats
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.sampling.params import Sampling
@@ -58,20 +54,12 @@ class TeacherForcedHead:
         return stats.tokens_per_step
 
 
-def answered(engine: Engine, prompts: Sequence[Prompt], tokens: int) -> Sequences:
-    requests, rows = list(engine.requests(prompts, Sampling(tokens))), []
-    for request, answer in zip(requests, engine.complete(requests), strict=True):
-        if not loops(answer.token_ids):
-            mask = [False] * len(request.prompt) + [True] * len(answer.token_ids)
-            rows.append(([*request.prompt, *answer.token_ids], mask))
-    return Sequences.of(rows)
-
-
 def compare(setup: Setup, options: argparse.Namespace) -> list[dict[str, object]]:
     model, tokenizer = setup.model, setup.tokenizer
     heads = {name: TeacherForcedHead(Head.load(name), model, tokenizer) for name in options.heads}
     engine = setup.engine(0, options.batch_size)
-    sets = {name: answered(engine, part, options.tokens) for name, part in setup.sets.items()}
+    sampling = Sampling(options.tokens)
+    sets = {name: answered(engine, part, sampling) for name, part in setup.sets.items()}
     if not (sets := {name: rows for name, rows in sets.items() if len(rows)}):
         raise SystemExit("Every answer loops. Give other prompts.")
     print(f"Answers that count: {sum(map(len, sets.values()))}.", flush=True)
