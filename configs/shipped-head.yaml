@@ -8,6 +8,9 @@ data:
   corpus: runs/corpus-135m
   answer_tokens: 1082000
 
+head:
+  max_drafts: 8
+
 train:
   init_from: runs/shipped-start/head
   epochs: 1.6

@@ -1,6 +1,5 @@
 """What the engine and the trainer ask of a drafter. They know none by name."""
 
-from collections.abc import Callable
 from typing import ClassVar, NamedTuple, Protocol, cast
 
 import flax.linen as nn
@@ -59,6 +58,11 @@ class Text(NamedTuple):
         return jnp.take_along_axis(self.tokens, index, axis=1)
 
 
+class DraftSampler(Protocol):
+    def __call__(self, logits: Logits, error: float = ...) -> Draft:
+        """From [rows, columns] logits, with the target's own noise. See `sample_draft`."""
+
+
 class DraftStep(NamedTuple):
     """The call for draft `number` after `text`, counted from 0."""
 
@@ -66,8 +70,7 @@ class DraftStep(NamedTuple):
     number: Int[Array, ""]
     # The draft before it, or the text's last token.
     previous: Int[Array, " rows"]
-    # From [rows, columns] logits, with the target's own noise.
-    sample: Callable[[Logits], Draft]
+    sample: DraftSampler
 
 
 class DrafterSettings(Settings):
@@ -75,6 +78,10 @@ class DrafterSettings(Settings):
 
     kind: str
     depth: int = Field(4, ge=1, le=32)
+
+    @property
+    def longest_chain(self) -> int:
+        return self.depth
 
 
 class Drafter(nn.Module):

@@ -40,7 +40,7 @@ class EngineConfig:
                     f"The draft budget is {budget:g}, but the head is 'none'. Name a head, or "
                     "leave the budget out."
                 )
-        elif k != "auto" and k > (depth := self.drafter.settings.depth):
+        elif k != "auto" and k > (depth := self.drafter.settings.longest_chain):
             trains = isinstance(self.drafter.settings, TrainedSettings)
             raise SpecformerError(
                 f"k is {k}, beyond this {'head' if trains else 'drafter'}'s depth of {depth}. "
@@ -51,7 +51,11 @@ class EngineConfig:
     def longest_chain(self) -> int:
         if self.drafter is None or self.draft_budget == 0:
             return 0
-        return min(self.drafter.settings.depth, LONGEST_AUTO_CHAIN) if self.k == "auto" else self.k
+        return (
+            min(self.drafter.settings.longest_chain, LONGEST_AUTO_CHAIN)
+            if self.k == "auto"
+            else self.k
+        )
 
     def check_length(self, context: int) -> None:
         length = self.max_length

@@ -200,7 +200,7 @@ class EngineCore:
             fallback, k = self.config.fallback, self.config.k
             if fallback is None or fallback is self.config.drafter:
                 raise
-            if k != "auto" and k > fallback.settings.depth:
+            if k != "auto" and k > fallback.settings.longest_chain:
                 raise
         log.info("The default drafter's cache does not fit, so lookup drafts in its place.")
         self._configure(replace(self.config, drafter=fallback))

@@ -36,10 +36,10 @@ def default_drafter(model: TargetModel, tokenizer: Tokenizer, k: DraftLength) ->
     if head.base_fingerprint == model.fingerprint:
         log.info("Drafting with the shipped head for %s.", head.base_model)
         return head
-    if MTP.is_in(model) and (k == "auto" or k <= MTP.settings.depth):
+    if MTP.is_in(model) and (k == "auto" or k <= MTP.settings.longest_chain):
         log.info("Drafting with the model's own multi-token layer.")
         return MTP
-    if k == "auto" or k <= head.settings.depth:
+    if k == "auto" or k <= head.settings.longest_chain:
         with contextlib.suppress(SpecformerError):
             return head.carried_over(model, tokenizer)
     if known and known.fingerprint == model.fingerprint:

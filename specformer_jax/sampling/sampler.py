@@ -51,17 +51,18 @@ def sample_draft(
     position: Int[Array, " rows"],
     backend: Backend,
     filters: bool = False,
+    error: float = LOGIT_ERROR,
 ) -> Draft:
     """A guess at `sample`, with the same noise. Unasked, filters apply only where they are free.
 
     The confidence is the draft's probability after that noise, so a lucky draw counts as sure.
     """
     if kernel := backend.fused_sampler:
-        return Draft(*kernel(*_kernel_inputs(logits, sampling, position), softness=LOGIT_ERROR))
+        return Draft(*kernel(*_kernel_inputs(logits, sampling, position), softness=error))
     noisy = logits.values + gumbel(sampling.seed, position, logits.tokens) * sampling.temperature
     token = sample(logits, sampling, position, backend) if filters else logits.best(noisy)
     best = logits.max(jnp.where(logits.tokens == token[:, None], noisy, -jnp.inf))
-    rivals = jnp.where(noisy <= best, jnp.exp((noisy - best) / LOGIT_ERROR), 0)
+    rivals = jnp.where(noisy <= best, jnp.exp((noisy - best) / error), 0)
     return Draft(token, 1 / logits.sum(rivals)[:, 0])
 
 

@@ -55,7 +55,7 @@ def test_decoding_drafts_what_training_scores(kind, tiny_model):
         state = module.observe(drafter.new_state(rows, LENGTH + DEPTH), seen)
 
         def next_draft(carry, j):
-            def sample(logits):
+            def sample(logits, error=None):
                 best = logits.best(logits.values)
                 return Draft(jnp.where(j < draft, tokens[at + 2 + j], best), None)
 

@@ -49,6 +49,14 @@ def test_the_default_is_the_shipped_head():
     assert assert_lossless(SMOLLM, batch_size=1).tokens_per_step > 1.3
 
 
+def test_the_shipped_head_drafts_past_its_depth():
+    engine = Engine.load(SMOLLM, k=8, batch_size=1)
+    assert tokens_of(engine.generate(PROMPTS, SAMPLING)) == truth(SMOLLM)
+    engine.generate([list(range(1000, 1012)) * 3], Sampling(max_new_tokens=40))
+    assert engine.config.drafter.settings.depth == 4
+    assert engine.stats.tokens_per_step > 5
+
+
 def test_plain_decoding():
     assert_lossless(SMOLLM, k=0, batch_size=1)
 

@@ -82,6 +82,8 @@ def test_a_drafter_with_the_targets_logits_draws_the_same_token_and_knows_its_le
     noisy = values + sampling.temperature * gumbel(sampling.seed, inputs[2], TOKENS)
     expected = scipy.special.softmax(noisy / LOGIT_ERROR, axis=1).max(axis=1)
     np.testing.assert_allclose(draft.confidence, expected, atol=0.01)
+    less_sure = sample_draft(*inputs, backend, error=1.0).confidence
+    np.testing.assert_allclose(less_sure, scipy.special.softmax(noisy, 1).max(axis=1), atol=0.02)
 
 
 @BACKENDS

@@ -27,8 +27,11 @@ from specformer_jax.models.vocabulary import Logits
 from specformer_jax.sampling.sampler import Draft
 
 LABELS = 8
-# Sharpened labels favour the greedy token. Drafting undoes this, so that sampling gains too.
+# Sharpened labels favour the greedy token. They suit sampling too: a head's own doubt already
+# flattens its logits, which would give the shared noise too much say.
 LABEL_TEMPERATURE = 0.5
+# A greedy draft's confidence is then its probability.
+LOGIT_ERROR = 1.0
 
 
 class SpecFormerPlusSettings(SpecFormerSettings):
@@ -36,6 +39,12 @@ class SpecFormerPlusSettings(SpecFormerSettings):
     chooser_width: int | None = Field(None, ge=1)
     # A window keeps the context attention within the distances that training showed it.
     window: int = Field(512, ge=1)
+    # Drafts past the depth reuse the last draft vector. Training does not see them.
+    max_drafts: int | None = Field(None, ge=1, le=32)
+
+    @property
+    def longest_chain(self) -> int:
+        return self.max_drafts or self.depth
 
 
 class PlusState(NamedTuple):
@@ -121,10 +130,10 @@ class SpecFormerPlus(SpecFormer):
 
     def draft(self, state: PyTree, carry: PyTree, step: DraftStep) -> tuple[Draft, PyTree, PyTree]:
         x, sources, columns = carry
-        vector = lax.dynamic_slice_in_dim(x, step.number, 1, axis=1)
+        vector = lax.dynamic_slice_in_dim(x, jnp.minimum(step.number, x.shape[1] - 1), 1, axis=1)
         mixture = self.choose(vector, step.previous[:, None], state.pointer_keys, sources)
         logits = mixture.logits(columns)
-        draft = step.sample(Logits(logits.values[:, 0] * LABEL_TEMPERATURE, logits.tokens[:, 0]))
+        draft = step.sample(Logits(logits.values[:, 0], logits.tokens[:, 0]), LOGIT_ERROR)
         return draft, state, (x, sources.after(step.text, draft.token), columns)
 
     # Training.
@@ -133,20 +142,25 @@ class SpecFormerPlus(SpecFormer):
         context = super().encode(batch)
         return context, self.pointer.keys(self.key_norm(context.x))
 
+    def mixture_from_anchors(
+        self, encoded: PyTree, batch: TrainingBatch, anchors: Int[Array, " anchors"]
+    ) -> Mixture:
+        (context, pointer_keys), depth = encoded, self.settings.depth
+        x = self.drafts_from_anchors(context, batch, anchors)
+        previous = batch.targets(anchors, depth).previous
+        return self.choose(x, previous, pointer_keys, Sources.of_batch(batch, anchors, depth))
+
     def score(
         self, encoded: PyTree, batch: TrainingBatch, anchors: Int[Array, " anchors"]
     ) -> Score:
-        (context, pointer_keys), depth = encoded, self.settings.depth
-        targets, sources = batch.targets(anchors, depth), Sources.of_batch(batch, anchors, depth)
-        x = self.drafts_from_anchors(context, batch, anchors)
-        mixture = self.choose(x, targets.previous, pointer_keys, sources)
-
+        targets = batch.targets(anchors, self.settings.depth)
+        mixture = self.mixture_from_anchors(encoded, batch, anchors)
         labels, label_weights = targets.soft_labels(LABELS, LABEL_TEMPERATURE)
         probs = mixture.probs(labels, self.column_of(labels))
         losses = cross_entropy(jnp.log(probs), label_weights)
         loss = (losses * worth(probs[..., 0], targets.valid)).sum(axis=1)
 
-        logits = mixture.logits(self.column_of(sources.successors))
+        logits = mixture.logits(self.column_of(mixture.sources.successors))
         return Score(loss, logits.best(logits.values))
 
 

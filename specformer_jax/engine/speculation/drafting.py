@@ -14,7 +14,7 @@ from specformer_jax.engine.state import NO_TOKEN, BatchState
 from specformer_jax.models.vocabulary import Logits
 from specformer_jax.ops import AttentionMetadata
 from specformer_jax.sampling.penalties import penalise
-from specformer_jax.sampling.sampler import Draft, sample_draft
+from specformer_jax.sampling.sampler import LOGIT_ERROR, Draft, sample_draft
 
 
 class Chains(NamedTuple):
@@ -68,13 +68,14 @@ def propose(
             sure = Draft(forced[:, loop.drafted], jnp.ones_like(draft.confidence))
             return jax.tree.map(partial(jnp.where, sure.token == NO_TOKEN), draft, sure)
 
-        def sample(logits: Logits) -> Draft:
+        def sample(logits: Logits, error: float = LOGIT_ERROR) -> Draft:
             if drafter.uses_filters:
                 tokens = batch.followed_by(loop.chains.drafts)
                 read = AttentionMetadata.causal(position - 1, 1)
                 logits = penalise(logits, batch.sampling.repetition_penalty, tokens, read)
             backend, filters = drafter.compute.backend, drafter.uses_filters
-            return unless_forced(sample_draft(logits, batch.sampling, position, backend, filters))
+            draft = sample_draft(logits, batch.sampling, position, backend, filters, error)
+            return unless_forced(draft)
 
         step = DraftStep(text, loop.drafted, loop.previous, sample)
         draft, state, carry = drafter.bind(variables).draft(loop.state, loop.carry, step)

@@ -72,7 +72,7 @@ def load_parent(config: TrainConfig) -> Head | None:
     if config.train.init_from is None:
         return None
     parent = Head.load(config.train.init_from)
-    ours, theirs = config.head.model_dump(), parent.settings.model_dump()
+    ours, theirs = config.head.model_dump(), parent.settings.model_dump(exclude={"max_drafts"})
     if changed := [
         f"head.{key}={value}" for key, value in theirs.items() if ours.get(key) != value
     ]:

@@ -90,6 +90,7 @@ def _head(config: TrainConfig, model: TargetModel, scale: Scale) -> Values:
         "vocabulary": None if config.head.kind in WHOLE_VOCABULARY_KINDS else scale.vocabulary,
         "mlp_width": min(model.config.layers[-1].mlp_width, scale.mlp_width),
         "chooser_width": min(model.config.width, 1024),
+        "max_drafts": 2 * min(config.head.depth, 16) if model.is_on_cpu else None,
     }
     return {key: value for key, value in keys.items() if key in type(config.head).model_fields}
 
