@@ -76,12 +76,14 @@ def as_requests(prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Re
 
 def answered(engine: Engine, prompts: Sequence[Prompt], sampling: Sampling) -> Sequences:
     """Without the answers that loop."""
-    requests, rows = list(engine.requests(prompts, sampling)), []
-    for request, answer in zip(requests, engine.complete(requests), strict=True):
-        if not loops(answer.token_ids):
-            mask = [False] * len(request.prompt) + [True] * len(answer.token_ids)
-            rows.append(([*request.prompt, *answer.token_ids], mask))
-    return Sequences.of(rows)
+    requests = list(engine.requests(prompts, sampling))
+    pairs = zip(requests, engine.complete(requests), strict=True)
+    return as_sequences((r.prompt, a.token_ids) for r, a in pairs if not loops(a.token_ids))
+
+
+def as_sequences(answers: Iterable[tuple[Sequence[int], Sequence[int]]]) -> Sequences:
+    """From pairs of a prompt and its answer."""
+    return Sequences.of(([*p, *a], [False] * len(p) + [True] * len(a)) for p, a in answers)
 
 
 def time_full_batch(engine: Engine, requests: Sequence[Request]) -> Run:

@@ -9,7 +9,7 @@ prompt    prompt processing, one prompt at a time
 answers   whole answers at batch 1, plainly and with every kind of drafts
 
 llama.cpp has a row with flash attention on (fa=1) and one with it off: compare with the faster.
---draft-model drafts for both engines.
+--draft-model drafts for both engines. With --k, it also counts what lookup would have accepted.
 """
 
 import argparse
@@ -20,18 +20,20 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from benchmarks.common import Setup, as_requests, make_parser, time_full_batch
+from benchmarks.common import Setup, as_requests, as_sequences, make_parser, time_full_batch
 from benchmarks.peers import llama_cpp_peer
 from benchmarks.peers.gguf_file import gguf_file
 from specformer_jax.bench.limits import measure_limits
 from specformer_jax.bench.markdown import table
 from specformer_jax.bench.runs import Run, time_run, total
 from specformer_jax.bench.timing import Spread, interleave, ratio
+from specformer_jax.data.corpus import Sequences
 from specformer_jax.engine.sequence import Request
 from specformer_jax.engine.stats import Stats
 from specformer_jax.files.storage import write_atomically
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.sampling.params import Sampling
+from specformer_jax.training.acceptance import replay_lookup
 
 Work = Sequence[Request]
 Trial = Callable[[Work], Run]
@@ -127,7 +129,8 @@ def single_rows(
 
         return partial(transformers_peer.decode_one, setup.model.folder, k=k)
 
-    rows: Rows = {PLAIN: partial(ours, 0), "ours default": partial(ours, "auto")}
+    drafting = f"ours k={options.k}" if options.k else "ours default"
+    rows: Rows = {PLAIN: partial(ours, 0), drafting: partial(ours, options.k or "auto")}
     for kind, flash in LLAMA_SETTINGS:
         name = f"llama.cpp {kind} fa={flash:d}"
         rows[name] = partial(llama, kind, flash, 0)
@@ -147,6 +150,9 @@ def hold(contest: Contest, options: argparse.Namespace) -> list[dict]:
     for trial in trials.values():
         trial(contest.workloads[0])
     runs = interleave(trials, contest.workloads, options.rounds, options.pause)
+    if options.k and len(contest.workloads[0]) == 1 and runs[PLAIN][0][0].stats.steps:
+        lookup = replay_lookup(transcripts(contest.workloads, runs[PLAIN][0]), options.k)
+        print(f"\nOn these answers, lookup has {lookup.tokens_per_step:.2f} tokens a step.")
     speeds = {name: [SPEEDS[contest.unit](total(part)) for part in runs[name]] for name in runs}
     ours = [name for name in runs if name.startswith("ours")]
     by_prompt = {name: [SPEEDS[contest.unit](run.stats) for run in runs[name][0]] for name in runs}
@@ -167,6 +173,11 @@ def hold(contest: Contest, options: argparse.Namespace) -> list[dict]:
         }
         for name in runs
     ]
+
+
+def transcripts(workloads: Sequence[Work], runs: Sequence[Run]) -> Sequences:
+    pairs = ((work[0], run.answers[0]) for work, run in zip(workloads, runs, strict=True))
+    return as_sequences((request.prompt, answer.tokens) for request, answer in pairs)
 
 
 def agreement(ours: Sequence[Run], theirs: Sequence[Run]) -> float:
@@ -207,6 +218,7 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=100, help="in step and batch")
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 4, 16, 64])
     parser.add_argument("--batch-tokens", type=int, default=32, help="tokens a row in batch")
+    parser.add_argument("--k", type=int, help="ours in answers, in place of auto")
     parser.add_argument("--peer-drafts", type=int, nargs="+", default=[3, 7], help="the peers' k")
     parser.add_argument("--pause", type=float, default=0.1, help="seconds between turns")
     parser.add_argument("--output", type=Path, default=Path("runs/peers.json"))
