@@ -57,8 +57,8 @@ def train(config: ConfigFile = None, dry_run: DryRun = False, overrides: Overrid
       kind                   specformer-plus, specformer, medusa, hass,
                              eagle3, dflash or dspark
       depth, vocabulary      how many drafts, and from how many tokens
-      positional_ffn, draft_attention, mlp_width, chooser_width, window
-                             of the default kind. Others: docs/heads.md
+      positional_ffn, draft_attention, mlp_width, chooser_width, window,
+      max_drafts             of the default kind. Others: docs/heads.md
     The steps, as train.KEY:
       epochs, steps          how long
       init_from              a head to start from, or shipped

@@ -29,7 +29,8 @@ SAMPLINGS = st.builds(
     repetition_penalty=st.sampled_from([1.0, 1.0, 0.5, 1.8]),
     seed=st.integers(-(2**70), 2**70),
 )
-sample, sample_draft = (jax.jit(f, static_argnames="backend") for f in (sample, sample_draft))
+sample = jax.jit(sample, static_argnames="backend")
+sample_draft = jax.jit(sample_draft, static_argnames=("backend", "error"))
 penalise = jax.jit(penalise)
 gumbel = jax.jit(gumbel)
 BACKENDS = pytest.mark.parametrize(
