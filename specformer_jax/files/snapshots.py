@@ -15,8 +15,10 @@ from specformer_jax.files.hub_errors import explain_hub_failure
 
 log = logging.getLogger(__name__)
 
-# Sub-folders and Mistral's `consolidated` files hold the same weights in other layouts.
-IGNORED_FILES = ["*/*", "consolidated*"]
+# Sub-folders and Mistral's `consolidated` files hold the same weights in other layouts. Only
+# chat templates, such as the one for tools, are wanted from a sub-folder.
+IGNORED_FILES = ["*/*.json", "*/*.safetensors", "*/*.txt", "*/*.model", "*/*.tiktoken"]
+IGNORED_FILES += ["consolidated*"]
 # How long a cached model waits for the hub, and how long a silent hub is then left alone.
 PATIENCE_SECONDS, SILENCE_SECONDS = 3.0, 60.0
 _COMMIT = re.compile(r"[0-9a-f]{40}")

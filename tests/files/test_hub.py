@@ -50,6 +50,13 @@ def test_only_safe_files_are_downloaded_and_weights_only_if_asked():
     assert names(fetch("lab/tiny")) == set(WANTED)
 
 
+def test_further_chat_templates_are_downloaded(hub):
+    hub.add("lab/tools", {**WANTED, **UNWANTED, "additional_chat_templates/tool_use.jinja": b"y"})
+    folder = fetch("lab/tools")
+    assert (folder / "additional_chat_templates" / "tool_use.jinja").read_bytes() == b"y"
+    assert not (folder / "onnx").exists()
+
+
 def test_a_current_snapshot_costs_one_request_and_a_commit_none(hub):
     folder = fetch("lab/tiny")
     hub.requests.clear()
