@@ -16,6 +16,7 @@ from specformer_jax.data.unused_fields import UnusedFields
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.drafters.methods.draft_model import DraftModelSource
 from specformer_jax.drafters.methods.lookup import LOOKUP
+from specformer_jax.drafters.methods.mtp import MTP
 from specformer_jax.engine import loading
 from specformer_jax.engine.config import DraftLength, EngineConfig, check_limits
 from specformer_jax.engine.core import EngineCore
@@ -81,7 +82,8 @@ class Engine(EngineCore):
             EngineConfig(drafter, k, draft_budget)  # Refuses a `k` that it cannot give.
         if model is None:
             model = drafter.base_model if isinstance(drafter, Head) else loading.DEFAULT_MODEL
-        target = TargetModel.open(os.fspath(model), dtype, mesh, revision=revision)
+        check = MTP.check_family if drafter is MTP else None
+        target = TargetModel.open(os.fspath(model), dtype, mesh, revision=revision, check=check)
         stored = drafter.template_options if isinstance(drafter, Head) else {}
         tokenizer = Tokenizer.load(target.folder, {**stored, **(template_options or {})})
         fallback = None

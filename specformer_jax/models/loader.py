@@ -1,7 +1,7 @@
 """A target model, from its name to its weights on the devices."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -57,10 +57,12 @@ class TargetModel:
         devices: Sequence[jax.Device] | None = None,
         revision: Revision = None,
         must_fit: bool = True,
+        check: Callable[[str, ModelConfig], None] | None = None,
     ) -> "TargetModel":
         """`name` is a model or a LoRA adapter: a folder, a `gs://` folder or a hub name.
 
-        A caller that never uses `params` may do without `must_fit`.
+        A caller that never uses `params` may do without `must_fit`. `check` may refuse the
+        model by its name and config, before its weights are downloaded.
         """
         pinned: Mapping[str, str] = {}
         if isinstance(revision, Pin):
@@ -69,6 +71,8 @@ class TargetModel:
         # The config comes first, so that an unsupported model is refused before its download.
         files = fetch_model(name, revision, weights=False, pinned=pinned)
         config = files.config
+        if check:
+            check(name, config)
         placed = make_mesh(mesh, config, devices)
         with ThreadPoolExecutor(1) as pool:
             # At a first start the kernels are compiled here, which is time to spare for the

@@ -58,3 +58,9 @@ def test_a_checkpoint_without_it_gets_lookup_and_cannot_ask_for_it(tmp_path):
     assert Engine.load(tmp_path).config.drafter is LOOKUP
     with pytest.raises(SpecformerError, match="has no multi-token layer"):
         Engine.load(tmp_path, "mtp")
+
+
+def test_another_family_is_refused_before_its_weights_are_downloaded(tmp_path):
+    (write_tiny_model(tmp_path) / "model.safetensors").unlink()
+    with pytest.raises(SpecformerError, match="has no multi-token layer"):
+        Engine.load(tmp_path, "mtp")

@@ -92,12 +92,14 @@ class _MtpSource:
         names = (name for weight in _weights(_spec(model.config)) for name in weight.tensors)
         return model.config.is_recurrent and all(name in model.checkpoint for name in names)
 
+    def check_family(self, name: str, config: ModelConfig) -> None:
+        """What can be said before the weights are downloaded."""
+        if not config.is_recurrent:
+            raise _missing_from(name)
+
     def bind(self, model: TargetModel) -> tuple[Drafter, PyTree[Array]]:
         if not self.is_in(model):
-            raise SpecformerError(
-                f"{model.name} has no multi-token layer: that takes a Qwen3.5 checkpoint with its "
-                "mtp.* tensors. Leave --head out for the best drafter that it has."
-            )
+            raise _missing_from(model.name)
         compute, shards = replace(model.compute, shards=1), model.compute.shards
         weights = ((w, w.read_shard(model.checkpoint, 0, 1)) for w in _weights(_spec(model.config)))
         frozen = frozen_embeddings(model, np.arange(model.config.vocab_size), compute, shards)
@@ -106,6 +108,13 @@ class _MtpSource:
 
 
 MTP = _MtpSource()
+
+
+def _missing_from(name: str) -> SpecformerError:
+    return SpecformerError(
+        f"{name} has no multi-token layer: that takes a Qwen3.5 checkpoint with its mtp.* tensors. "
+        "Leave --head out for the best drafter that it has."
+    )
 
 
 def _spec(target: ModelConfig) -> LayerSpec:
