@@ -14,9 +14,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch needs m
 import torch
 import transformers
 
-from specformer_jax.bench.step_timer import STEPS, StepTimer
+from specformer_jax.bench.step_timer import STEPS, StepTimer, timed_head
 from specformer_jax.bench.timing import Spread, ratio, repeat
-from specformer_jax.drafters.registry import parse_head_settings
 from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.presets import PRESETS, random_model
 
@@ -102,7 +101,7 @@ def main() -> None:
     options = parser.parse_args()
 
     model = random_model(PRESETS[options.model])
-    head = parse_head_settings({"depth": max(options.k), "vocabulary": 32_768}, "--k")
+    head = timed_head(max(options.k))
     timer = StepTimer(model, head, options.k, options.context)
     reference = make_reference(model.config)
     print(f"{options.model} on {model.describe_devices()}, context {options.context}.")

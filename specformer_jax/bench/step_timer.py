@@ -14,6 +14,7 @@ from jaxtyping import Array
 from specformer_jax.bench.timing import repeat
 from specformer_jax.drafters.base import TrainedSettings
 from specformer_jax.drafters.formats.head import Head
+from specformer_jax.drafters.registry import parse_head_settings
 from specformer_jax.engine.cache_size import CacheSize
 from specformer_jax.engine.model_runner import ModelRunner, dummy_batch
 from specformer_jax.engine.programs import Programs
@@ -25,6 +26,11 @@ from specformer_jax.models.mesh import DATA
 from specformer_jax.sampling.sampler import NOT_FINITE
 
 STEPS = 16
+
+
+def timed_head(depth: int) -> TrainedSettings:
+    """As in the configs for Qwen3."""
+    return parse_head_settings({"depth": depth, "vocabulary": 32_768, "chooser_width": 1024}, "--k")
 
 
 class SharedBudget(NamedTuple):

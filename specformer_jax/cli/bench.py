@@ -36,8 +36,6 @@ AnyReport = TypeVar("AnyReport", "Report", "StepReport")
 
 DEFAULT_K = 4
 BATCH_SIZES, ACCELERATOR_BATCH_SIZES, WIDE_BATCH = (1, 4, 16), (1, 16, 64, 128), 16
-# As in the configs for Qwen3.
-RANDOM_HEAD = {"vocabulary": 32_768, "chooser_width": 1024}
 
 
 @with_flag_groups
@@ -186,8 +184,7 @@ def _time_random_weights(
 ) -> Iterator["StepReport"]:
     from specformer_jax.bench.limits import measure_limits
     from specformer_jax.bench.step_report import StepReport, StepResult
-    from specformer_jax.bench.step_timer import StepTimer
-    from specformer_jax.drafters.registry import parse_head_settings
+    from specformer_jax.bench.step_timer import StepTimer, timed_head
     from specformer_jax.models.memory import check_weights_fit
     from specformer_jax.models.presets import PRESETS, random_model
     from specformer_jax.ops.machine import remember_compilations
@@ -200,7 +197,7 @@ def _time_random_weights(
         raise SpecformerError("--k auto needs real weights. Give whole numbers.")
     if not 0 <= flags.acceptance <= 1:
         raise SpecformerError(f"--acceptance is {flags.acceptance}. It must be from 0 to 1.")
-    head = parse_head_settings({**RANDOM_HEAD, "depth": max(lengths)}, "--k")
+    head = timed_head(max(lengths))
     warn_of_idle_accelerator()
     remember_compilations()
     model = random_model(PRESETS[name], grid.dtype, grid.mesh)

@@ -6,6 +6,7 @@ from safetensors import SafetensorError, safe_open
 
 from specformer_jax.files.storage import read_json
 
+WEIGHTS, WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
@@ -15,19 +16,23 @@ def find_fault(folder: Path, *, weights: bool) -> str | None:
         return "has no config.json"
     if not weights:
         return None
-    index = folder / "model.safetensors.index.json"
-    if index.is_file() and not (folder / "model.safetensors").is_file():
-        if not isinstance(names := read_json(index).get("weight_map"), dict):
-            return f"has no weight_map in {index.name}"
-        files = sorted({folder / str(name) for name in names.values()})
-    else:
-        files = sorted(folder.glob("[!.]*.safetensors"))
+    if (files := indexed_files(folder)) == []:
+        return f"has no weight_map in {WEIGHT_INDEX}"
+    files = files or sorted(folder.glob("[!.]*.safetensors"))
     if not files:
         return "has no .safetensors weights (pickled .bin and .pt files are never loaded)"
     for file in files:
         if fault := find_weights_fault(file):
             return f"is incomplete: {file.name} {fault}"
     return None
+
+
+def indexed_files(folder: Path) -> list[Path] | None:
+    """None without an index. As in transformers, a single file of weights wins over one."""
+    if (folder / WEIGHTS).is_file() or not (folder / WEIGHT_INDEX).is_file():
+        return None
+    names = read_json(folder / WEIGHT_INDEX).get("weight_map")
+    return sorted({folder / str(x) for x in names.values()}) if isinstance(names, dict) else []
 
 
 def find_weights_fault(file: Path) -> str | None:

@@ -13,7 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from safetensors import SafetensorError, safe_open
 
 from specformer_jax.errors import SpecformerError
-from specformer_jax.files.storage import read_json
+from specformer_jax.files.checkpoint import WEIGHTS, indexed_files
 from specformer_jax.models.config import ModelConfig
 
 Shape = tuple[int, ...]
@@ -84,14 +84,10 @@ def fit_config(config: ModelConfig, checkpoint: SafetensorsCheckpoint) -> ModelC
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists():
-        return [single]
-    if index.exists():
-        names = read_json(index).get("weight_map")
-        if not isinstance(names, dict):
-            raise SpecformerError(f"{index} has no weight_map. Download or copy it again.")
-        return [folder / name for name in dict.fromkeys(map(str, names.values()))]
+    if (folder / WEIGHTS).exists():
+        return [folder / WEIGHTS]
+    if files := indexed_files(folder):
+        return files
     raise SpecformerError(
         f"{folder} has no model.safetensors. Pickled weights (.bin) are never loaded: "
         "save the model as safetensors."

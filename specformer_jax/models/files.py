@@ -8,7 +8,7 @@ from pathlib import Path
 
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.cache import cache_dir
-from specformer_jax.files.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from specformer_jax.files.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WEIGHT_INDEX, WEIGHTS
 from specformer_jax.files.hub import Fetched, fetch, is_hub_name
 from specformer_jax.files.hub_errors import MissingRevisionError
 from specformer_jax.files.storage import explain_failure, write_atomically
@@ -18,7 +18,6 @@ from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.families.registry import read_model_config
 from specformer_jax.models.lora import Lora, MergedCheckpoint
 
-_BASE_WEIGHTS = {"model.safetensors", "model.safetensors.index.json"}
 _VOCABULARY = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
 _TOKENIZER = (
     *_VOCABULARY,
@@ -85,7 +84,7 @@ def fetch_model(
         own = get(name, "model", revision, ADAPTER_WEIGHTS)
         settings = LoraConfig.read(name, own.folder, own.files)
     base = folder = own.folder
-    if not ("config.json" in own.files and own.files & _BASE_WEIGHTS):
+    if not ("config.json" in own.files and own.files & {WEIGHTS, WEIGHT_INDEX}):
         cure = f"base_model_name_or_path in its {ADAPTER_CONFIG}"
         if not (base_name := settings.base_model_name_or_path):
             raise SpecformerError(f"The adapter {name} names no base model. Set {cure}.")
