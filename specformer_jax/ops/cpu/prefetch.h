@@ -6,13 +6,16 @@ constexpr int kPanel = 2 * kLanes;
 constexpr int kLineBytes = 4 * kPanel;
 constexpr int kPageBytes = 4096;
 
-#if defined(__SSE4A__)  // Only AMD has it. There, fetching into L1 is faster than into L2.
-constexpr int kPagesAtOnce = 1, kFarBytes = 10240, kFarLocality = 3, kNearBytes = 0;
+constexpr int kIntoL1 = 3, kIntoL2 = 2;
+
+// A tile of up to kMostRowsIntoL1 rows fetches straight into L1, and any other in two stages.
+#if defined(__SSE4A__)  // Only AMD has it.
+constexpr int kPagesAtOnce = 1, kFarBytes = 10240, kNearBytes = 1024, kMostRowsIntoL1 = 1;
 #elif defined(__AVX512F__)
 // The hardware follows each page on its own, so reading several in turn keeps more in flight.
-constexpr int kPagesAtOnce = 4, kFarBytes = 20480, kFarLocality = 2, kNearBytes = 1024;
+constexpr int kPagesAtOnce = 4, kFarBytes = 20480, kNearBytes = 1024, kMostRowsIntoL1 = 0;
 #else  // With narrower lines, working out those addresses costs more than it saves.
-constexpr int kPagesAtOnce = 1, kFarBytes = 10240, kFarLocality = 2, kNearBytes = 0;
+constexpr int kPagesAtOnce = 1, kFarBytes = 10240, kNearBytes = 0, kMostRowsIntoL1 = 0;
 #endif
 
 // Memory to request while a tile is computed: `step` more bytes for each line of the panel.
@@ -29,20 +32,22 @@ template <int kLocality>
 }
 
 // `far` comes from memory, and what closely follows `line` from L2.
+template <int kRows>
 [[gnu::always_inline]] inline void prefetch_line(const char* far, const void* line) {
+  if (kRows <= kMostRowsIntoL1) return fetch<kIntoL1>(uintptr_t(far), kLineBytes);
   constexpr uintptr_t kBlockBytes = kPagesAtOnce * kPageBytes;
   const uintptr_t address = uintptr_t(far), turn = address % kBlockBytes / kLineBytes;
   const uintptr_t in_turns = turn % kPagesAtOnce * kPageBytes + turn / kPagesAtOnce * kLineBytes;
   const uintptr_t wanted = kPagesAtOnce > 1 ? address - address % kBlockBytes + in_turns : address;
-  fetch<kFarLocality>(wanted, kLineBytes);
-  if (kNearBytes) fetch<3>(uintptr_t(line) + kNearBytes, kLineBytes);
+  fetch<kIntoL2>(wanted, kLineBytes);
+  if (kNearBytes) fetch<kIntoL1>(uintptr_t(line) + kNearBytes, kLineBytes);
 }
 
 // For a panel of so many lines. Its start is fetched now, unless this thread has just read up to it.
 inline Prefetch just_ahead(const void* panel, int64_t lines) {
   thread_local const char* reached;
   const char* start = static_cast<const char*>(panel);
-  if (start != reached) fetch<kFarLocality>(uintptr_t(start), kFarBytes);
+  if (start != reached) fetch<kMostRowsIntoL1 ? kIntoL1 : kIntoL2>(uintptr_t(start), kFarBytes);
   reached = start + lines * kLineBytes;
   return {start + kFarBytes, kLineBytes};
 }
