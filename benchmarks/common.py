@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from specformer_jax.bench.metrics import loops
 from specformer_jax.bench.prompts import BUILT_IN, find_sets, mix
 from specformer_jax.bench.runs import Answer, Run
 from specformer_jax.data.corpus import Sequences
@@ -72,13 +71,6 @@ class Setup:
 
 def as_requests(prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Request]:
     return [Request(i, i, ids, replace(sampling, seed=i)) for i, ids in enumerate(prompts)]
-
-
-def answered(engine: Engine, prompts: Sequence[Prompt], sampling: Sampling) -> Sequences:
-    """Without the answers that loop."""
-    requests = list(engine.requests(prompts, sampling))
-    pairs = zip(requests, engine.complete(requests), strict=True)
-    return as_sequences((r.prompt, a.token_ids) for r, a in pairs if not loops(a.token_ids))
 
 
 def as_sequences(answers: Iterable[tuple[Sequence[int], Sequence[int]]]) -> Sequences:

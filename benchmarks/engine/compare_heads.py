@@ -12,23 +12,20 @@ import statistics
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
-from benchmarks.common import Setup, answered, make_parser
+from benchmarks.common import Setup, make_parser
+from benchmarks.engine.teacher_forcing import answered_sets, as_in_training, taught_sets
 from specformer_jax.bench.markdown import table
 from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.drafters.formats.head import Head
-from specformer_jax.drafters.frozen_embeddings import frozen_embeddings
-from specformer_jax.drafters.initial import trainable
 from specformer_jax.drafters.training_batch import TrainingBatch
 from specformer_jax.engine.stats import Stats
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.sampling.params import Sampling
 from specformer_jax.training.acceptance import replay, replay_lookup
 from specformer_jax.training.batch_source import BatchSource
-from specformer_jax.training.packing import Packer
 from specformer_jax.training.step import Student
 
 SLICE_LENGTH, LOOKUP_K = 128, 4
@@ -38,11 +35,9 @@ class TeacherForcedHead:
     """A head that drafts from batches with more hidden states than its own."""
 
     def __init__(self, head: Head, model: TargetModel, tokenizer: Tokenizer) -> None:
-        head = head.carried_over(model, tokenizer)
-        drafter = trainable(head.settings, model.config, jnp.dtype(jnp.float32))
+        drafter, variables = as_in_training(head.carried_over(model, tokenizer), model)
         self.aux_layers = drafter.aux_layers
-        self._params = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), head.params)
-        self._frozen = frozen_embeddings(model, head.vocabulary, drafter.compute)
+        self._params, self._frozen = variables["params"], variables["frozen"]
         student = Student(drafter, optax.identity(), model.mesh, SLICE_LENGTH)
         self._drafts = student.drafts_program()
 
@@ -57,21 +52,14 @@ class TeacherForcedHead:
 def compare(setup: Setup, options: argparse.Namespace) -> list[dict[str, object]]:
     model, tokenizer = setup.model, setup.tokenizer
     heads = {name: TeacherForcedHead(Head.load(name), model, tokenizer) for name in options.heads}
-    engine = setup.engine(0, options.batch_size)
-    sampling = Sampling(options.tokens)
-    sets = {name: answered(engine, part, sampling) for name, part in setup.sets.items()}
-    if not (sets := {name: rows for name, rows in sets.items() if len(rows)}):
-        raise SystemExit("Every answer loops. Give other prompts.")
+    sets = answered_sets(setup, Sampling(options.tokens), options.batch_size)
     print(f"Answers that count: {sum(map(len, sets.values()))}.", flush=True)
 
     aux_layers = tuple(sorted({layer for head in heads.values() for layer in head.aux_layers}))
     teach = BatchSource(model, aux_layers, SLICE_LENGTH)
-    length = max(int(np.diff(rows.offsets).max()) for rows in sets.values())
     scores: dict[str, dict[str, float]] = {name: {} for name in ("lookup", *heads)}
-    for set_name, rows in sets.items():
-        packer = Packer(rows, length)
-        batches = [teach(packer.packs([number])) for number in range(len(packer))]
-        scores["lookup"][set_name] = replay_lookup(rows, LOOKUP_K).tokens_per_step
+    for set_name, batches in taught_sets(sets, teach):
+        scores["lookup"][set_name] = replay_lookup(sets[set_name], LOOKUP_K).tokens_per_step
         for name, head in heads.items():
             scores[name][set_name] = head.tokens_per_step(batches, aux_layers)
     return [

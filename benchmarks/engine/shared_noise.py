@@ -14,20 +14,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from benchmarks.common import Setup, answered, make_parser
+from benchmarks.common import Setup, make_parser
+from benchmarks.engine.teacher_forcing import answered_sets, as_in_training, taught_sets
 from specformer_jax.bench.markdown import table
 from specformer_jax.drafters.formats.head import Head
-from specformer_jax.drafters.frozen_embeddings import frozen_embeddings
-from specformer_jax.drafters.initial import trainable
 from specformer_jax.drafters.methods.specformer_plus import SpecFormerPlus
 from specformer_jax.drafters.training_batch import TrainingBatch, is_anchor
 from specformer_jax.models.transformer import Transformer
 from specformer_jax.sampling.params import Sampling
 from specformer_jax.training.batch_source import BatchSource
-from specformer_jax.training.packing import Packer
 from specformer_jax.training.slices import fold_slices, put
 
-SLICE_LENGTH = 32
+BATCH_SIZE, SLICE_LENGTH = 16, 32
 SHARPNESSES = (0.6, 0.75, 0.9)
 
 
@@ -95,22 +93,17 @@ def main() -> None:
     model, stored = setup.model, setup.drafter
     if not isinstance(stored, Head) or stored.settings.kind != "specformer-plus":
         raise SystemExit("Name a specformer-plus head with --head.")
-    head = trainable(stored.settings, model.config, jnp.dtype(jnp.float32))
-    variables = {
-        "params": jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), stored.params),
-        "frozen": frozen_embeddings(model, stored.vocabulary, head.compute),
-    }
+    head, variables = as_in_training(stored, model)
     measure = partial(chances_in_pack, model.module, head, options.temperature, model.params)
-    engine, sampling = setup.engine(0, 16), Sampling(options.tokens, options.temperature, seed=0)
-    sets = {name: answered(engine, s[: options.limit], sampling) for name, s in setup.sets.items()}
-    length = max(int(np.diff(rows.offsets).max()) for rows in sets.values())
+    sampling = Sampling(options.tokens, options.temperature, seed=0)
+    sets = answered_sets(setup, sampling, BATCH_SIZE, options.limit)
     teach, scores = BatchSource(model, head.aux_layers, SLICE_LENGTH), {}
-    for name, rows in sets.items():
-        packer, steps = Packer(rows, length), 0
-        for number in range(len(packer)):
-            batch = TrainingBatch._make(x[0] for x in teach(packer.packs([number])))
+    for name, batches in taught_sets(sets, teach):
+        steps = 0
+        for one_pack in batches:
+            batch = TrainingBatch._make(x[0] for x in one_pack)
             steps += expected_steps(*jax.device_get((measure(variables, batch), batch.is_answer)))
-        scores[name] = (rows.answer_tokens - len(rows)) / steps
+        scores[name] = (sets[name].answer_tokens - len(sets[name])) / steps
     scores["Mean"] = np.mean(list(scores.values()), axis=0)
     best = 1 + scores["Mean"][1:].argmax()
     lines = [
