@@ -130,4 +130,4 @@ class CacheSizer:
 
     @property
     def _defaults(self) -> Defaults:
-        return ON_A_CPU if self.model.mesh.devices.flat[0].platform == "cpu" else ON_AN_ACCELERATOR
+        return ON_A_CPU if self.model.is_on_cpu else ON_AN_ACCELERATOR

@@ -51,11 +51,9 @@ class EngineConfig:
     def longest_chain(self) -> int:
         if self.drafter is None or self.draft_budget == 0:
             return 0
-        return (
-            min(self.drafter.settings.longest_chain, LONGEST_AUTO_CHAIN)
-            if self.k == "auto"
-            else self.k
-        )
+        if self.k == "auto":
+            return min(self.drafter.settings.longest_chain, LONGEST_AUTO_CHAIN)
+        return self.k
 
     def check_length(self, context: int) -> None:
         length = self.max_length
