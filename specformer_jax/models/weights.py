@@ -180,4 +180,6 @@ def load_weights(
         array = jax.make_array_from_callback(shape, NamedSharding(mesh, weight.stored_spec), part)
         return compute.backend.pack(array, compute.dtype) if weight.is_kernel else array
 
-    return unflatten_dict({weight.path: load(weight) for weight in weight_table(config)}, sep="/")
+    # A matrix is held up to three times as it loads, so the largest comes while there is room.
+    *others, lm_head = weight_table(config)
+    return unflatten_dict({weight.path: load(weight) for weight in (lm_head, *others)}, sep="/")

@@ -39,6 +39,11 @@ def test_matrices_load_shard_by_shard_and_take_what_was_foreseen(sharded, reads)
     assert sum(part for _, _, part in reads) == sum(sizes.values())
 
 
+def test_the_lm_heads_copies_come_and_go_before_the_other_weights_load(sharded, reads):
+    _ = sharded.params
+    assert [name for name, _, _ in reads[:3]] == [LM_HEAD] * 3
+
+
 @pytest.mark.parametrize("storage", ["bfloat16", "float16", "float32"])
 @pytest.mark.parametrize("config_lies", [False, True])
 def test_each_stored_type_takes_what_was_foreseen_on_a_cpu(storage, config_lies, tmp_path):
