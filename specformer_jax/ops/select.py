@@ -1,5 +1,6 @@
 """Which back end serves which devices."""
 
+import functools
 import logging
 import os
 
@@ -29,16 +30,14 @@ def select_backend(mesh: Mesh, dtype: DTypeLike, head_dim: int) -> Backend:
             try:
                 return kernels_for(platform, dtype)
             except KernelsUnavailableError as reason:
-                log.warning("Using XLA, which is slower than the CPU kernels: %s", reason)
+                _warn_once(f"Using XLA, which is slower than the CPU kernels: {reason}")
         return Backend(CPU_PREFILL_CHUNK)
     if wanted and jnp.dtype(dtype) != jnp.float32:
-        backend, device = (
-            kernels_for(platform, dtype),
-            (mesh.local_devices or jax.local_devices())[0],
-        )
+        backend = kernels_for(platform, dtype)
+        device = (mesh.local_devices or jax.local_devices())[0]
         if (fault := attention_fault(backend, device, Heads(*TRIAL_HEADS, head_dim))) is None:
             return backend
-        log.warning("Using XLA's attention, which is slower than %s: %s", backend.name, fault)
+        _warn_once(f"Using XLA's attention, which is slower than {backend.name}: {fault}")
     return Backend()
 
 
@@ -59,3 +58,9 @@ def kernels_for(platform: str, dtype: DTypeLike) -> Backend:
 
         return PallasBackend()
     return CudnnBackend()
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    """One start selects several times: before and after a download, and for a draft model."""
+    log.warning(message)

@@ -6,12 +6,18 @@ import pytest
 from jax.sharding import Mesh
 
 from specformer_jax import SpecformerError
+from specformer_jax.models.loader import TargetModel
 from specformer_jax.ops import attention_trial, select, select_backend
 from specformer_jax.ops.cpu import load_kernels
 
 
 def cpu_mesh(size):
     return Mesh(np.array(jax.devices("cpu")[:size]), "data")
+
+
+@pytest.fixture(autouse=True)
+def nothing_said():
+    select._warn_once.cache_clear()
 
 
 @pytest.fixture
@@ -64,9 +70,11 @@ def test_an_unknown_back_end_is_refused(monkeypatch):
 @pytest.mark.parametrize(
     ("compiler", "cause"), [("no-such-compiler", "no C++ compiler"), ("false", "false failed")]
 )
-def test_without_a_compiler_xla_serves_with_one_notice(compiler, cause, monkeypatch, caplog):
+def test_without_a_compiler_xla_serves_with_one_notice(
+    compiler, cause, tiny_model, monkeypatch, caplog
+):
     monkeypatch.setenv("CXX", compiler)
-    assert select_backend(cpu_mesh(1), "float32", 64).name == "XLA"
+    assert TargetModel.open(str(tiny_model)).compute.backend.name == "XLA"
     [notice] = caplog.messages
     assert cause in notice
     assert "\n" not in notice
