@@ -247,6 +247,7 @@ def test_kernels_refuse_positions_outside_the_cache(kernels):
         jax.block_until_ready(kernels.attend(new, cache, metadata))
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("slots", [None, [2], [3, 0, 2]])
 @pytest.mark.parametrize(
     ("time", "heads", "kv_heads", "dim", "window"),
