@@ -42,7 +42,7 @@ class Sampling:
             ("top_k", Integral, 0, math.inf, "a whole number, or 0 for no limit"),
             ("top_p", Real, 0, 1, "from 0 to 1"),
             ("min_p", Real, 0, 1, "from 0 to 1"),
-            ("repetition_penalty", Real, 1e-6, 1e6, "above 0 and up to a million; 1 is none"),
+            ("repetition_penalty", Real, 1e-6, 1e6, "from a millionth to a million; 1 is none"),
             ("seed", Integral, -math.inf, math.inf, "a whole number"),
             ("frequency_penalty", Real, -2, 2, "from -2 to 2; 0 is none"),
             ("presence_penalty", Real, -2, 2, "from -2 to 2; 0 is none"),
