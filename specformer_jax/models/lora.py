@@ -27,7 +27,8 @@ from specformer_jax.models.weights import weight_table
 
 # Rows that are merged at once. The same blocks on any mesh give the same rounding.
 BLOCK = 1024
-_TABLES = _EMBED, _HEAD = EMBEDDING.removesuffix(".weight"), LM_HEAD.removesuffix(".weight")
+_EMBED = EMBEDDING.removesuffix(".weight")
+_TABLES = _EMBED, LM_HEAD.removesuffix(".weight")
 # A stored name is a module, then what peft's wrappers call the tensor.
 _KEY = re.compile(
     r"base_model\.model\.(.+?)\."

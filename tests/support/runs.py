@@ -60,13 +60,11 @@ def saved_steps(folder):
 
 
 def assert_close_heads(found, expected):
-
     weights = [_flat(Head.load(folder / "head").params) for folder in (found, expected)]
     np.testing.assert_allclose(*weights, rtol=2**-7, atol=1e-4)
 
 
 def _flat(tree):
-
     return np.concatenate([np.float32(x).ravel() for x in jax.tree.leaves(tree)])
 
 

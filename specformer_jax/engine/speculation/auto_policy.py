@@ -61,10 +61,7 @@ class AutoPolicy:
         self._shapes = self.shapes(runner.size)
         key = repr((FORMAT_VERSION, self._setup, runner.size, self._shapes)).encode()
         record = cache_dir("step-costs") / f"{hashlib.sha256(key).hexdigest()[:24]}.json"
-        self.use(StepCosts.measure(runner, self._shapes, self._backend.skips_padding, record))
-
-    def use(self, costs: StepCosts) -> None:
-        self._costs = costs
+        self._costs = StepCosts.measure(runner, self._shapes, self._backend.skips_padding, record)
         self._plans.clear()
 
     def restart(self) -> None:

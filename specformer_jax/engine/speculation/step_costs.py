@@ -32,13 +32,13 @@ class Trial(NamedTuple):
     chain: int = 0
     drafts: int = 0
 
-    def seconds(self, runner: ModelRunner, context: int, steps: int = 1) -> float:
+    def seconds(self, runner: ModelRunner, context: int) -> float:
         batch = dummy_batch(runner.size, self.shape.rows, self.running, context)
         reward = -np.arange((self.shape.drafts or 0) + 1)  # Even for a draft that is sure to fail.
         budget = DraftBudget.of(
             self.shape, per_row=self.drafts / self.running, chain=self.chain, price=reward
         )
-        return runner.decode(self.shape, batch, budget, steps)[1]
+        return runner.decode(self.shape, batch, budget, steps=1)[1]
 
 
 class StepCosts:
