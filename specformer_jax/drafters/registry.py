@@ -1,6 +1,8 @@
 """The table of drafters that can be trained."""
 
 import difflib
+import json
+import shlex
 from collections.abc import Mapping
 from typing import cast
 
@@ -34,10 +36,22 @@ def parse_head_settings(values: object, origin: str) -> TrainedSettings:
     """A config's `head` section, whose keys depend on its `kind`."""
     if not isinstance(values, Mapping):
         raise SpecformerError(f"{origin}: 'head' should be a section. Set head.kind instead.")
-    kind = str(values.get("kind") or DEFAULT_KIND).strip().lower()
+    kind = kind_of(values)
     if kind not in KINDS:
         nearest = difflib.get_close_matches(kind, KINDS, 1)
         cure = f"Did you mean '{nearest[0]}'?" if nearest else f"Use one of {', '.join(KINDS)}."
         raise SpecformerError(f"{origin}: head.kind '{kind}' is not a kind that trains. {cure}")
     settings = validate(KINDS[kind].Settings, {**values, "kind": kind}, origin, prefix="head")
     return cast(TrainedSettings, settings)
+
+
+def kind_of(values: Mapping[str, object], default: str = DEFAULT_KIND) -> str:
+    return str(values.get("kind") or default).strip().lower()
+
+
+def as_overrides(values: Mapping[str, object]) -> str:
+    """Keys of a `head` section, to paste into a command."""
+    return shlex.join(
+        f"head.{key}={value if isinstance(value, str) else json.dumps(value)}"
+        for key, value in values.items()
+    )

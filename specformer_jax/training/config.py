@@ -9,8 +9,8 @@ from pydantic import Field, SerializeAsAny
 
 from specformer_jax.distill.config import DistillConfig, Versioned
 from specformer_jax.drafters.base import TrainedSettings
-from specformer_jax.drafters.formats.head import Head, as_released
-from specformer_jax.drafters.registry import parse_head_settings
+from specformer_jax.drafters.formats.head import as_released, read_head_settings
+from specformer_jax.drafters.registry import kind_of, parse_head_settings
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.settings import Settings, merge, read_settings, validate
 from specformer_jax.files.storage import as_path, read_json
@@ -73,21 +73,22 @@ def parse_train_config(values: Mapping[str, Any], origin: str) -> TrainConfig:
         )
     given = values.get("head") or {}
     config = validate(TrainConfig, {**values, "head": parse_head_settings({}, origin)}, origin)
-    if isinstance(given, Mapping):
-        given = merge(_inherited_keys(config, given), given)
+    if isinstance(given, Mapping) and config.train.init_from is not None:
+        given = _with_inherited_keys(given, config.train.init_from)
     head = parse_head_settings(given, origin)
     if head.kind == "eagle3" and "centred" not in given and _began_centred(config):
         head = head.model_copy(update={"centred": True})
     return config.model_copy(update={"head": head})
 
 
-def _inherited_keys(config: TrainConfig, given: Mapping[str, Any]) -> dict[str, Any]:
-    if config.train.init_from is not None:
-        # Training says what is wrong with that head. Distillation does not need it yet.
-        with contextlib.suppress(SpecformerError):
-            keys = Head.load(config.train.init_from).settings.model_dump()
-            return keys if given.get("kind") in (None, keys["kind"]) else {}
-    return {}
+def _with_inherited_keys(given: Mapping[str, Any], parent: str) -> Mapping[str, Any]:
+    try:
+        settings = read_head_settings(parent)
+    except SpecformerError:
+        return given  # Training says what is wrong with it. Distillation does not need it yet.
+    if kind_of(given, settings.kind) != settings.kind:
+        return given
+    return merge(settings.model_dump(), {**given, "kind": settings.kind})
 
 
 def _began_centred(config: TrainConfig) -> bool:

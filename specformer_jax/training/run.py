@@ -53,8 +53,8 @@ def distill(config: TrainConfig, progress: Progress = no_progress) -> Corpus:
 
 def train(config: TrainConfig, progress: Progress = no_progress) -> TrainResult:
     with _started(config) as (folder, interrupts):
-        folder.check_unchanged()
         parent = load_parent(config)
+        folder.check_unchanged()
         model = _open_model(config, folder, trains=True)
         if parent:
             parent = parent.carried_over(model, Tokenizer.load(model.folder))

@@ -10,7 +10,8 @@ import pytest
 import safetensors.numpy
 
 from specformer_jax import Engine, Sampling, SpecformerError
-from specformer_jax.drafters.formats.head import Head
+from specformer_jax.drafters.formats.head import Head, read_head_settings
+from specformer_jax.models.checkpoint import SafetensorsCheckpoint
 from specformer_jax.training.config import load_train_config
 from specformer_jax.training.run import train
 from tests.support.checkpoints import files_of
@@ -91,6 +92,13 @@ def test_its_keys_survive_in_our_own_layout(case, references, tmp_path):
     assert Head.load(tmp_path).settings == Head.load(case).settings
 
 
+@pytest.mark.parametrize("case", ["eagle", "deepspec-eagle3", "zlab", "speculators-dspark"])
+def test_its_keys_are_known_without_reading_a_tensor(case, references, monkeypatch):
+    expected = Head.load(case).settings
+    monkeypatch.delattr(SafetensorsCheckpoint, "read")
+    assert read_head_settings(case) == expected
+
+
 def test_a_head_finds_the_model_that_it_names_or_asks_for_one(changed, tiny_model):
     for case in ("speculators-dspark", "deepspec-eagle3"):
         assert Engine.load(head=case, k=0).model.config.width == 16
@@ -108,6 +116,8 @@ def test_from_the_hub_a_head_loads_and_a_pickle_or_a_variant_is_never_downloaded
     config, pickle = {"config.json": files_of("eagle")["config.json"]}, b"never read"
     with stand_in_hub(monkeypatch, tmp_path / "hub") as hub:
         hub.add("lab/head", files_of("deepspec-dspark"))
+        assert read_head_settings("lab/head").kind == "dspark"
+        assert not [path for path in hub.requests if path.endswith("tensors")]
         assert Head.load("lab/head").settings.kind == "dspark"
         hub.requests.clear()
         refused = {

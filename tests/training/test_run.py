@@ -1,6 +1,7 @@
 """From prompts to a head, and what a run refuses."""
 
 import json
+import shlex
 import shutil
 from dataclasses import replace
 
@@ -12,9 +13,12 @@ from specformer_jax.data.corpus import Corpus, Sequences
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.drafters.registry import KINDS
 from specformer_jax.training import run
-from specformer_jax.training.config import TrainConfig, TrainSettings
+from specformer_jax.training.config import TrainConfig, TrainSettings, load_train_config
 from specformer_jax.training.output.folder import RunFolder
+from specformer_jax.training.planning.preflight import check_without_weights, load_parent
 from specformer_jax.training.run import train
+from tests.support.corpora import open_model
+from tests.support.engines import lively_head
 from tests.support.runs import ROOT, STEPS, head_bytes, metrics_of, saved_steps
 
 
@@ -55,6 +59,32 @@ def test_a_head_of_another_shape_is_refused_before_any_work(configure, unbroken,
     with pytest.raises(SpecformerError, match=r"Set head\.depth=2\."):
         train(configure(f"train.init_from={unbroken / 'head'}", "head.depth=3"))
     assert not (tmp_path / "corpus").exists()
+
+
+def test_the_cure_for_another_shape_can_be_pasted(configure, tiny_model, tmp_path):
+    keys = {"aux_layers": (0, 1), "layer": {"kv_heads": 1}}
+    (head := lively_head("eagle3", open_model(str(tiny_model)), **keys)).save(tmp_path / "parent")
+    start = f"train.init_from={tmp_path / 'parent'}", "head.vocabulary=9"
+    with pytest.raises(SpecformerError) as refusal:
+        load_parent(configure(*start))
+    cure = shlex.split(str(refusal.value).partition("Set ")[2].removesuffix("."))
+    assert configure(*start, *cure).head == head.settings
+
+
+@pytest.mark.parametrize("kind", ["null", "SpecFormer"])
+def test_a_heads_keys_are_inherited_without_its_weights(configure, unbroken, tmp_path, kind):
+    parent = shutil.copytree(unbroken / "head", tmp_path / "parent")
+    (parent / "model.safetensors").unlink()
+    keys = f"output_dir={tmp_path}", f"train.init_from={parent}", f"head.kind={kind}"
+    assert load_train_config(None, keys).head == configure().head
+
+
+@pytest.mark.parametrize("start", [train, check_without_weights])
+def test_a_lost_head_is_named_before_the_keys_that_went_with_it(unbroken, tmp_path, start):
+    shutil.copytree(unbroken, tmp_path, dirs_exist_ok=True)
+    keys = f"output_dir={tmp_path}", f"train.init_from={tmp_path / 'lost'}"
+    with pytest.raises(SpecformerError, match="no head folder"):
+        start(load_train_config(None, keys))
 
 
 def test_a_loss_that_is_not_finite_reaches_no_file(configure, unbroken, tmp_path):

@@ -25,6 +25,7 @@ from specformer_jax.drafters.initial import trainable
 from specformer_jax.drafters.methods.dflash import DFlash, DFlashSettings
 from specformer_jax.drafters.methods.dspark import DSparkSettings
 from specformer_jax.drafters.methods.eagle3 import Eagle3Settings
+from specformer_jax.drafters.registry import as_overrides
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.storage import as_path, explain_failure, write_atomically
 from specformer_jax.models.config import LayerSpec
@@ -104,11 +105,10 @@ def _layer_obstacles(drafter: TrainedDrafter) -> dict[str, object]:
 def _refuse(head: Head, cures: dict[str, object]) -> None:
     if cures:
         why = " It centres its inputs, as the first release's did." * ("centred" in cures)
-        overrides = " ".join(f"head.{key}={json.dumps(value)}" for key, value in cures.items())
         raise SpecformerError(
             f"{head.origin} cannot be written in the layout that vLLM, SGLang and llama.cpp share."
             f"{why} Train a new head, in a new output_dir and without train.init_from, with "
-            f"{overrides}."
+            f"{as_overrides(cures)}."
         )
 
 

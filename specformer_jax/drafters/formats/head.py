@@ -17,14 +17,14 @@ from jaxtyping import Array, Int, PyTree
 
 from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.drafters.base import TrainedDrafter, TrainedSettings
-from specformer_jax.drafters.formats.public import read_public_head
+from specformer_jax.drafters.formats.public import read_public_head, read_public_settings
 from specformer_jax.drafters.formats.target_traits import TargetTraits
 from specformer_jax.drafters.frozen_embeddings import frozen_embeddings
 from specformer_jax.drafters.initial import param_shapes
 from specformer_jax.drafters.placement import place_matrix, replicate
 from specformer_jax.drafters.registry import KINDS, parse_head_settings
 from specformer_jax.errors import SpecformerError
-from specformer_jax.files.hub import fetch, fetch_folder, is_hub_name
+from specformer_jax.files.hub import Fetched, fetch, fetch_folder, is_hub_name
 from specformer_jax.files.settings import Settings, validate
 from specformer_jax.files.storage import as_path, is_remote, read_json, write_atomically
 from specformer_jax.models.loader import TargetModel
@@ -88,10 +88,8 @@ class Head:
     @classmethod
     def load(cls, name: str | os.PathLike[str]) -> "Head":
         """From a folder, a `gs://` folder or the hub. `shipped` is ours, unless it is a folder."""
-        is_shipped = name == SHIPPED and not Path(SHIPPED).is_dir()
-        name = os.fspath(SHIPPED_FOLDER if is_shipped else name)
-        listing = fetch(name, what="head", weights=False)
-        if "format_version" not in read_json(listing.folder / "config.json"):
+        name, listing = _locate(name)
+        if _is_public(listing):
             public = read_public_head(name, listing)
             return cls(
                 public.settings,
@@ -105,8 +103,7 @@ class Head:
                 copies=public.copies,
             )
         folder = fetch_folder(name, what="head")
-        config = _read_versioned(_StoredConfig, folder / "config.json")
-        settings = parse_head_settings(as_released(config.head), str(folder / "config.json"))
+        config, settings = _read_config(folder)
         path, traits = folder / "model.safetensors", folder / "target.json"
         try:
             tensors = safetensors.numpy.load_file(path)
@@ -203,9 +200,32 @@ class Head:
         return drafter, {"params": unflatten_dict(flat, sep="/"), "frozen": frozen}
 
 
+def read_head_settings(name: str) -> TrainedSettings:
+    """Those that `Head.load` would give, without reading the weights."""
+    name, listing = _locate(name)
+    if _is_public(listing):
+        return read_public_settings(name, listing)
+    return _read_config(listing.folder)[1]
+
+
 def as_released(head: Mapping[str, Any]) -> dict[str, Any]:
     """Stored `head` keys, with those that the first release implied."""
     return {"centred": True, **head} if head.get("kind") == "eagle3" else dict(head)
+
+
+def _locate(name: str | os.PathLike[str]) -> tuple[str, Fetched]:
+    is_shipped = name == SHIPPED and not Path(SHIPPED).is_dir()
+    name = os.fspath(SHIPPED_FOLDER if is_shipped else name)
+    return name, fetch(name, what="head", weights=False)
+
+
+def _is_public(listing: Fetched) -> bool:
+    return "format_version" not in read_json(listing.folder / "config.json")
+
+
+def _read_config(folder: Path) -> tuple[_StoredConfig, TrainedSettings]:
+    config = _read_versioned(_StoredConfig, path := folder / "config.json")
+    return config, parse_head_settings(as_released(config.head), str(path))
 
 
 def _read_versioned(schema: type[_Stored], path: Path) -> _Stored:

@@ -47,14 +47,24 @@ class PublicHead(NamedTuple):
         return TargetTraits(sizes=sizes, tokenizer=None)
 
 
+def read_public_settings(name: str, listing: Fetched) -> TrainedSettings:
+    """Only EAGLE-3's depend on which tensors there are, and so need the download."""
+    origin = str(listing.folder / "config.json")
+    config = _check_before_download(name, listing)
+    if config.kind != "eagle3":
+        return config.settings((), origin)
+    return config.settings(SafetensorsCheckpoint(fetch_folder(name, what="head")).shapes, origin)
+
+
 def read_public_head(name: str, listing: Fetched) -> PublicHead:
     """`listing` has its config, and the names of the files that are not yet downloaded."""
-    origin = str(listing.folder / "config.json")
-    PublicConfig.parse(read_json(origin), origin)
-    _refuse_pickles(name, listing.files)
+    _check_before_download(name, listing)
     folder = fetch_folder(name, what="head")
-    config = PublicConfig.parse(read_json(folder / "config.json"), origin)
-    checkpoint = SafetensorsCheckpoint(folder)
+    origin = str(folder / "config.json")
+    config, checkpoint = (
+        PublicConfig.parse(read_json(origin), origin),
+        SafetensorsCheckpoint(folder),
+    )
     settings = config.settings(checkpoint.shapes, origin)
     layer = "midlayer." if "midlayer.hidden_norm.weight" in checkpoint else "layers.0."
     table = tensor_table(settings, _any_target(config), layer)
@@ -86,7 +96,9 @@ def read_public_head(name: str, listing: Fetched) -> PublicHead:
     return PublicHead(config, settings, unflatten_dict(flat, sep="/"), tokens[order], copies)
 
 
-def _refuse_pickles(name: str, files: frozenset[str]) -> None:
+def _check_before_download(name: str, listing: Fetched) -> PublicConfig:
+    origin, files = str(listing.folder / "config.json"), listing.files
+    config = PublicConfig.parse(read_json(origin), origin)
     if "mask_embedding.pt" in files:
         raise SpecformerError(
             f"The head {name} keeps its mask token's embedding in mask_embedding.pt, and pickles "
@@ -98,6 +110,7 @@ def _refuse_pickles(name: str, files: frozenset[str]) -> None:
             "never loaded. Choose a release in safetensors. Or, if you trust this one, run this "
             f"in a folder with its files, and name that folder: {_CONVERT}"
         )
+    return config
 
 
 def _draft_vocabulary(folder: Path, config: PublicConfig) -> Int[np.ndarray, " columns"]:

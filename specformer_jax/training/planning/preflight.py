@@ -14,6 +14,7 @@ from specformer_jax.distill.corpus_folder import (
 )
 from specformer_jax.distill.recipe import check_usable, manifest_for
 from specformer_jax.drafters.formats.head import Head
+from specformer_jax.drafters.registry import as_overrides
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.checkpoint import RandomCheckpoint
 from specformer_jax.models.files import ModelFiles, fetch_model
@@ -31,13 +32,14 @@ def check_without_weights(config: TrainConfig) -> TargetModel:
     """Refuses what the run would, as far as that needs no weights. It writes nothing."""
     check_sources(config)
     folder = RunFolder(config)
+    parent = load_parent(config)
     folder.check_unchanged()
     revision = pinned_revision(config, folder)
     commits = revision.commits_for(config.model) if isinstance(revision, Pin) else None
     files = fetch_model(config.model, config.revision, weights=False, pinned=commits)
     model = without_weights(config, files)
     tokenizer = Tokenizer.load(files.folder, config.template_options)
-    if parent := load_parent(config):  # Whether it is this model's own head is not known.
+    if parent:  # Whether it is this model's own head is not known.
         replace(parent, base_fingerprint=None).carried_over(model, tokenizer)
     _check_corpus(config, model, tokenizer)
     return model
@@ -68,16 +70,14 @@ def pinned_revision(config: TrainConfig, folder: RunFolder) -> Revision:
 
 
 def load_parent(config: TrainConfig) -> Head | None:
-    """The head in `train.init_from`."""
+    """The head in `train.init_from`. Call it first: without it the config lacks its keys."""
     if config.train.init_from is None:
         return None
     parent = Head.load(config.train.init_from)
     ours, theirs = config.head.model_dump(), parent.settings.model_dump(exclude={"max_drafts"})
-    if changed := [
-        f"head.{key}={value}" for key, value in theirs.items() if ours.get(key) != value
-    ]:
+    if changed := {key: value for key, value in theirs.items() if ours.get(key) != value}:
         raise SpecformerError(
-            f"{parent.origin} in train.init_from has another shape. Set {' '.join(changed)}."
+            f"{parent.origin} in train.init_from has another shape. Set {as_overrides(changed)}."
         )
     return parent
 
