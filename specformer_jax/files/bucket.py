@@ -11,6 +11,7 @@ from typing import Any
 
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.cache import cache_dir
+from specformer_jax.files.checkpoint import CHAT_TEMPLATES
 from specformer_jax.files.storage import as_path, explain_failure, read_json, write_atomically
 
 
@@ -22,6 +23,8 @@ def copy_from_bucket(url: str, is_wanted: Callable[[str], bool]) -> tuple[Path, 
     if not source.is_dir():
         raise FileNotFoundError(url)
     files = {file.name: file for file in source.iterdir()}
+    if CHAT_TEMPLATES in files:
+        files |= {f"{CHAT_TEMPLATES}/{file.name}": file for file in files[CHAT_TEMPLATES].iterdir()}
     stats = {name: file.stat() for name, file in files.items() if is_wanted(name)}
     stamps = {name: [stat.length, stat.mtime] for name, stat in stats.items()}
     folder = cache_dir("buckets") / hashlib.sha256(os.fsencode(url)).hexdigest()[:32]
@@ -33,10 +36,11 @@ def copy_from_bucket(url: str, is_wanted: Callable[[str], bool]) -> tuple[Path, 
             if copied.get(name) != [*stamp, *_local_stamp(folder / name)]:
                 with files[name].open("rb") as remote, (folder / ".partial").open("wb") as local:
                     shutil.copyfileobj(remote, local, 16 * 2**20)
+                (folder / name).parent.mkdir(exist_ok=True)
                 copy = (folder / ".partial").replace(folder / name)
                 copied[name] = [*stamp, *_local_stamp(copy)]
-        for kept in folder.iterdir():
-            if kept.name not in files:
+        for kept in folder.rglob("*"):
+            if kept.is_file() and str(kept.relative_to(folder)) not in files:
                 kept.unlink()
         with contextlib.suppress(SpecformerError):  # Without it the next start is only slower.
             write_atomically(f"{folder}.json", json.dumps(copied).encode())

@@ -8,6 +8,8 @@ from specformer_jax.files.storage import read_json
 
 WEIGHTS, WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+# The one sub-folder that is read. transformers saves a template for tools there.
+CHAT_TEMPLATES = "additional_chat_templates"
 
 
 def find_fault(folder: Path, *, weights: bool) -> str | None:

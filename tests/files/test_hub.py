@@ -19,6 +19,7 @@ from tests.support.stand_in_hub import stand_in_hub
 WEIGHTS = safetensors_bytes({"w": np.zeros(100, np.float32)})
 WANTED = {"config.json": b"{}", "chat_template.jinja": b"x", "model.safetensors": WEIGHTS}
 UNWANTED = {"pytorch_model.bin": b"1", "modeling.py": b"2", "onnx/config.json": b"3"}
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 INDEX = json.dumps({"weight_map": {"w": "1.safetensors", "v": "2.safetensors"}})
 
 
@@ -51,10 +52,18 @@ def test_only_safe_files_are_downloaded_and_weights_only_if_asked():
 
 
 def test_further_chat_templates_are_downloaded(hub):
-    hub.add("lab/tools", {**WANTED, **UNWANTED, "additional_chat_templates/tool_use.jinja": b"y"})
+    hub.add("lab/tools", {**WANTED, **UNWANTED, TOOL_TEMPLATE: b"y"})
     folder = fetch("lab/tools")
-    assert (folder / "additional_chat_templates" / "tool_use.jinja").read_bytes() == b"y"
+    assert (folder / TOOL_TEMPLATE).read_bytes() == b"y"
     assert not (folder / "onnx").exists()
+
+
+def test_further_chat_templates_come_and_go_with_the_buckets(tmp_path, monkeypatch):
+    serve_buckets_from(monkeypatch, tmp_path)
+    remote = fill(tmp_path / "bucket/model", {**WANTED, TOOL_TEMPLATE: b"y"})
+    assert (fetch("gs://bucket/model") / TOOL_TEMPLATE).read_bytes() == b"y"
+    shutil.rmtree((remote / TOOL_TEMPLATE).parent)
+    assert not (fetch("gs://bucket/model") / TOOL_TEMPLATE).exists()
 
 
 def test_a_current_snapshot_costs_one_request_and_a_commit_none(hub):
@@ -88,13 +97,17 @@ def test_offline_mode_asks_nothing(hub, monkeypatch):
 
 
 def test_a_silent_hub_is_waited_for_briefly_and_once(monkeypatch):
-    folder, asked, released = fetch("lab/tiny"), [], threading.Event()
+    folder, asked, answered, released = fetch("lab/tiny"), [], [], threading.Event()
+
+    def hang(*_, **__):
+        asked.append(1)
+        answered.append(released.wait(30))
+
     monkeypatch.setattr(snapshots, "PATIENCE_SECONDS", 0.2)
     monkeypatch.setattr(snapshots, "_silent_until", {})
-    monkeypatch.setattr(HfApi, "model_info", lambda *_, **__: asked.append(1) or released.wait(30))
-    start = time.monotonic()
+    monkeypatch.setattr(HfApi, "model_info", hang)
     assert fetch("lab/tiny") == fetch("lab/tiny") == folder
-    assert (len(asked), time.monotonic() - start < 10) == (1, True)
+    assert (len(asked), answered) == (1, [])
     released.set()
 
 
