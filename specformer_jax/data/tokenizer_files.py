@@ -17,6 +17,7 @@ import tokenizers
 from specformer_jax.data import resolve_tokenizer
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.cache import cache_dir, read_cached, write_cached
+from specformer_jax.files.checkpoint import CHAT_TEMPLATES
 from specformer_jax.files.storage import explain_failure
 
 _FORMAT_VERSION = 2
@@ -28,7 +29,7 @@ _OTHER_FILES = (
     "added_tokens.json",
     "merges.txt",
     "chat_template.*",
-    "additional_chat_templates/*",
+    f"{CHAT_TEMPLATES}/*",
 )
 
 
@@ -93,7 +94,12 @@ def _resolve(folder: Path) -> bytes:
         command = [sys.executable, "-P", resolve_tokenizer.__file__, str(folder.resolve())]
         child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
         if child.returncode:
-            raise RuntimeError(f"transformers did not run: {child.stderr.decode(errors='replace')}")
+            said = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            raise SpecformerError(
+                f"transformers, which reads the tokenizer in {folder}, did not run "
+                f"({said or f'exit status {child.returncode}'}). Check that memory is free and "
+                "that `import transformers` works."
+            )
         outcome = json.loads(child.stdout.splitlines()[-1])
     if "error" in outcome:
         raise SpecformerError(

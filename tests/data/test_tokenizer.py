@@ -159,6 +159,14 @@ def test_a_damaged_or_unwritable_cache_is_not_fatal(tiny, tmp_path):
     assert tiny().encode("a") == [0, 2]
 
 
+def test_a_broken_install_of_transformers_is_explained(tiny, tmp_path, monkeypatch):
+    (tmp_path / "transformers.py").write_text("raise ImportError('Too old.')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.delitem(sys.modules, "transformers")
+    with pytest.raises(SpecformerError, match=r"did not run \(ImportError: Too old"):
+        tiny()
+
+
 def test_a_truncated_tokenizer_is_explained(tiny, tmp_path):
     (tmp_path / "tokenizer.json").write_text('{"model": ')
     with pytest.raises(SpecformerError, match="Cannot load the tokenizer"):
