@@ -115,6 +115,7 @@ def _template_fields(template: str) -> list[str]:
 def _from_mapping(fields: Fields, origin: str, field: str | None, template: str | None) -> Prompt:
     identifier = _identifier(fields.first(*_ID_FIELDS)[1])
     request: dict[str, Any] = {}
+    value: Any
     if template is not None:
         name, value = "", _fill(template, fields)
     elif field is not None:
@@ -215,10 +216,13 @@ def _find_prompt(fields: Fields) -> tuple[str, Any]:
     return name, value
 
 
-def _list_field(name: str, value: Any) -> Any:
+def _list_field(name: str, value: Any) -> list[Any]:
     """A spreadsheet's cell holds a list as JSON."""
-    if (items := as_structure(value)) is value and isinstance(value, str):
-        raise BadRecordError(f"'{name}' should be a list, but is {show(value)}.")
+    if (items := as_list(value)) is None:
+        raise BadRecordError(
+            f"'{name}' should be a list, but is {show(value)}. If the prompt is in another field, "
+            "name that with the `field` option."
+        )
     return items
 
 
