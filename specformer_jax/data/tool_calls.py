@@ -59,7 +59,7 @@ class Tools(NamedTuple):
 
     @classmethod
     def of(cls, form: ToolFormat, tools: Sequence[Schema], choice: ToolChoice) -> "Tools":
-        functions = [tool.get("function", tool) for tool in tools]
+        functions = _functions(tools)
         schemas = dict(map(_name_and_schema, functions))
         if len(schemas) < len(functions):
             raise SpecformerError("Two of the tools have one name. Rename one.")
@@ -71,10 +71,15 @@ class Tools(NamedTuple):
 
 
 def check_choice(tools: Sequence[Schema], choice: ToolChoice) -> None:
-    functions = (tool.get("function", tool) for tool in tools)
-    names = [function.get("name") for function in functions if isinstance(function, Mapping)]
+    names = [each.get("name") for each in _functions(tools) if isinstance(each, Mapping)]
     if choice.is_required and not (tools and choice.name in (None, *names)):
         raise SpecformerError("'tool_choice' asks for a tool that 'tools' lacks. Add it there.")
+
+
+def _functions(tools: object) -> list[Any]:
+    """Without OpenAI's wrapper. Tools from `chat_template_kwargs` may have any form."""
+    items = tools if isinstance(tools, list | tuple) else [tools]
+    return [tool.get("function", tool) if isinstance(tool, Mapping) else tool for tool in items]
 
 
 def _name_and_schema(function: object) -> tuple[str, Schema]:

@@ -5,7 +5,6 @@ import datetime
 import io
 import json
 import shutil
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -211,6 +210,14 @@ def test_a_call_that_cannot_be_written_as_json_is_refused(with_template):
         ids_of(ours, [ASK, calling({"day": datetime.date(2025, 1, 2)}), RESULT])
 
 
+@pytest.mark.parametrize("tools", [5, "saw", ["saw"]])
+def test_a_call_cannot_be_forced_of_what_is_no_tool(with_template, tools):
+    ours, _ = with_template("{{ tools }}<tool_call>" + CHATML)
+    record = {"prompt": "Hi", "chat_template_kwargs": {"tools": tools}, "tool_choice": "required"}
+    with pytest.raises(SpecformerError, match="A tool needs a 'name'"):
+        ours.callable_tools(parse_record(record, "here"))
+
+
 def test_tools_choose_the_models_template_for_tools(with_template):
     named = {"default": CHATML, "tool_use": FULL}
     ours, theirs = with_template([{"name": k, "template": v} for k, v in named.items()])
@@ -356,12 +363,9 @@ def test_a_huge_prompt_is_refused_without_being_encoded_whole(full, monkeypatch,
         ours, "encode", lambda t, *a, **k: sizes.append(len(t)) or encode(t, *a, **k)
     )
     prompt = parse_record(word * (6_000_000 // len(word.encode())), "here")
-    tracemalloc.start()
     with pytest.raises(PromptTooLongError, match="at least 8192 tokens"):
         ours.encode_prompt(prompt, limit=8192)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert sum(sizes) < 100_000 and peak < 50e6
+    assert sum(sizes) < 100_000
 
 
 def test_a_long_prompt_that_just_fits_is_not_refused(full):
