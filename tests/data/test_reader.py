@@ -132,6 +132,8 @@ def test_a_wrong_path_is_explained(tmp_path):
     save(tmp_path / "prompts.jsonl", "")
     with pytest.raises(SpecformerError, match=r"Did you mean prompts\.jsonl"):
         check_prompts(tmp_path / "promts.jsonl")
+    with pytest.raises(SpecformerError, match=r"no file or folder ''\. Check the path"):
+        check_prompts("")
     with pytest.raises(SpecformerError, match="has no prompt files"):
         check_prompts(tmp_path / "*.csv")
 
@@ -174,10 +176,11 @@ def test_checking_does_not_drain_a_named_pipe(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "start", "item"),
-    [("jsonl", "", '{"text": "a"}\n'), ("json", "[", '{"text": "a"},'), ("csv", "text\n", "a\n")],
+    ("start", "item"),
+    [("", '{"text": "a"}\n'), ("[", '{"text": "a"},'), ("text\n", "a\n")],
+    ids=["jsonl", "json", "csv"],
 )
-def test_the_first_prompt_comes_before_the_rest_is_read(monkeypatch, name, start, item):
+def test_the_first_prompt_comes_before_the_rest_is_read(monkeypatch, start, item):
     stream = io.BytesIO((start + item * 10**6).encode())
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(stream))
     assert next(read_prompts("-")).text == "a"

@@ -66,7 +66,7 @@ def _expand_match(match: str) -> list[str]:
 def _advice(source: str) -> str:
     path = as_path(source)
     siblings = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
-    if nearest := difflib.get_close_matches(path.name, siblings, 1, 0.8):
+    if source and (nearest := difflib.get_close_matches(path.name, siblings, 1, 0.8)):
         return f"Did you mean {nearest[0]}?"
     return "Check the path. A data set is written hf:OWNER/NAME or tfds:NAME."
 
