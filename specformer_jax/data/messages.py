@@ -36,13 +36,14 @@ def read_messages(items: Sequence[Any]) -> list[Message]:
 
 def read_history(value: Any) -> list[Message] | None:
     """Alpaca's pairs of a question and its answer, or a list of messages."""
-    items = as_list(value) or []
+    if (items := as_list(value)) is None:
+        return None
     pairs = [pair for pair in map(as_list, items) if pair and len(pair) == 2]
     if len(pairs) == len(items):
         roles = ("user", "assistant")
         items = [{"role": r, "content": c} for p in pairs for r, c in zip(roles, p, strict=True)]
     try:
-        return None if as_list(value) is None else read_messages(items)
+        return read_messages(items)
     except BadRecordError:
         return None
 

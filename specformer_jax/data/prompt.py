@@ -1,8 +1,8 @@
 """A prompt, whatever form it was kept in."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from specformer_jax.data.tool_calls import ToolChoice
 
@@ -50,6 +50,10 @@ class Prompt:
     # The record's own answer, which only training without self-distillation reads.
     answer: Message | tuple[int, ...] | None = field(default=None, compare=False)
     unused_fields: tuple[str, ...] = field(default=(), compare=False)
+
+    def encoded_as(self, ids: Iterable[int]) -> Self:
+        """With these ids in place of its text or turns. Its seed, cap and sampling stay."""
+        return replace(self, text=None, messages=None, input_ids=tuple(ids))
 
     @property
     def conversation(self) -> tuple[Message, ...]:

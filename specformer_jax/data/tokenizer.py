@@ -25,6 +25,8 @@ from specformer_jax.errors import SpecformerError
 log = logging.getLogger(__name__)
 
 TOOL_CURE = "Leave them out, or use SmolLM3, Qwen or Llama 3.1."
+# Far above any real text. It bounds a text's tokens from below without encoding it.
+MAX_CHARACTERS_PER_TOKEN = 32
 _NO_OPTIONS = ChatOptions()
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _PIECE_CHARS = 2**15

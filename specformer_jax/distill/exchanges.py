@@ -20,7 +20,7 @@ class Exchange:
 
 
 def exchanges_of(prompt: Prompt) -> list[Exchange]:
-    """One for each user turn and each run of tool results. None for a prompt of token ids."""
+    """One for each user turn and each run of tool results. Empty for a prompt of token ids."""
     plain = ChatOptions(prompt.options.variables)
     found: list[Exchange] = []
     pending: list[Message] = []

@@ -5,7 +5,7 @@ from functools import cached_property
 from itertools import zip_longest
 
 from specformer_jax.data.prompt import ChatOptions, Message, Prompt
-from specformer_jax.data.tokenizer import PromptTooLongError, Tokenizer
+from specformer_jax.data.tokenizer import MAX_CHARACTERS_PER_TOKEN, PromptTooLongError, Tokenizer
 from specformer_jax.distill.exchanges import Exchange, exchanges_of
 from specformer_jax.distill.prompt_generators import PromptGenerator
 from specformer_jax.distill.recording import HiddenStates, Recording, hidden_states_in
@@ -15,9 +15,6 @@ from specformer_jax.engine.sequence import Request
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.sampling.params import Sampling
-
-# Far above any real text. What lies beyond the cap is then not encoded.
-MOST_CHARACTERS_A_TOKEN = 32
 
 
 @dataclass
@@ -127,8 +124,7 @@ class Answerer:
         return prompt, [Exchange((), prompt.options, stored)]
 
     def _request(self, prompt: Prompt, context: list[int], number: int) -> Request:
-        ready = replace(prompt, text=None, messages=None, input_ids=tuple(context))
-        return self.engine.request(ready, self.sampling, self.raw, number)
+        return self.engine.request(prompt.encoded_as(context), self.sampling, self.raw, number)
 
     def _stored_answer(
         self, prompt: Prompt, place: int, exchange: Exchange, history: list[Message]
@@ -140,7 +136,7 @@ class Answerer:
         ):
             try:
                 text = self._as_written(stored, history, exchange.options)
-                start = text[: self.longest * MOST_CHARACTERS_A_TOKEN]
+                start = text[: self.longest * MAX_CHARACTERS_PER_TOKEN]
                 stored = tuple(self.tokenizer.encode(start, add_special_tokens=False))
             except SpecformerError as error:
                 raise SpecformerError(f"{prompt.origin}: {error}") from error

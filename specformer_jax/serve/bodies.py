@@ -10,7 +10,7 @@ from specformer_jax.data.fields import BadRecordError
 from specformer_jax.data.prompt import Prompt
 from specformer_jax.data.response_format import response_schema
 from specformer_jax.data.thinking import Thinking, check_only_thinking_is_begun
-from specformer_jax.data.tokenizer import PromptTooLongError
+from specformer_jax.data.tokenizer import MAX_CHARACTERS_PER_TOKEN, PromptTooLongError
 from specformer_jax.data.tool_calls import Schema, Tools, check_choice
 from specformer_jax.engine.engine import Engine
 from specformer_jax.engine.sequence import Request
@@ -23,8 +23,6 @@ from specformer_jax.serve.errors import ApiError, blaming
 from specformer_jax.serve.validation import Part, TokenIds
 
 MAX_CHOICES = 128
-# Far above any real text. It lets a huge prompt be refused without being tokenized.
-MAX_CHARACTERS_PER_TOKEN = 32
 
 Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -116,17 +114,17 @@ class Body(Part):
         bias = {int(token): value for token, value in self.logit_bias.items()}
         check_token_ids(list(bias), engine, "logit_bias")
         sampling = Sampling(
-            engine.longest if self.cap is None else max(self.cap, 1),
-            self.temperature,
-            max(self.top_k, 0),
-            self.top_p,
-            self.min_p,
-            self.repetition_penalty,
-            self.seed,
-            [stop for stop in self.stop if stop],
-            self.frequency_penalty,
-            self.presence_penalty,
-            logprobs,
+            max_new_tokens=engine.longest if self.cap is None else max(self.cap, 1),
+            temperature=self.temperature,
+            top_k=max(self.top_k, 0),
+            top_p=self.top_p,
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty,
+            seed=self.seed,
+            stop=[stop for stop in self.stop if stop],
+            frequency_penalty=self.frequency_penalty,
+            presence_penalty=self.presence_penalty,
+            logprobs=logprobs,
         )
         with blaming(self.PROMPT_FIELD):
             encoded = [self._encode(prompt, engine) for prompt in prompts]
@@ -155,7 +153,7 @@ class Body(Part):
         if fewest < longest:
             try:
                 ids = engine.tokenizer.encode_prompt(prompt, prompt.messages is None, longest)
-                return replace(prompt, text=None, messages=None, input_ids=tuple(ids))
+                return prompt.encoded_as(ids)
             except PromptTooLongError as error:
                 fewest = error.tokens
         raise ApiError(  # LiteLLM knows this error by its words.

@@ -123,7 +123,7 @@ def _split_rows(
                     f"a quote is out of place by line {first + len(lines) - 1}. Put the whole cell "
                     "in double quotes, and double those inside it."
                 )
-        if fault or (not _is_empty(lines[0]) or len(lines) > 1):
+        if fault or len(lines) > 1 or not _is_empty(lines[0]):
             yield first, [cell.strip() for cell in cells] if header.is_padded else cells, fault
         first += len(lines)
         lines.clear()
