@@ -26,7 +26,12 @@ from specformer_jax.training.hosts import failing_together, join_other_hosts
 from specformer_jax.training.interrupts import Interrupted, Interrupts
 from specformer_jax.training.output.checkpoints import Checkpoints
 from specformer_jax.training.output.folder import RunFolder
-from specformer_jax.training.planning.preflight import check_fits, load_parent, pinned_revision
+from specformer_jax.training.planning.preflight import (
+    check_fits,
+    check_pack_length,
+    load_parent,
+    pinned_revision,
+)
 from specformer_jax.training.quantization import Int8Model
 from specformer_jax.training.step import TrainState
 from specformer_jax.training.trainer import Trainer
@@ -178,6 +183,8 @@ def _open_model(config: TrainConfig, folder: RunFolder, *, trains: bool) -> Targ
         )
         model = Int8Model.of(model) if config.quantization else model
         check_fits(config, model, trains=trains)
+        if trains:
+            check_pack_length(config, model)
     log.info("Running %s on %s.", model.name, model.describe_devices())
     if trains and (idle := -config.train.batch_size % model.mesh.size):
         log.warning(

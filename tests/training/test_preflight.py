@@ -31,6 +31,25 @@ def test_it_refuses_in_the_words_of_the_run(configure, unbroken, tmp_path, chang
         train(configure(change))
 
 
+@pytest.mark.parametrize("start", [train, check_without_weights])
+def test_packs_too_short_for_an_answer_are_refused_before_distillation(configure, tmp_path, start):
+    with pytest.raises(SpecformerError, match=r"pack_length is 12, .* Raise it to 64, or"):
+        start(configure("train.pack_length=12"))
+    assert not (tmp_path / "corpus").exists()
+
+
+@pytest.mark.parametrize(("length", "warns"), [(13, True), (63, True), (64, False)])
+def test_packs_that_may_be_too_short_get_a_warning(configure, caplog, length, warns):
+    check_without_weights(configure(f"train.pack_length={length}"))
+    assert ("one longer sequence" in caplog.text) == warns
+
+
+def test_a_corpus_that_is_there_is_judged_by_its_own_sequences(configure, unbroken):
+    config = configure(f"data.corpus={unbroken / 'corpus'}", "train.pack_length=12")
+    with pytest.raises(SpecformerError, match="the corpus has a sequence of"):
+        train(config)
+
+
 def test_a_head_to_start_from_must_fit_the_model(configure, unbroken, tmp_path):
     parent = f"train.init_from={unbroken / 'head'}"
     check_without_weights(configure(parent))

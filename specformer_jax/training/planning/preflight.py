@@ -1,5 +1,6 @@
 """What can be said of a run on this machine's devices, before any weights are read."""
 
+import logging
 from dataclasses import replace
 
 import jax
@@ -27,6 +28,8 @@ from specformer_jax.training.output.folder import RunFolder
 from specformer_jax.training.planning.cost_model import CostModel
 from specformer_jax.training.quantization import Int8Model
 
+log = logging.getLogger(__name__)
+
 
 def check_without_weights(config: TrainConfig) -> TargetModel:
     """Refuses what the run would, as far as that needs no weights. It writes nothing."""
@@ -42,6 +45,7 @@ def check_without_weights(config: TrainConfig) -> TargetModel:
     if parent:  # Whether it is this model's own head is not known.
         replace(parent, base_fingerprint=None).carried_over(model, tokenizer)
     _check_corpus(config, model, tokenizer)
+    check_pack_length(config, model)
     return model
 
 
@@ -61,6 +65,26 @@ def check_fits(config: TrainConfig, model: TargetModel, *, trains: bool = True) 
     distills = not is_started(corpus_folder(config))
     costs.check(free_bytes(model.mesh), distills=distills, trains=trains)
     return costs
+
+
+def check_pack_length(config: TrainConfig, model: TargetModel) -> None:
+    """Against the corpus to be written. Short prompts may keep that well below its limit."""
+    data, length = config.data, config.train.pack_length
+    longest = min(data.max_length, model.config.context)
+    if length is None or length >= longest or is_started(corpus_folder(config)):
+        return
+    cure = f"Raise it to {longest}, or lower data.max_length to {length}."
+    if data.answers == "model" and length <= data.max_new_tokens:
+        raise SpecformerError(
+            f"train.pack_length is {length}, which leaves no room for a prompt and an answer of "
+            f"data.max_new_tokens={data.max_new_tokens}. {cure}"
+        )
+    log.warning(
+        "Warning: train.pack_length is %d, and one longer sequence would stop the run after "
+        "distillation. %s",
+        length,
+        cure,
+    )
 
 
 def pinned_revision(config: TrainConfig, folder: RunFolder) -> Revision:
