@@ -24,7 +24,7 @@ class BatchCache:
 
     def __init__(self, folder: Path, most_bytes: float) -> None:
         self._folder = folder
-        self._room = most_bytes - sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+        self._room = most_bytes - sum(map(_size, folder.glob("*.safetensors")))
 
     def get(self, key: str) -> TrainingBatch | None:
         arrays = self._read(key, STORED_NAMES)
@@ -59,12 +59,19 @@ class BatchCache:
     ) -> None:
         data = safetensors.numpy.save({**arrays, "checksum": _checksum(list(arrays.values()))})
         with contextlib.suppress(SpecformerError, OSError):  # Training goes on without it.
-            growth = len(data) - sum(path.stat().st_size for path in replaced if path.exists())
+            growth = len(data) - sum(map(_size, replaced))
             if growth <= max(self._room, 0):
                 self._room -= growth
                 write_atomically(self._path(key), data)
                 for path in replaced:
                     path.unlink(missing_ok=True)
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:  # Another run may have deleted it.
+        return 0
 
 
 def _checksum(arrays: Sequence[np.ndarray]) -> np.ndarray:

@@ -13,3 +13,10 @@ def test_a_damaged_batch_is_a_miss(damage, tmp_path):
     [path] = tmp_path.iterdir()
     path.write_bytes(damage(path.read_bytes()))
     assert cache.get("key") is None
+
+
+def test_a_file_that_is_gone_once_listed_takes_no_room(tmp_path):
+    (tmp_path / "gone.safetensors").symlink_to(tmp_path / "nothing")
+    cache = BatchCache(tmp_path, 1e6)
+    cache.put_sequence("key", np.ones(3))
+    np.testing.assert_array_equal(cache.get_sequence("key"), np.ones(3))

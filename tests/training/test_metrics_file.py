@@ -42,6 +42,12 @@ def test_a_bucket_gets_every_line_in_one_write_a_second(tmp_path, monkeypatch, c
     assert metrics_of(tmp_path / "bucket", "step") == list(range(1, 31))
 
 
+def test_damaged_lines_and_those_past_the_checkpoint_are_dropped(tmp_path):
+    (path := tmp_path / "metrics.jsonl").write_bytes(b'{"step": 1}\n\xff\xc3\n{"step": 3}\n{"st')
+    MetricsFile(as_path(path)).rewind(2)
+    assert path.read_text() == '{"step": 1}\n'
+
+
 def test_a_checkpoint_is_never_ahead_of_the_metrics(
     configure, unbroken, tmp_path, monkeypatch, clock
 ):

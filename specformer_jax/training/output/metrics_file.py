@@ -24,7 +24,7 @@ class MetricsFile:
     def rewind(self, step: int) -> None:
         """Lines past `step` came after the checkpoint, and are about to be written again."""
         with explain_failure("read", self._path):
-            old = self._path.read_text().splitlines() if self._path.exists() else []
+            old = self._path.read_bytes().splitlines() if self._path.exists() else []
         self.lines = [json.loads(line) for line in old if _step_of(line) <= step]
         self._write_whole()
 
@@ -48,8 +48,8 @@ class MetricsFile:
         self._uploaded, self._next_upload = len(self.lines), time.monotonic() + UPLOAD_SECONDS
 
 
-def _step_of(line: str) -> float:
+def _step_of(line: bytes) -> float:
     try:
         return float(json.loads(line)["step"])
     except (ValueError, KeyError, TypeError):
-        return math.inf  # A kill cut this line short.
+        return math.inf  # A kill or a power cut damaged this line.
