@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, PyTree
 
 from specformer_jax.drafters.base import TrainedDrafter, TrainedSettings
@@ -15,11 +16,14 @@ from specformer_jax.ops.cpu.mixed import MixedCpuBackend
 
 
 def trainable(
-    settings: TrainedSettings, target: ModelConfig, dtype: jnp.dtype, like: Backend | None = None
+    settings: TrainedSettings,
+    target: ModelConfig,
+    dtype: DTypeLike = jnp.float32,
+    like: Backend | None = None,
 ) -> TrainedDrafter:
     """The drafter with a gradient, which the fused kernels of the back end `like` lack."""
     backend = MixedCpuBackend() if isinstance(like, CpuBackend) and like.may_round else Backend()
-    drafter = KINDS[settings.kind](settings, target, Compute(backend, dtype))
+    drafter = KINDS[settings.kind](settings, target, Compute(backend, jnp.dtype(dtype)))
     drafter.check_settings()
     return drafter
 
@@ -37,7 +41,7 @@ def initial_params(
 
 
 def param_shapes(settings: TrainedSettings, target: ModelConfig) -> PyTree[jax.ShapeDtypeStruct]:
-    drafter = trainable(settings, target, jnp.dtype(jnp.float32))
+    drafter = trainable(settings, target)
 
     def from_nothing() -> PyTree[Array]:
         ids, vector = jnp.zeros(1, jnp.int32), jnp.zeros(target.width)

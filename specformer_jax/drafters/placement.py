@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import jax
 import numpy as np
 from flax.traverse_util import unflatten_dict
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, PyTree
 
@@ -16,12 +16,16 @@ from specformer_jax.models.weights import Weight
 from specformer_jax.ops.xla import Columns, Matrix
 
 
-def replicate(model: TargetModel, tree: PyTree[np.ndarray]) -> PyTree[Array]:
-    """Puts host arrays, equal on every host, on each of the model's devices."""
-    everywhere = NamedSharding(model.mesh, P())
+def distribute(tree: PyTree[np.ndarray], mesh: Mesh, spec: P) -> PyTree[Array]:
+    """From arrays that every host has whole, each device takes its part."""
+    sharding = NamedSharding(mesh, spec)
     return jax.tree.map(
-        lambda x: jax.make_array_from_callback(x.shape, everywhere, lambda _: np.asarray(x)), tree
+        lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), tree
     )
+
+
+def replicate(model: TargetModel, tree: PyTree[np.ndarray]) -> PyTree[Array]:
+    return distribute(tree, model.mesh, P())
 
 
 def place_matrix(
@@ -35,9 +39,7 @@ def place_matrix(
     pack = compute.backend.pack_int8 if rounds else compute.backend.pack
     if shards == 1 or len(matrix) % shards:
         return pack(replicate(model, matrix), compute.dtype)
-    by_rows = NamedSharding(model.mesh, P(MODEL))
-    parts = jax.make_array_from_callback(matrix.shape, by_rows, matrix.__getitem__)
-    return Columns(pack(parts, compute.dtype), MODEL)
+    return Columns(pack(distribute(matrix, model.mesh, P(MODEL)), compute.dtype), MODEL)
 
 
 def drafter_specs(variables: PyTree[Array]) -> PyTree[P]:

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from specformer_jax.distill.recording import HiddenStates, Recording
 from specformer_jax.drafters.initial import trainable
+from specformer_jax.drafters.placement import distribute
 from specformer_jax.drafters.training_batch import TrainingBatch
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.mesh import DATA
@@ -18,7 +19,7 @@ from specformer_jax.training.batch_cache import BatchCache, cache_folder, open_c
 from specformer_jax.training.config import TrainConfig
 from specformer_jax.training.packing import Packs
 from specformer_jax.training.quantization import Int8Model
-from specformer_jax.training.teacher import BATCHES, LIKELY_TOKENS, Teacher, distribute
+from specformer_jax.training.teacher import BATCHES, LIKELY_TOKENS, Teacher
 
 
 class BatchSource:
@@ -39,7 +40,7 @@ class BatchSource:
 
     @classmethod
     def of(cls, config: TrainConfig, model: TargetModel) -> "BatchSource":
-        aux_layers = trainable(config.head, model.config, jnp.dtype(jnp.float32)).aux_layers
+        aux_layers = trainable(config.head, model.config).aux_layers
         return cls(model, aux_layers, config.train.slice_length, open_cache(config))
 
     def __call__(self, packs: Packs) -> TrainingBatch:

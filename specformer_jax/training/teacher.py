@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from jax.stages import Wrapped
 from jax.typing import DTypeLike
@@ -88,11 +88,3 @@ class Teacher:
         return TrainingBatch(
             tokens, first, is_answer, hidden_states.astype(self.state_dtype), *likely
         )
-
-
-def distribute(tree: PyTree, mesh: Mesh, spec: P) -> PyTree[Array]:
-    """From arrays that every host has whole, each device takes its part."""
-    sharding = NamedSharding(mesh, spec)
-    return jax.tree.map(
-        lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), tree
-    )

@@ -4,7 +4,6 @@ import math
 from functools import cached_property
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -41,15 +40,13 @@ class Trainer:
     ) -> None:
         self._config, self._model, self._parent = config, model, parent
         train, length = config.train, _pack_length(config, corpus)
-        self._packer, self._validation = (
-            Packer(corpus.train, length),
-            Packer(corpus.validation, length),
-        )
+        self._packer = Packer(corpus.train, length)
+        self._validation = Packer(corpus.validation, length)
         default_steps = math.ceil(train.epochs * len(self._packer) / train.batch_size)
         self.steps = default_steps if train.steps is None else train.steps
 
-        dtype = jnp.dtype(model.compute.precision)
-        drafter = trainable(config.head, model.config, dtype, like=model.compute.backend)
+        compute = model.compute
+        drafter = trainable(config.head, model.config, compute.precision, like=compute.backend)
         self._vocabulary = (
             parent.vocabulary
             if parent
@@ -67,10 +64,8 @@ class Trainer:
 
     def initial_state(self) -> TrainState:
         def from_scratch(frozen: PyTree[Array], batches: TrainingBatch) -> PyTree[Array]:
-            key, batch = (
-                jax.random.key(self._config.seed),
-                TrainingBatch._make(x[0] for x in batches),
-            )
+            key = jax.random.key(self._config.seed)
+            batch = TrainingBatch._make(x[0] for x in batches)
             return initial_params(self._student.drafter, key, frozen, batch)
 
         if self._parent:
@@ -133,6 +128,6 @@ def _pack_length(config: TrainConfig, corpus: Corpus) -> int:
     if length < longest:
         raise SpecformerError(
             f"train.pack_length is {length}, and the corpus has a sequence of {longest} tokens. "
-            "Raise it, or leave it out."
+            "Raise it or leave it out, and run again: the corpus is kept."
         )
     return length

@@ -39,7 +39,7 @@ x, hidden_states, p = TOKENS[BEFORE:], STATES[BEFORE:], PROBS[BEFORE:]
 
 def make_drafter(kind, target=BASE, **keys):
     settings = parse_head_settings({"kind": kind, "depth": DEPTH, **keys}, "The test")
-    return trainable(settings, target, jnp.dtype(jnp.float32))
+    return trainable(settings, target)
 
 
 def make_batch(hidden_states):

@@ -73,7 +73,7 @@ def test_decoding_drafts_what_training_scores(kind, tiny_model):
 
         return learner.apply(variables, method=score).drafts
 
-    learner = trainable(head.settings, model.config, jnp.dtype(jnp.float32))
+    learner = trainable(head.settings, model.config)
     frozen = frozen_embeddings(model, head.vocabulary, learner.compute)
     first = np.where(np.arange(size) < BEFORE, 0, BEFORE)
     likely = np.zeros((size, TOP), np.int32), np.zeros((size, TOP), np.float32)

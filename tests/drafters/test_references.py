@@ -146,7 +146,7 @@ def test_so_they_are_in_a_batch_on_a_mesh(case, references, monkeypatch):
 def learner(case, target):
     """The module that trains, its variables, and a batch with the target's whole distribution."""
     (model, tokens, states, log_p), head = target, Head.load(case)
-    drafter = trainable(head.settings, model.config, jnp.dtype(jnp.float32))
+    drafter = trainable(head.settings, model.config)
     params = jax.tree.map(lambda x: jnp.array(x, jnp.float32), head.params)
     frozen = frozen_embeddings(model, head.vocabulary, drafter.compute, copies=head.copies)
     index, every = jnp.arange(len(tokens)), np.indices(log_p.shape)[1]

@@ -31,7 +31,7 @@ def uneven_packs():
 def setting(folder, mesh):
     model = TargetModel.open(str(folder), "float32", mesh, jax.devices("cpu"))
     head = lively_head(DEFAULT_KIND, model, depth=2, vocabulary=128)
-    drafter = trainable(head.settings, model.config, jnp.dtype(jnp.float32))
+    drafter = trainable(head.settings, model.config)
     params = jax.tree.map(np.float32, head.params)
     batches = BatchSource(model, drafter.aux_layers, SLICE)(uneven_packs())
     student = Student(drafter, None, model.mesh, SLICE)

@@ -61,7 +61,7 @@ def export_head(name: str, out: str, model: str | None = None, revision: str | N
     head = head.carried_over(target, Tokenizer.load(target.folder))
     if head.settings.kind == "dflash":  # Its layout drafts a fine-tune's added tokens too.
         head = replace(head, vocabulary=np.arange(target.config.vocab_size))
-    drafter = trainable(head.settings, target.config, jnp.dtype(jnp.float32))
+    drafter = trainable(head.settings, target.config)
     _refuse(head, _layer_obstacles(drafter))
     layers = drafter.aux_layers
     if list(layers) != sorted(set(layers) & set(range(1, len(target.config.layers)))):

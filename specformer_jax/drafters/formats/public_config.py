@@ -16,7 +16,7 @@ from specformer_jax.files.settings import Settings, validate
 from specformer_jax.models.families.keys import FULL, SLIDING, Json, read_rope
 
 ANOTHER_HEAD = "Choose a plain EAGLE-3, DFlash or DSpark head, or train one with specformer train."
-# An EAGLE-3 head drafts any number of tokens. This is as many as `auto` asks for.
+# An EAGLE-3 head drafts any number of tokens. This is the most, unless it trained for more.
 EAGLE3_DEPTH = 8
 
 _KINDS = {

@@ -2,7 +2,6 @@
 
 import re
 
-import jax.numpy as jnp
 from flax.traverse_util import flatten_dict
 
 from specformer_jax.drafters.base import TrainedSettings
@@ -42,7 +41,7 @@ def tensor_table(
 
     Their matrices are `[out, in]`, and our kernels `[in, out]`.
     """
-    drafter = trainable(settings, target, jnp.dtype(jnp.float32))
+    drafter = trainable(settings, target)
     spec, table = drafter.spec, {}
     q, kv = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
     joined = {

@@ -28,7 +28,8 @@ class DSparkSettings(DFlashSettings):
 
     @model_validator(mode="after")
     def _check_markov(self) -> Self:
-        if self.enable_confidence_head and self.confidence_head_with_markov > self.markov_rank:
+        reads_markov = self.enable_confidence_head and self.confidence_head_with_markov
+        if reads_markov and not self.markov_rank:
             raise ValueError("With a markov_rank of 0, set confidence_head_with_markov to false")
         return self
 

@@ -148,14 +148,14 @@ class CostModel:
         # Master weights and moments are spread. The working copy and the gradient's sum are not.
         moments = 1 if train.optimizer == "muon" else 2
         per_weight = FLOAT32 * (1 + moments) / self.devices + self.itemsize + FLOAT32
-        lm_head = self._vocabulary * model.width * self.itemsize
+        lm_head = drafter.vocabulary_size * model.width * self.itemsize
         validation = self.config.data.validation_prompts * self._longest / pack
         if self.rewrites_history:
             validation *= WITH_REWRITTEN_HISTORY / WITH_KEPT_HISTORY
         packs = sum(math.ceil(n / self.devices) for n in (train.batch_size, validation))
         aux_layers, spec = len(drafter.aux_layers), drafter.spec
         per_anchor = (
-            self.config.head.depth * 2 * FLOAT32 * self._vocabulary
+            self.config.head.depth * 2 * FLOAT32 * drafter.vocabulary_size
             + drafter.mlp_passes * 6 * self.itemsize * spec.mlp_width
             + drafter.context_passes * (2 * FLOAT32 + self.itemsize) * spec.heads * pack
         )
@@ -204,7 +204,9 @@ class CostModel:
             if self.records_states:  # Only the LM head is left.
                 teaching = min(teaching, answers * self.model.vocab_size * self.model.width)
         # As if every weight of the head served every draft position, which is the most.
-        a_draft: float = 6 * self.head_weights + 4 * self._vocabulary * self.model.width
+        a_draft: float = (
+            6 * self.head_weights + 4 * self._drafter.vocabulary_size * self.model.width
+        )
         a_draft /= INT8_GAIN if self.config.quantization else 1
         drafts = tokens / self.tokens_an_answer_token * self.config.head.depth
         updates = steps * muon_flops(self._head_shapes) if train.optimizer == "muon" else 0
@@ -237,17 +239,13 @@ class CostModel:
     def _head_shapes(self) -> PyTree[jax.ShapeDtypeStruct]:
         return param_shapes(self.config.head, self.model)
 
-    @property
+    @cached_property
     def _drafter(self) -> TrainedDrafter:
-        return trainable(self.config.head, self.model, jnp.dtype(jnp.float32))
+        return trainable(self.config.head, self.model)
 
     @property
     def _pack(self) -> int:
         return self.config.train.pack_length or self._longest
-
-    @property
-    def _vocabulary(self) -> int:
-        return min(self.config.head.vocabulary or self.model.vocab_size, self.model.vocab_size)
 
     @property
     def _longest(self) -> int:
