@@ -2,6 +2,8 @@
 
 import gc
 import importlib.metadata
+import io
+import sys
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -61,4 +63,6 @@ def _options(
 def main(arguments: Sequence[str] | None = None) -> None:
     # Importing and tracing make millions of lasting objects, which the default sifts too often.
     gc.set_threshold(100_000)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # As stderr does with what it cannot encode.
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(arguments, prog_name="specformer")

@@ -7,8 +7,7 @@ from typing import Annotated
 
 from specformer_jax.cli.accelerators import idle_accelerator
 from specformer_jax.cli.flags import flag
-from specformer_jax.cli.outputs import write_stdout
-from specformer_jax.cli.terminal import say
+from specformer_jax.cli.terminal import say, write_stdout
 from specformer_jax.errors import SpecformerError
 
 

@@ -10,8 +10,7 @@ import threading
 from collections.abc import Iterator
 from typing import Self
 
-from specformer_jax.cli.outputs import write_stdout
-from specformer_jax.cli.terminal import can_show_bars, explain_wait
+from specformer_jax.cli.terminal import can_show_bars, explain_wait, write_stdout
 
 COMPILING = "Compiling, which takes longest the first time."
 GREEN, PLAIN = "\x1b[32m", "\x1b[0m"

@@ -1,4 +1,4 @@
-"""Lines for the user. They go to stderr as plain text, so stdout holds results alone."""
+"""Results go to stdout. Lines for the user go to stderr, as plain text."""
 
 import contextlib
 import logging
@@ -10,6 +10,10 @@ from collections.abc import Iterator
 
 def say(line: str) -> None:
     print(line, file=sys.stderr, flush=True)
+
+
+def write_stdout(text: str) -> None:
+    print(text, end="", flush=True)
 
 
 def count(number: int, noun: str) -> str:

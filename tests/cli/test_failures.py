@@ -1,4 +1,5 @@
 import contextlib
+import io
 import logging
 import subprocess
 import sys
@@ -49,6 +50,14 @@ def test_a_full_stdout_is_one_line(specformer, monkeypatch, command):
     with Path("/dev/full").open("w") as full, contextlib.redirect_stdout(full):
         result = specformer(*command.split())
     assert result.code == 1 and "Free some" in result.last_line
+
+
+def test_what_stdout_cannot_encode_is_spelled_out(specformer, monkeypatch):
+    Path("run.yaml").write_text("output_dir: run\n")
+    monkeypatch.setattr("specformer_jax.training.run.distill", lambda *_: None)
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii")) as stdout:
+        assert specformer("distill", "--config", "run.yaml", "output_dir=caf\u00e9").code == 0
+    assert stdout.buffer.getvalue().endswith(b"caf\\xe9'\n")
 
 
 def test_our_own_faults_keep_their_traceback(specformer, monkeypatch):
