@@ -19,7 +19,7 @@ Sections = Mapping[str, Sequence[Mapping[str, object]]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Report:
+class SweepReport:
     """`setup` says what was measured, on what, and how."""
 
     title: str

@@ -18,8 +18,7 @@ from specformer_jax.cli.bench_flags import (
 )
 from specformer_jax.cli.flags import ModelFlags, with_flag_groups
 from specformer_jax.cli.inputs import Skips
-from specformer_jax.cli.outputs import write_stdout
-from specformer_jax.cli.terminal import explain_wait, say
+from specformer_jax.cli.terminal import explain_wait, say, write_stdout
 from specformer_jax.data.prompt import Prompt
 from specformer_jax.errors import SpecformerError
 from specformer_jax.progress import Progress
@@ -27,12 +26,15 @@ from specformer_jax.sampling.params import Sampling
 
 if TYPE_CHECKING:
     from specformer_jax.bench.metrics import Result
-    from specformer_jax.bench.report import Report
+    from specformer_jax.bench.report import SweepReport
     from specformer_jax.bench.step_report import StepReport
     from specformer_jax.bench.sweep import Sweep
+    from specformer_jax.drafters.base import DrafterSource
+    from specformer_jax.engine.config import DraftLength
+    from specformer_jax.engine.engine import Engine
     from specformer_jax.models.loader import TargetModel
 
-AnyReport = TypeVar("AnyReport", "Report", "StepReport")
+AnyReport = TypeVar("AnyReport", "SweepReport", "StepReport")
 
 DEFAULT_K = 4
 BATCH_SIZES, ACCELERATOR_BATCH_SIZES, WIDE_BATCH = (1, 4, 16), (1, 16, 64, 128), 16
@@ -78,9 +80,9 @@ def _keep(reports: Iterator[AnyReport], outputs: ReportFlags) -> AnyReport:
 
 def _sweep(
     subject: SubjectFlags, grid: GridFlags, sampling: Sampling, progress: Progress
-) -> Iterator["Report"]:
+) -> Iterator["SweepReport"]:
     from specformer_jax.bench.limits import measure_limits
-    from specformer_jax.bench.report import Report
+    from specformer_jax.bench.report import SweepReport
 
     sizes: Sequence[int] = grid.batch_sizes()
     sizes = sizes or ([WIDE_BATCH] if subject.acceptance_only else BATCH_SIZES)
@@ -97,36 +99,65 @@ def _sweep(
         limits = None if subject.acceptance_only else measure_limits(model)
     if limits:
         setup |= {"rounds": grid.rounds, "limits": limits}
+    title = f"{Path(model.name).name} on {model.describe_devices()}"
     results: list[Result] = []
     for size in sizes:
         results += sweep.time(size, grid.rounds, limits) if limits else sweep.count(size)
-        yield Report(f"{Path(model.name).name} on {model.describe_devices()}", setup, results)
+        yield SweepReport(title, setup, results)
 
 
 def _plan(
     subject: SubjectFlags, grid: GridFlags, sampling: Sampling, progress: Progress
 ) -> "Sweep":
-    from specformer_jax.bench.metrics import PLAIN
     from specformer_jax.bench.sweep import Sweep
     from specformer_jax.data.unused_fields import UnusedFields
-    from specformer_jax.drafters.formats.head import Head
-    from specformer_jax.drafters.methods.draft_model import DraftModelSource
-    from specformer_jax.engine import loading
-    from specformer_jax.engine.config import DraftLength, EngineConfig
+    from specformer_jax.engine.config import EngineConfig
 
     lengths, budgets = grid.draft_lengths(), subject.draft_budgets()
     skips = Skips()
     sets = _read_sets(subject, skips)
+    engine, drafters = _load(subject, grid, lengths)
+
+    def default_lengths(depth: int) -> list["DraftLength"]:
+        k = min(DEFAULT_K, depth)
+        return [k] if subject.acceptance_only or subject.draft_budget else [k, "auto"]
+
+    lineup = [
+        (name, EngineConfig(drafter, k, budget))
+        for name, drafter in drafters.items()
+        for k in lengths or default_lengths(drafter.settings.depth)
+        for budget in budgets
+    ]
+    unused = UnusedFields(engine.tokenizer, subject.raw)
+    requests = {
+        name: list(subject.requests(part, engine, sampling, unused, skips))
+        for name, part in sets.items()
+    }
+    skips.report()
+    return Sweep(engine.model, engine.tokenizer, lineup, requests, progress)
+
+
+def _load(
+    subject: SubjectFlags, grid: GridFlags, lengths: Sequence["DraftLength"]
+) -> tuple["Engine", dict[str, "DrafterSource"]]:
+    """A plain engine, and the drafters by their names in the report."""
+    from specformer_jax.bench.metrics import PLAIN
+    from specformer_jax.drafters.formats.head import Head
+    from specformer_jax.drafters.methods.draft_model import DraftModelSource
+    from specformer_jax.engine import loading
+    from specformer_jax.engine.config import EngineConfig
+
     names = [name for name in subject.head or () if name != "none"]
     if subject.head and not (names or subject.draft_model):
         raise SpecformerError("--head none is plain decoding, the baseline. Add a head to try.")
     heads = {f"./{name}" if name == PLAIN else name: loading.open_head(name) for name in names}
     for head, k in itertools.product(heads.values(), lengths):
         EngineConfig(head, k)  # Refuses a k beyond its depth.
-
+    # Only a trained head names a model and template options.
+    trained = [name for name, head in heads.items() if isinstance(head, Head)]
     engine = ModelFlags(
         model=subject.model,
-        head=next(iter(names), None),
+        head=next(iter(trained or names), None),
         k="0",
         dtype=grid.dtype,
         mesh=grid.mesh,
@@ -146,24 +177,7 @@ def _plan(
         default = loading.default_drafter(model, tokenizer, longest)
         kind = "shipped" if isinstance(default, Head) else default.settings.kind
         drafters = {default.model.name if isinstance(default, DraftModelSource) else kind: default}
-
-    def default_lengths(depth: int) -> list[DraftLength]:
-        k = min(DEFAULT_K, depth)
-        return [k] if subject.acceptance_only or subject.draft_budget else [k, "auto"]
-
-    lineup = [
-        (name, EngineConfig(drafter, k, budget))
-        for name, drafter in drafters.items()
-        for k in lengths or default_lengths(drafter.settings.depth)
-        for budget in budgets
-    ]
-    unused = UnusedFields(tokenizer, subject.raw)
-    requests = {
-        name: list(subject.requests(part, engine, sampling, unused, skips))
-        for name, part in sets.items()
-    }
-    skips.report()
-    return Sweep(model, tokenizer, lineup, requests, progress)
+    return engine, drafters
 
 
 def _read_sets(subject: SubjectFlags, skips: Skips) -> dict[str, list[Prompt]]:

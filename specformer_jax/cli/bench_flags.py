@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from specformer_jax.cli.flags import SamplingFlags, flag
+from specformer_jax.cli.flags import SamplingFlags, flag, is_count
 from specformer_jax.cli.inputs import PromptFlags
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.storage import as_path, explain_failure, write_atomically
 
 if TYPE_CHECKING:
-    from specformer_jax.bench.report import Report
+    from specformer_jax.bench.report import SweepReport
     from specformer_jax.bench.step_report import StepReport
 
 
@@ -42,7 +42,7 @@ def _split(values: list[str] | None) -> list[str]:
 def _parse_list(name: str, values: list[str] | None, lowest: int, *words: str) -> list[Any]:
     parts = _split(values)
     for part in parts:
-        if part not in words and not (part.isdecimal() and len(part) < 8 and int(part) >= lowest):
+        if part not in words and not (is_count(part) and int(part) >= lowest):
             wanted = " or ".join([f"whole numbers from {lowest}", *words])
             raise SpecformerError(f"{name} has {part!r}. Give {wanted}, with commas between them.")
     return list(dict.fromkeys(part if part in words else int(part) for part in parts))
@@ -50,7 +50,7 @@ def _parse_list(name: str, values: list[str] | None, lowest: int, *words: str) -
 
 @dataclass(frozen=True)
 class SubjectFlags(PromptFlags):
-    model: Annotated[str | None, flag("ID_OR_DIR", "Default: the first head's model.")] = None
+    model: Annotated[str | None, flag("ID_OR_DIR", "Default: the first trained head's.")] = None
     head: Annotated[
         list[str] | None, flag("DIR|shipped|mtp|lookup", "A head. Repeats. Default: as in decode.")
     ] = None
@@ -135,7 +135,7 @@ class ReportFlags:
                     f"{self.output} holds a report. Name another folder, or add --overwrite."
                 )
 
-    def write(self, report: "Report | StepReport") -> None:
+    def write(self, report: "SweepReport | StepReport") -> None:
         """No file of an earlier report is left beside the new."""
         from specformer_jax.bench.report import FILES
 

@@ -23,6 +23,10 @@ def flag(metavar: str, description: str, **options: Any) -> Any:
     return typer.Option(metavar=metavar, help=description, **options)
 
 
+def is_count(text: str) -> bool:
+    return text.isdecimal() and len(text) < 8
+
+
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Shows Typer each dataclass parameter of a command as one flag for each of its fields."""
     parameters = inspect.signature(command).parameters.values()
@@ -88,7 +92,7 @@ class ModelFlags:
 
     def load(self, pin: "Revision" = None) -> "Engine":
         """Loads the engine, and says what it runs on. `pin` is from the job that it resumes."""
-        if self.k != "auto" and not self.k.isdecimal():
+        if self.k != "auto" and not is_count(self.k):
             raise SpecformerError(f"--k is {self.k!r}. Give a whole number from 0, or auto.")
         template_options = self.template_options
         warn_of_idle_accelerator()

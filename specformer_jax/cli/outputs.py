@@ -14,7 +14,7 @@ import typer
 
 from specformer_jax.cli.flags import flag
 from specformer_jax.cli.journal import holds_answers
-from specformer_jax.cli.terminal import say
+from specformer_jax.cli.terminal import say, write_stdout
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.storage import explain_failure
 
@@ -121,11 +121,6 @@ def as_row(completion: "Completion") -> str:
 
 def _as_entry(token: "TokenLogprob") -> dict[str, object]:
     return {"token_id": token.token_id, "token": token.token, "logprob": token.logprob}
-
-
-def write_stdout(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
 
 
 class InOrder:

@@ -82,6 +82,16 @@ def test_a_models_own_layer_is_reported_under_its_name(bench, monkeypatch):
     assert bench().last_line == "Error: ['mtp']"
 
 
+def test_the_model_is_that_of_the_first_trained_head(specformer, monkeypatch):
+    def name_the_head(model, head, **_):
+        raise SpecformerError(head)
+
+    monkeypatch.setattr(Engine, "load", name_the_head)
+    assert (
+        specformer("bench", "--head", "lookup", "--head", "shipped").last_line == "Error: shipped"
+    )
+
+
 def test_a_lossy_run_is_reported_and_fails(bench, monkeypatch):
     run = candidate.Candidate.run
 

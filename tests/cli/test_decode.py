@@ -191,6 +191,7 @@ def test_skipping_bad_records_gives_what_the_clean_file_gives(decode):
         ("--prompt hi --json-schema bad.jsonl", "is not JSON"),
         ("--prompt hi --logprobs 21", "logprobs is 21"),
         ("--prompt hi --k many", "--k is 'many'"),
+        pytest.param(f"--prompt hi --k {'9' * 5000}", "--k is '999", id="an endless k"),
         ("--prompt hi --template-option thinking", "KEY=VALUE"),
         ("--prompt hi --output bad.jsonl", "--overwrite"),
         ("--prompt hi --output bad.jsonl --resume --overwrite", "not both"),
@@ -248,8 +249,8 @@ def test_compare_prints_both_speeds_and_that_the_tokens_are_equal(decode):
 def test_compare_fails_on_a_verifier_that_lets_a_wrong_token_through(decode, monkeypatch):
     take = Sequence.take
 
-    def take_wrongly(job, block, drafts=0, logprobs=()):
-        return take(job, [1] if drafts else block, drafts, logprobs)
+    def take_wrongly(sequence, block, drafts=0, logprobs=()):
+        return take(sequence, [1] if drafts else block, drafts, logprobs)
 
     monkeypatch.setattr(Sequence, "take", take_wrongly)
     result = decode(*COMPARE, "--stats", "stats.json")
