@@ -13,7 +13,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn
 
-from specformer_jax.cli.journal import holds_answers, journal_of, whole_lines
+from specformer_jax.cli.journal import (
+    IMPLIED,
+    holds_answers,
+    job_notes,
+    job_settings,
+    journal_of,
+    whole_lines,
+)
 from specformer_jax.cli.outputs import InOrder, as_row
 from specformer_jax.cli.terminal import say
 from specformer_jax.errors import SpecformerError
@@ -24,15 +31,7 @@ if TYPE_CHECKING:
     from specformer_jax.engine.engine import Engine
     from specformer_jax.engine.sequence import Delta, Request
 
-FORMAT_VERSION = 1
 _ROW_START = b'{"id": '
-# What a journal means by not naming these flags, as none of the first release does.
-_IMPLIED = {
-    "--frequency-penalty": 0.0,
-    "--presence-penalty": 0.0,
-    "--logprobs": None,
-    "--json-schema": None,
-}
 
 
 class AnswerFile(contextlib.AbstractContextManager):
@@ -41,27 +40,8 @@ class AnswerFile(contextlib.AbstractContextManager):
     ) -> None:
         self.kept = 0  # Rows that an earlier run finished.
         self._path, self._journal_path, self._sampling = path, journal_of(path), sampling
-        model, date = engine.model, engine.tokenizer.date
-        # All that decides the answers, by the names that the user knows.
-        settings = {
-            "the model": model.fingerprint,
-            "the chat template": engine.tokenizer.fingerprint,
-            "--dtype": str(model.compute.precision),
-            **{f"--{name.replace('_', '-')}": value for name, value in vars(sampling).items()},
-        }
-        if sampling.json_schema is not None:  # The order of its keys shapes the answers too.
-            schema = json.dumps(sampling.json_schema).encode()
-            settings["--json-schema"] = hashlib.sha256(schema).hexdigest()[:16]
-        settings = {name: x for name, x in settings.items() if (name, x) not in _IMPLIED.items()}
-        self._header = json.loads(json.dumps({"format_version": FORMAT_VERSION, **settings}))
-        # Recorded for `JobStart`, and not compared: another commit may hold the same model.
-        self._notes: dict[str, object] = {}
-        if model.commits:
-            self._notes |= {"revision": model.revision, "commits": model.commits}
-        if date:
-            self._notes["date"] = date.isoformat()
-        if uses_line_settings:
-            self._notes["line_settings"] = True
+        self._settings = job_settings(engine, sampling)
+        self._notes = job_notes(engine, uses_line_settings)
         self._digests: dict[int, str] = {}  # Of the rows that are read but not finished.
         self._furthest: dict[str, Any] = {"index": -1}
         self._files = contextlib.ExitStack()
@@ -155,8 +135,8 @@ class AnswerFile(contextlib.AbstractContextManager):
         if header is None:
             say(f"Warning: {self._journal_path} is missing, so the settings cannot be checked.")
             return {}
-        header = _IMPLIED | header
-        for name, value in (_IMPLIED | self._header).items():
+        header = IMPLIED | header
+        for name, value in (IMPLIED | self._settings).items():
             if header[name] != value:
                 reason = f"it was begun with {name} {header[name]!r}, not {value!r}"
                 if name in ("the model", "the chat template") and "commits" in self._notes:
@@ -174,7 +154,7 @@ class AnswerFile(contextlib.AbstractContextManager):
         return waiting
 
     def _rewrite_journal(self, waiting: dict[int, str]) -> None:
-        entries = [self._header | self._notes]
+        entries = [self._settings | self._notes]
         entries += [self._furthest] if "input" in self._furthest else []
         entries += [{"index": index, "row": row} for index, row in waiting.items()]
         text = "".join(json.dumps(entry) + "\n" for entry in entries)

@@ -5,6 +5,7 @@ the row itself if it has to wait for a slower one.
 """
 
 import contextlib
+import hashlib
 import itertools
 import json
 from collections.abc import Iterator, Mapping
@@ -15,9 +16,20 @@ from typing import TYPE_CHECKING, Any, Self
 
 from specformer_jax.cli.flags import ModelFlags
 from specformer_jax.files.storage import explain_failure
+from specformer_jax.sampling.params import Sampling
 
 if TYPE_CHECKING:
+    from specformer_jax.engine.engine import Engine
     from specformer_jax.models.pin import Revision
+
+FORMAT_VERSION = 1
+# What a journal means by not naming these flags, as none of the first release does.
+IMPLIED = {
+    "--frequency-penalty": 0.0,
+    "--presence-penalty": 0.0,
+    "--logprobs": None,
+    "--json-schema": None,
+}
 
 
 def journal_of(path: Path) -> Path:
@@ -25,9 +37,10 @@ def journal_of(path: Path) -> Path:
 
 
 def whole_lines(path: Path) -> Iterator[bytes]:
-    if path.exists():
-        with explain_failure("read", path), path.open("rb") as file:
-            yield from (line for line in file if line.endswith(b"\n"))
+    with explain_failure("read", path):
+        if path.exists():
+            with path.open("rb") as file:
+                yield from (line for line in file if line.endswith(b"\n"))
 
 
 def holds_answers(path: Path) -> bool:
@@ -35,6 +48,34 @@ def holds_answers(path: Path) -> bool:
     if not path.exists():
         return False
     return path.stat().st_size > 0 or any(itertools.islice(whole_lines(journal_of(path)), 1, 2))
+
+
+def job_settings(engine: "Engine", sampling: Sampling) -> dict[str, Any]:
+    """All that decides the answers, by the names that the user knows, as JSON reads it back."""
+    settings = {
+        "format_version": FORMAT_VERSION,
+        "the model": engine.model.fingerprint,
+        "the chat template": engine.tokenizer.fingerprint,
+        "--dtype": str(engine.model.compute.precision),
+        **{f"--{name.replace('_', '-')}": value for name, value in vars(sampling).items()},
+    }
+    if sampling.json_schema is not None:  # The order of its keys shapes the answers too.
+        schema = json.dumps(sampling.json_schema).encode()
+        settings["--json-schema"] = hashlib.sha256(schema).hexdigest()[:16]
+    named = {name: x for name, x in settings.items() if (name, x) not in IMPLIED.items()}
+    return json.loads(json.dumps(named))
+
+
+def job_notes(engine: "Engine", uses_line_settings: bool) -> dict[str, object]:
+    """Recorded for `JobStart`, and not compared: another commit may hold the same model."""
+    notes: dict[str, object] = {}
+    if engine.model.commits:
+        notes |= {"revision": engine.model.revision, "commits": engine.model.commits}
+    if engine.tokenizer.date:
+        notes["date"] = engine.tokenizer.date.isoformat()
+    if uses_line_settings:
+        notes["line_settings"] = True
+    return notes
 
 
 @dataclass(frozen=True)

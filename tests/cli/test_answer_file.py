@@ -115,6 +115,11 @@ def test_overwrite_is_needed_even_when_all_finished_rows_are_in_the_journal(
     assert OUTPUT.read_text() == whole
 
 
+def test_a_name_too_long_for_its_journal_is_one_line(specformer):
+    (output := Path("x" * 250)).touch()
+    assert "too long" in specformer("decode", "--prompt", "Hi", "--output", output).last_line
+
+
 def test_a_second_run_cannot_write_to_the_same_file(decode, prompts):
     with OUTPUT.open("w") as first_run:
         first_run.write(json.dumps({"id": 0}))
