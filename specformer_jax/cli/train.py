@@ -163,4 +163,7 @@ def _command(name: str, *arguments: str) -> str:
     script = Path(sys.argv[0])
     if script.name == "train.py":
         return shlex.join(["python", str(script.with_name(f"{name}.py")), *arguments])
+    is_wrapper = script.suffix == ".py" and script.stem != "__main__"
+    if is_wrapper and sys.argv[1:2] in (["train"], ["distill"]):  # It may add a kind of head.
+        return shlex.join(["python", str(script), name, *arguments])
     return shlex.join(["specformer", name, *arguments])

@@ -25,7 +25,13 @@ def config(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("program", "decode"), [("specformer", "specformer decode"), ("train.py", "python decode.py")]
+    ("program", "decode"),
+    [
+        ("specformer train", "specformer decode"),
+        ("specformer_jax/__main__.py train", "specformer decode"),
+        ("train.py", "python decode.py"),
+        ("examples/mine.py train", "python examples/mine.py decode"),
+    ],
 )
 def test_train_ends_with_a_command_to_paste(specformer, monkeypatch, program, decode):
     def train(config, progress):
@@ -33,12 +39,12 @@ def test_train_ends_with_a_command_to_paste(specformer, monkeypatch, program, de
         return run.TrainResult(f"{config.output_dir}/head", config.train.steps, 1.5, 1.25)
 
     monkeypatch.setattr(run, "train", train)
-    monkeypatch.setattr(sys, "argv", [program])
+    monkeypatch.setattr(sys, "argv", program.split())
     result = specformer("train", "--config", "run.yaml", "train.steps=9", "output_dir=my $run")
     assert result.code == 0
     assert "Training: 3/9" in result.stderr
     assert re.search(r"this head +1.50 tokens a step\s+lookup +1.25", result.stderr)
-    assert shlex.split(result.stdout)[:4] == [*decode.split(), "--head", "my $run/head"]
+    assert result.stdout.startswith(f"{decode} --head 'my $run/head' ")
 
 
 @pytest.mark.parametrize("command", ["train", "distill"])
