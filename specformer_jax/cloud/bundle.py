@@ -42,7 +42,7 @@ class Bundle:
             (folder / name).symlink_to(source)
 
 
-def pinned_requirements(extras: tuple[str, ...] = SLICE_EXTRAS) -> list[str]:
+def pinned_requirements(extras: tuple[str, ...]) -> list[str]:
     """The versions installed here, so that a slice made tomorrow gets the same as today's."""
     pinned = []
     for requirement in _requirements(extras):

@@ -61,7 +61,7 @@ class Gcloud:
             done = subprocess.run(
                 command, input=stdin, capture_output=True, encoding="utf-8", errors="replace"
             )
-        except FileNotFoundError:
+        except (FileNotFoundError, PermissionError):  # A closed folder on the PATH gives that.
             raise SpecformerError(
                 "gcloud is not on the PATH. Install it from https://cloud.google.com/sdk and sign "
                 "in with `gcloud auth login`."

@@ -16,7 +16,7 @@ from specformer_jax.distill.config import SELF, DataSettings
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from specformer_jax.files.hub import fetch_folder, is_hub_name
-from specformer_jax.files.storage import as_path, is_remote
+from specformer_jax.files.storage import as_path, explain_failure, is_remote
 from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.files import fetch_model
 from specformer_jax.models.mesh import MODEL, make_mesh
@@ -151,7 +151,7 @@ def _upload(what: str, files: dict[str, Path], bundle: Bundle) -> str:
     """Named by content: the same files make the same run again, and others overwrite nothing."""
     digest = hashlib.sha256()
     for name, file in sorted(files.items()):
-        with file.open("rb") as stream:
+        with explain_failure("read", file), file.open("rb") as stream:
             digest.update(ascii(name).encode() + hashlib.file_digest(stream, "sha256").digest())
     folder = f"inputs/{what}-{digest.hexdigest()[:12]}"
     bundle.inputs.update({f"{folder}/{name}": file for name, file in files.items()})

@@ -4,7 +4,7 @@ import sys
 import tarfile
 from importlib import metadata
 
-from specformer_jax.cloud.bundle import PACKAGE, Bundle, pinned_requirements
+from specformer_jax.cloud.bundle import PACKAGE, SLICE_EXTRAS, Bundle, pinned_requirements
 
 BUILD = "from setuptools.build_meta import build_wheel; build_wheel('..')"
 BUNDLE = "from specformer_jax.cloud.bundle import *; Bundle({}).write_archive(Path('../b.tar.gz'))"
@@ -16,7 +16,7 @@ def contents(path):
 
 
 def test_requirements_are_the_versions_installed_here_with_the_extras_for_a_slice():
-    lines = pinned_requirements()
+    lines = pinned_requirements(SLICE_EXTRAS)
     assert f"jax[tpu]=={metadata.version('jax')}" in lines
     assert f"etils[epath-gcs]=={metadata.version('etils')}" in lines
     assert not any(line.startswith(("torch", "jax[cuda")) for line in lines)

@@ -1,3 +1,4 @@
+import errno
 import json
 import shutil
 import tarfile
@@ -85,6 +86,15 @@ def test_a_local_model_is_named_by_its_content_and_goes_without_its_neighbours(
     assert {Path(name).name for name in first.inputs} == {f.name for f in tiny_model.iterdir()}
     (model / "generation_config.json").write_text("{}")
     assert shipped().config["model"] != first.config["model"]
+
+
+def test_a_file_that_cannot_be_read_is_named(tiny_model, monkeypatch):
+    def refuse(*_):
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    monkeypatch.setattr("hashlib.file_digest", refuse)
+    with pytest.raises(SpecformerError, match=r"Cannot read .*Check its permissions"):
+        make_bundle(config_with(model=str(tiny_model), data__answer_tokens=9), RUN)
 
 
 def test_an_adapter_takes_its_local_base_along(tiny_model, tmp_path):

@@ -1,6 +1,5 @@
 """From the command to a released slice, with nobody watching."""
 
-import os
 import subprocess
 
 import pytest
@@ -170,7 +169,9 @@ def test_a_dry_run_lists_what_a_real_one_runs_and_runs_nothing(cloud, make_job, 
     assert without_temporary_paths(dry.skipped) == without_temporary_paths(cloud.calls())
 
 
-def test_a_missing_gcloud_is_named(make_job, monkeypatch):
-    monkeypatch.setenv("PATH", os.devnull + "-folder")
+@pytest.mark.parametrize("file", ["other", "gcloud"], ids=["absent", "not executable"])
+def test_a_missing_gcloud_is_named(make_job, monkeypatch, tmp_path, file):
+    (tmp_path / file).touch()
+    monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(SpecformerError, match="gcloud is not on the PATH"):
         submit(make_job(), Bundle({}), gcloud)
