@@ -9,14 +9,14 @@ prompt    prompt processing, one prompt at a time
 answers   whole answers at batch 1, plainly and with every kind of drafts
 
 llama.cpp has a row with flash attention on (fa=1) and one with it off: compare with the faster.
---draft-model drafts for both engines. With --k, it also counts what lookup would have accepted.
+--draft-model drafts for both engines. With --k, answers also gives the tokens a step of lookup.
 """
 
 import argparse
 import dataclasses
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -25,9 +25,9 @@ from benchmarks.peers import llama_cpp_peer
 from benchmarks.peers.gguf_file import gguf_file
 from specformer_jax.bench.limits import measure_limits
 from specformer_jax.bench.markdown import table
+from specformer_jax.bench.metrics import Rounds, answers_of
 from specformer_jax.bench.runs import Run, time_run, total
 from specformer_jax.bench.timing import Spread, interleave, ratio
-from specformer_jax.data.corpus import Sequences
 from specformer_jax.engine.sequence import Request
 from specformer_jax.engine.stats import Stats
 from specformer_jax.files.storage import write_atomically
@@ -53,34 +53,59 @@ LLAMA_SETTINGS = [(kind, flash) for kind in ("F16", "Q8_0") for flash in (False,
 class Contest:
     title: str
     unit: str
-    rows: Rows
-    workloads: Sequence[Work]
+    runs: Mapping[str, Rounds]
+
+    @property
+    def ours(self) -> list[str]:
+        return [name for name in self.runs if name.startswith("ours")]
+
+    def speeds(self, name: str) -> list[float]:
+        """Round by round."""
+        return [SPEEDS[self.unit](total(runs)) for runs in self.runs[name]]
+
+    def speedup(self, own: str, other: str) -> Spread:
+        """One round has no spread of its own, so it gets that of its prompts."""
+        spread = ratio(self.speeds(own), self.speeds(other))
+        if len(self.runs[own]) > 1:
+            return spread
+        prompts = ([SPEEDS[self.unit](run.stats) for run in self.runs[n][0]] for n in (own, other))
+        # An answer that ends at its first token has no speed.
+        ratios = Spread.of(a / b for a, b in zip(*prompts, strict=True) if a and b)
+        return dataclasses.replace(ratios, median=spread.median)
 
 
 def step(setup: Setup, options: argparse.Namespace) -> Iterator[Contest]:
     workloads = [[request] for request in short_requests(setup, options, options.prompts, 24)]
     rows = full_batch_rows(setup, workloads)
     rows["ours k=4"] = lambda: partial(time_full_batch, setup.engine(4, endless=True))
-    yield Contest(f"One step, context about {options.context}", "Steps/s", rows, workloads)
+    title = f"One step, context about {options.context}"
+    yield Contest(title, "Steps/s", take_turns(rows, workloads, options))
 
 
 def batch(setup: Setup, options: argparse.Namespace) -> Iterator[Contest]:
     for size in options.batch_sizes:
         workloads = [short_requests(setup, options, size, options.batch_tokens)]
+        rows = full_batch_rows(setup, workloads)
         title = f"Plain decoding, batch {size}, context about {options.context}"
-        yield Contest(title, "Tokens/s", full_batch_rows(setup, workloads), workloads)
+        yield Contest(title, "Tokens/s", take_turns(rows, workloads, options))
 
 
 def prompt(setup: Setup, options: argparse.Namespace) -> Iterator[Contest]:
     workloads = [[r] for r in as_requests(setup.prompts(options.prompts), Sampling(1))]
     rows = single_rows(setup, options, workloads, depths=[0])
-    yield Contest("Prompt processing", "Prompt tokens/s", rows, workloads)
+    yield Contest("Prompt processing", "Prompt tokens/s", take_turns(rows, workloads, options))
 
 
 def answers(setup: Setup, options: argparse.Namespace) -> Iterator[Contest]:
-    workloads = [[r] for r in as_requests(setup.prompts(options.prompts), Sampling(options.tokens))]
+    prompts = setup.prompts(options.prompts)
+    workloads = [[r] for r in as_requests(prompts, Sampling(options.tokens))]
     rows = single_rows(setup, options, workloads, depths=[0, *options.peer_drafts])
-    yield Contest(f"Answers of up to {options.tokens} tokens, batch 1", "Tokens/s", rows, workloads)
+    runs = take_turns(rows, workloads, options)
+    yield Contest(f"Answers of up to {options.tokens} tokens, batch 1", "Tokens/s", runs)
+    if options.k:
+        plain = (answer.tokens for answer in answers_of(runs[PLAIN][0]))
+        lookup = replay_lookup(as_sequences(zip(prompts, plain, strict=True)), options.k)
+        print(f"\nOn these answers, lookup has {lookup.tokens_per_step:.2f} tokens a step.")
 
 
 def short_requests(setup: Setup, options: argparse.Namespace, count: int, tokens: int) -> Work:
@@ -143,62 +168,48 @@ def single_rows(
     return rows
 
 
-def hold(contest: Contest, options: argparse.Namespace) -> list[dict]:
+def take_turns(
+    rows: Rows, workloads: Sequence[Work], options: argparse.Namespace
+) -> Mapping[str, Rounds]:
     """Our plain decoding always takes part: it is what the others' tokens are checked against."""
-    chosen = [name for name in contest.rows if name == PLAIN or re.search(options.rows, name)]
-    trials = {name: contest.rows[name]() for name in sorted(chosen, key=lambda n: "ours" not in n)}
+    chosen = [name for name in rows if name == PLAIN or re.search(options.rows, name)]
+    trials = {name: rows[name]() for name in sorted(chosen, key=lambda n: "ours" not in n)}
     for trial in trials.values():
-        trial(contest.workloads[0])
-    runs = interleave(trials, contest.workloads, options.rounds, options.pause)
-    if options.k and len(contest.workloads[0]) == 1 and runs[PLAIN][0][0].stats.steps:
-        lookup = replay_lookup(transcripts(contest.workloads, runs[PLAIN][0]), options.k)
-        print(f"\nOn these answers, lookup has {lookup.tokens_per_step:.2f} tokens a step.")
-    speeds = {name: [SPEEDS[contest.unit](total(part)) for part in runs[name]] for name in runs}
-    ours = [name for name in runs if name.startswith("ours")]
-    by_prompt = {name: [SPEEDS[contest.unit](run.stats) for run in runs[name][0]] for name in runs}
+        trial(workloads[0])
+    return interleave(trials, workloads, options.rounds, options.pause)
 
-    def over(own: str, name: str) -> Spread:
-        """One round has no spread of its own, so it gets that of its prompts."""
-        spread, prompts = ratio(speeds[own], speeds[name]), ratio(by_prompt[own], by_prompt[name])
-        return spread if options.rounds > 1 else dataclasses.replace(prompts, median=spread.median)
 
+def summarise(contest: Contest) -> list[dict]:
     return [
         {
             "name": name,
-            "speed": Spread.of(speeds[name]),
-            "speed_by_round": speeds[name],
-            "ratios": {own: over(own, name) for own in ours if own != name},
-            "tokens_per_step": total(runs[name][0]).tokens_per_step,
-            "same_tokens": agreement(runs[PLAIN][0], runs[name][0]),
+            "speed": Spread.of(contest.speeds(name)),
+            "speed_by_round": contest.speeds(name),
+            "ratios": {own: contest.speedup(own, name) for own in contest.ours if own != name},
+            "tokens_per_step": total(rounds[0]).tokens_per_step,
+            "same_tokens": agreement(contest.runs[PLAIN][0], rounds[0]),
         }
-        for name in runs
+        for name, rounds in contest.runs.items()
     ]
-
-
-def transcripts(workloads: Sequence[Work], runs: Sequence[Run]) -> Sequences:
-    pairs = ((work[0], run.answers[0]) for work, run in zip(workloads, runs, strict=True))
-    return as_sequences((request.prompt, answer.tokens) for request, answer in pairs)
 
 
 def agreement(ours: Sequence[Run], theirs: Sequence[Run]) -> float:
     """The share of tokens that come before their answer's first difference from ours."""
     same = compared = 0
-    for left, right in zip(ours, theirs, strict=True):
-        for a, b in zip(left.answers, right.answers, strict=True):
-            equal = [x == y for x, y in zip(a.tokens, b.tokens, strict=False)]
-            same, compared = same + [*equal, False].index(False), compared + len(equal)
+    for a, b in zip(answers_of(ours), answers_of(theirs), strict=True):
+        equal = [x == y for x, y in zip(a.tokens, b.tokens, strict=False)]
+        same, compared = same + [*equal, False].index(False), compared + len(equal)
     return same / compared
 
 
 def show(contest: Contest, results: Sequence[dict]) -> None:
-    ours = [row["name"] for row in results if row["name"].startswith("ours")]
     lines = [
         {
             "Row": row["name"],
             contest.unit: f"{row['speed']:,.1f}",
             **{
                 f"{own} / row": f"{row['ratios'][own]:.2f}" if own in row["ratios"] else ""
-                for own in ours
+                for own in contest.ours
             },
             "Tokens a step": f"{row['tokens_per_step']:.2f}" if row["tokens_per_step"] else "",
             "Same tokens": f"{row['same_tokens']:.0%}",
@@ -240,7 +251,7 @@ def main() -> None:
     }
     for name in options.sections:
         for contest in sections[name](setup, options):
-            results = hold(contest, options)
+            results = summarise(contest)
             show(contest, results)
             contests[contest.title] = {"unit": contest.unit, "rows": results}
             text = json.dumps(report, indent=2, default=dataclasses.asdict)
