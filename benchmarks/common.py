@@ -34,6 +34,10 @@ def make_parser(description: str | None, rounds: int | None = 3) -> argparse.Arg
     return parser
 
 
+def parse_k(text: str) -> DraftLength:
+    return "auto" if text == "auto" else int(text)
+
+
 def read_sets(sources: Iterable[str], limit: int) -> dict[str, list[Prompt]]:
     files = find_sets(sources).items()
     return {name: list(itertools.islice(read_prompts(file), limit)) for name, file in files}

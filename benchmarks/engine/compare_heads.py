@@ -16,7 +16,7 @@ import numpy as np
 import optax
 
 from benchmarks.common import Setup, make_parser
-from benchmarks.engine.teacher_forcing import answered_sets, as_in_training, taught_sets
+from benchmarks.engine.teacher_forcing import answered_sets, as_in_training, batches_by_set
 from specformer_jax.bench.markdown import table
 from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.drafters.formats.head import Head
@@ -56,9 +56,9 @@ def compare(setup: Setup, options: argparse.Namespace) -> list[dict[str, object]
     print(f"Answers that count: {sum(map(len, sets.values()))}.", flush=True)
 
     aux_layers = tuple(sorted({layer for head in heads.values() for layer in head.aux_layers}))
-    teach = BatchSource(model, aux_layers, SLICE_LENGTH)
+    source = BatchSource(model, aux_layers, SLICE_LENGTH)
     scores: dict[str, dict[str, float]] = {name: {} for name in ("lookup", *heads)}
-    for set_name, batches in taught_sets(sets, teach):
+    for set_name, batches in batches_by_set(sets, source):
         scores["lookup"][set_name] = replay_lookup(sets[set_name], LOOKUP_K).tokens_per_step
         for name, head in heads.items():
             scores[name][set_name] = head.tokens_per_step(batches, aux_layers)

@@ -7,7 +7,7 @@ Each task follows enough unrelated text to bring the longest prompt to about tha
 
 from functools import partial
 
-from benchmarks.common import Setup, make_parser, untimed_answers
+from benchmarks.common import Setup, make_parser, parse_k, untimed_answers
 from benchmarks.engine import filler
 from specformer_jax.bench.markdown import table
 from specformer_jax.bench.metrics import speeds
@@ -28,7 +28,7 @@ def decode(engine: Engine, requests: list[Request], task: int) -> Run:
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--contexts", type=int, nargs="+", default=[200, 2000, 8000])
-    parser.add_argument("--k", default="auto", type=lambda k: k if k == "auto" else int(k))
+    parser.add_argument("--k", default="auto", type=parse_k)
     parser.add_argument("--prompts", type=int, default=3)
     parser.add_argument("--tokens", type=int, default=48, help="the longest answer")
     parser.add_argument("--filler", help=filler.HELP)

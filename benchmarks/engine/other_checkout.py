@@ -12,7 +12,7 @@ import subprocess
 from functools import partial
 from subprocess import PIPE
 
-from benchmarks.common import Setup, make_parser
+from benchmarks.common import Setup, make_parser, parse_k
 from benchmarks.engine.checkout import OURS, PYTHON, environment_for, parse_checkout
 from specformer_jax.bench.markdown import table
 from specformer_jax.bench.timing import Spread, interleave, ratio
@@ -37,7 +37,7 @@ def ask(process: subprocess.Popen, prompt: list[int]) -> list:
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("checkout", type=parse_checkout)
-    parser.add_argument("--k", nargs="+", default=["0", "4", "auto"])
+    parser.add_argument("--k", type=parse_k, nargs="+", default=[0, 4, "auto"])
     parser.add_argument("--prompts", type=int, default=10)
     parser.add_argument("--tokens", type=int, default=96, help="the longest answer")
     options = parser.parse_args()
@@ -48,7 +48,7 @@ def main() -> None:
     if options.draft_model:  # The first release has no such keyword.
         settings["draft_model"] = options.draft_model
     for k in options.k:
-        settings["k"] = k if k == "auto" else int(k)
+        settings["k"] = k
         command = [*PYTHON, "-c", ANSWERER, json.dumps([settings, options.tokens])]
         with contextlib.ExitStack() as stack:
             trials = {}

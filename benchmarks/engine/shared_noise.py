@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from benchmarks.common import Setup, make_parser
-from benchmarks.engine.teacher_forcing import answered_sets, as_in_training, taught_sets
+from benchmarks.engine.teacher_forcing import answered_sets, as_in_training, batches_by_set
 from specformer_jax.bench.markdown import table
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.drafters.methods.specformer_plus import SpecFormerPlus
@@ -97,8 +97,8 @@ def main() -> None:
     measure = partial(chances_in_pack, model.module, head, options.temperature, model.params)
     sampling = Sampling(options.tokens, options.temperature, seed=0)
     sets = answered_sets(setup, sampling, BATCH_SIZE, options.limit)
-    teach, scores = BatchSource(model, head.aux_layers, SLICE_LENGTH), {}
-    for name, batches in taught_sets(sets, teach):
+    source, scores = BatchSource(model, head.aux_layers, SLICE_LENGTH), {}
+    for name, batches in batches_by_set(sets, source):
         steps = 0
         for one_pack in batches:
             batch = TrainingBatch._make(x[0] for x in one_pack)

@@ -44,11 +44,11 @@ def answered_sets(
     return sets
 
 
-def taught_sets(
-    sets: Mapping[str, Sequences], teach: BatchSource
+def batches_by_set(
+    sets: Mapping[str, Sequences], source: BatchSource
 ) -> Iterator[tuple[str, list[TrainingBatch]]]:
     """All packs have one length, so that each program is compiled once."""
     length = max(int(np.diff(rows.offsets).max()) for rows in sets.values())
     for name, rows in sets.items():
         packer = Packer(rows, length)
-        yield name, [teach(packer.packs([number])) for number in range(len(packer))]
+        yield name, [source(packer.packs([number])) for number in range(len(packer))]

@@ -105,7 +105,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=128, help="the longest answer")
     parser.add_argument("--threads", type=int, default=1, help="llama.cpp's")
     options = parser.parse_args()
-    prompts = list(mix(read_sets(options.input, options.limit).values()))
+    prompts = mix(read_sets(options.input, options.limit).values())
     with tempfile.TemporaryDirectory() as work:
         rows = [compare(name, prompts, Path(work), options) for name in options.heads]
     print(table(rows))

@@ -13,7 +13,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from benchmarks.common import parse_k
 from specformer_jax import Engine
+from specformer_jax.engine.config import DraftLength
 
 BATCH_SIZE, MAX_LENGTH = 16, 512
 
@@ -43,13 +45,14 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--model")
     parser.add_argument("--head")
-    parser.add_argument("--k", default="auto", type=lambda k: k if k == "auto" else int(k))
+    parser.add_argument("--k", default="auto", type=parse_k)
     return parser
 
 
-def load_offline(options: argparse.Namespace, k: Any) -> Engine:
-    limits: dict[str, Any] = {"batch_size": BATCH_SIZE, "max_length": MAX_LENGTH}
-    engine = Engine.load(options.model, options.head, k=k, **limits)
+def load_offline(options: argparse.Namespace, k: DraftLength) -> Engine:
+    engine = Engine.load(
+        options.model, options.head, k=k, batch_size=BATCH_SIZE, max_length=MAX_LENGTH
+    )
     engine.reserve(BATCH_SIZE, MAX_LENGTH)
     return engine
 

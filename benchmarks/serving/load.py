@@ -9,7 +9,6 @@ exact, so run it in float32. Memory is read from /proc, so run it on Linux.
 import itertools
 import json
 import random
-import statistics
 import sys
 import time
 from collections import Counter
@@ -28,6 +27,8 @@ from benchmarks.serving.common import (
     stream_text,
 )
 from specformer_jax import Engine, Sampling
+from specformer_jax.bench.markdown import table
+from specformer_jax.bench.timing import Spread
 
 CHAT = "/v1/chat/completions"
 CASES, MEMORY_SAMPLES = 96, 120
@@ -131,26 +132,23 @@ def main() -> None:
 
     print(f"{plain.model.name} on {plain.model.describe_devices()}, k = {options.k}")
     print(f"{options.clients} clients for {options.seconds:.0f} s\n")
-    print("| Requests | Right | Wrong |\n|---|---|---|")
-    for kind in sorted({kind for kind, _ in outcomes}):
-        print(f"| {kind} | {outcomes[kind, True]:,} | {outcomes[kind, False]:,} |")
+    rows = [
+        {"Requests": kind, "Right": outcomes[kind, True], "Wrong": outcomes[kind, False]}
+        for kind in sorted({kind for kind, _ in outcomes})
+    ]
+    print(table(rows))
 
     quarter = len(megabytes) // 4
-    early, late = megabytes[quarter : 2 * quarter], megabytes[-quarter:]
-    for name, part in (("second", early), ("last", late)):
-        print(
-            f"\nMemory in the {name} quarter: {statistics.median(part):,.0f} MB "
-            f"({min(part):,.0f} to {max(part):,.0f})",
-            end="",
-        )
-    growth = statistics.median(late) / statistics.median(early)
+    early, late = Spread.of(megabytes[quarter : 2 * quarter]), Spread.of(megabytes[-quarter:])
+    print(f"\nMemory in MB: {early:,.0f} in the second quarter, and {late:,.0f} in the last.")
+    growth = late.median / early.median
     counts = {
         "wrong replies": sum(n for (_, is_right), n in outcomes.items() if not is_right),
         "500s": after.get('requests_total{status="500"}', 0),
         "compilations": after["compilations_total"] - before["compilations_total"],
         "rows left behind": after["running_rows"] + after["queue_depth"],
     }
-    print(f"\nLast / second: {growth:.3f}, and at most {MOST_MEMORY_GROWTH} passes.")
+    print(f"Last / second: {growth:.3f}, and at most {MOST_MEMORY_GROWTH} passes.")
     print(", ".join(f"{number:.0f} {name}" for name, number in counts.items()))
     passed = growth <= MOST_MEMORY_GROWTH and not any(counts.values())
     print("PASS" if passed else "FAIL")

@@ -6,7 +6,6 @@ Each round gives both sides the same new prompts, and they take turns at going f
 runs from the first prompt to the last token, and the clients share the machine with the server.
 """
 
-import statistics
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -21,13 +20,10 @@ from benchmarks.serving.common import (
     stream_text,
 )
 from specformer_jax import Sampling
+from specformer_jax.bench.markdown import table
+from specformer_jax.bench.timing import Spread, ratio
 
 TARGET = 0.9
-
-
-def spread(values: list[float], digits: int) -> str:
-    low, middle, high = min(values), statistics.median(values), max(values)
-    return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
 def main() -> None:
@@ -65,12 +61,16 @@ def main() -> None:
             for side, spent in seconds.items():
                 speeds[side].append((engine.stats.tokens + engine.stats.rows) / spent)
 
-    ratios = [a / b for a, b in zip(speeds[served], speeds[offline], strict=True)]
+    share = ratio(speeds[served], speeds[offline])
+    row = {
+        "Offline tokens/s": f"{Spread.of(speeds[offline]):.0f}",
+        "Served tokens/s": f"{Spread.of(speeds[served]):.0f}",
+        "Served / offline": f"{share:.2f}",
+    }
     print(f"{engine.model.name} on {engine.model.describe_devices()}, k = {options.k}\n")
-    print("| Offline tokens/s | Served tokens/s | Served / offline |\n|---|---|---|")
-    print(f"| {spread(speeds[offline], 0)} | {spread(speeds[served], 0)} | {spread(ratios, 2)} |")
+    print(table([row]))
     print(f"\nMedian and range of {options.rounds} rounds. {differing} answers differ.")
-    passed = statistics.median(ratios) >= TARGET
+    passed = share.median >= TARGET
     print(f"{'PASS' if passed else 'FAIL'}: the target is {TARGET}.")
     sys.exit(not passed)
 
