@@ -58,6 +58,11 @@ build/clients/has-packages: tests/clients/requirements.txt
 
 # Records tests/references/outputs.zip anew. DEEPSPEC and EAGLE name your checkouts of
 # deepseek-ai/DeepSpec and SafeAILab/EAGLE. Each runs on the transformers that it asks for.
+ifneq ($(filter references,$(MAKECMDGOALS)),)
+ifeq ($(and $(DEEPSPEC),$(EAGLE)),)
+$(error Name both checkouts: make references DEEPSPEC=DIR EAGLE=DIR)
+endif
+endif
 REFERENCES := $(CURDIR)/build/references
 REFERENCE_INSTALL := $(REFERENCES)/bin/pip install --quiet --no-compile
 REFERENCE = HF_HUB_OFFLINE=1 $(REFERENCES)/bin/python tests/references/run_$(1).py $(REFERENCES)/out
@@ -82,10 +87,6 @@ check-exports: .venv/has-development $(REFERENCES)/has-engines
 $(REFERENCES)/has-engines: $(REFERENCES)/has-packages
 	$(REFERENCE_INSTALL) --no-deps --target $(REFERENCES)/engines vllm==0.36.0 sglang==1.0.1
 	touch $@
-
-ifneq ($(and $(filter references,$(MAKECMDGOALS)),$(if $(and $(DEEPSPEC),$(EAGLE)),,missing)),)
-$(error Name both checkouts: make references DEEPSPEC=DIR EAGLE=DIR)
-endif
 
 $(REFERENCES)/has-packages: tests/references/requirements.txt
 	$(PYTHON) -m venv --clear $(REFERENCES)

@@ -101,7 +101,7 @@ def test_a_second_ctrl_c_drops_the_message(chat, engine, monkeypatch):
     assert chat(b"Hi\nMore\n")[:2] == (0, f"{expected}\n")
 
 
-def test_ctrl_c_in_two_answers_running_ends_a_piped_chat(chat, monkeypatch):
+def test_ctrl_c_in_two_answers_in_a_row_ends_a_piped_chat(chat, monkeypatch):
     press_ctrl_c(monkeypatch, {0, 1})
     assert chat(b"a\nb\nc\n").code == 130
 
