@@ -14,7 +14,7 @@ from specformer_jax.data.shards import Manifest, ShardFolder
 from specformer_jax.data.sources import Source
 from specformer_jax.distill.config import SELF, DataSettings
 from specformer_jax.errors import SpecformerError
-from specformer_jax.files.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from specformer_jax.files.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CHAT_TEMPLATES
 from specformer_jax.files.hub import fetch_folder, is_hub_name
 from specformer_jax.files.storage import as_path, explain_failure, is_remote
 from specformer_jax.models.config import ModelConfig
@@ -143,8 +143,12 @@ def _move_tfds_folder(source: str, bundle: Bundle) -> str:
 
 
 def _files_read_in(folder: str | Path) -> dict[str, Path]:
-    files = Path(as_path(folder)).iterdir()
-    return {file.name: file for file in files if file.suffix in _READ_SUFFIXES and file.is_file()}
+    root = Path(as_path(folder))
+    return {
+        str(file.relative_to(root)): file
+        for file in (*root.iterdir(), *root.glob(f"{CHAT_TEMPLATES}/*"))
+        if file.suffix in _READ_SUFFIXES and file.is_file()
+    }
 
 
 def _upload(what: str, files: dict[str, Path], bundle: Bundle) -> str:

@@ -86,6 +86,11 @@ def test_a_local_model_is_named_by_its_content_and_goes_without_its_neighbours(
     assert {Path(name).name for name in first.inputs} == {f.name for f in tiny_model.iterdir()}
     (model / "generation_config.json").write_text("{}")
     assert shipped().config["model"] != first.config["model"]
+    (model / "additional_chat_templates").mkdir()
+    (model / "additional_chat_templates/tool_use.jinja").touch()
+    bundle = shipped()
+    folder = bundle.config["model"].removeprefix(f"{RUN}/")
+    assert f"{folder}/additional_chat_templates/tool_use.jinja" in bundle.inputs
 
 
 def test_a_file_that_cannot_be_read_is_named(tiny_model, monkeypatch):
