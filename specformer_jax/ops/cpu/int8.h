@@ -34,6 +34,10 @@ struct Quad {
   int8_t bytes[4];
 };
 
+// Without VNNI a product needs registers of its own, and AVX2 has few.
+template <>
+inline constexpr int kTileRowsOf<Quad> = kRegisters == 32 ? kTileRows : 4;
+
 struct Rounding {
   float scale;
   int32_t total;

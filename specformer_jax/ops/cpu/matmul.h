@@ -17,6 +17,9 @@ struct Pair {
 constexpr int kTileRows = kRegisters == 32 ? 12 : 6;  // Two sums a row must stay in registers.
 constexpr int kBlockRows = 8 * kTileRows;             // A block of inputs must stay in L2.
 
+template <typename Input>
+constexpr int kTileRowsOf = kTileRows;
+
 template <int kRows>
 using Sums = Floats[kRows][2];
 
@@ -75,8 +78,8 @@ inline void add_line(Sums<kRows>& sums, Rows<Pair> x, int64_t k, const Pair* lin
 }
 #endif
 
-// y[rows][columns] = x[rows] * panel, for at most kTileRows rows and kPanel columns.
-template <typename Input, typename Weight, int kRows = kTileRows>
+// y[rows][columns] = x[rows] * panel, for at most kRows rows and kPanel columns.
+template <typename Input, typename Weight, int kRows = kTileRowsOf<Input>>
 void tile(int rows, Rows<Input> x, const Weight* panel, int64_t depth, Rows<> y, int columns,
           Prefetch ahead) {
   if constexpr (kRows > 1) {
@@ -107,7 +110,7 @@ void matmul(Pool& pool, Rows<Input> x, int64_t rows, const Weight* matrix, int64
   pool.for_each(blocks * panels, [&](int64_t item) {
     const int64_t block = item / panels, column = item % panels * kPanel;
     const int64_t first = rows * block / blocks, count = rows * (block + 1) / blocks - first;
-    const int64_t tiles = ceil_div(count, kTileRows);
+    const int64_t tiles = ceil_div(count, kTileRowsOf<Input>);
     const Weight* panel = matrix + item % panels * size;
     for (int64_t t = 0; t < tiles; ++t) {
       const int64_t begin = first + count * t / tiles, end = first + count * (t + 1) / tiles;
