@@ -19,7 +19,6 @@ from specformer_jax.models.mesh import MODEL
 from specformer_jax.models.transformer import Transformer
 from specformer_jax.models.weights import weight_specs
 from specformer_jax.ops import AttentionMetadata
-from specformer_jax.ops.cpu import CpuBackend
 from specformer_jax.sampling.grammar import Matcher
 from specformer_jax.sampling.guidance import Guidance
 from specformer_jax.sampling.metadata import SamplingMetadata
@@ -60,8 +59,8 @@ def first_difference(
     One near-tie must not excuse all that follows, so the rest of a greedy answer is checked too,
     and its first token beyond rounding is returned. `same_model`: `model` wrote both answers.
     """
-    # The CPU kernels round alike in every batch, so they have no use for bfloat16's tolerance.
-    is_exact = same_model and isinstance(model.compute.backend, CpuBackend)
+    # A back end that rounds alike in every batch has no use for bfloat16's tolerance.
+    is_exact = same_model and model.compute.backend.is_batch_invariant
     is_exact &= not model.config.is_recurrent  # The delta rule runs in XLA.
     rounding = RELATIVE_ROUNDING["float32" if is_exact else jnp.dtype(model.compute.precision).name]
     for position, pair in enumerate(zip_longest(expected, actual)):

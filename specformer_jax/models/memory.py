@@ -14,7 +14,6 @@ from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.mesh import model_axes
 from specformer_jax.models.weights import weight_table
 from specformer_jax.ops.cgroup import memory_left
-from specformer_jax.ops.cpu import CpuBackend
 
 NARROWEST, FLOAT32 = 2, 4  # Bytes a weight.
 
@@ -32,8 +31,7 @@ def count_bytes(tree: PyTree) -> int:
 
 
 def matrix_itemsize(config: ModelConfig, compute: Compute) -> int:
-    """The CPU kernels leave bfloat16 weights as they are, whatever the arithmetic."""
-    stays_narrow = isinstance(compute.backend, CpuBackend) and config.stored_in_bfloat16
+    stays_narrow = compute.backend.keeps_bfloat16 and config.stored_in_bfloat16
     return NARROWEST if stays_narrow else jnp.dtype(compute.precision).itemsize
 
 

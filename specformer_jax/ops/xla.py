@@ -58,6 +58,10 @@ class Backend:
     block: ClassVar[int] = 128
     # Whether a flat batch costs what its tokens cost, and not what its size does.
     skips_padding: ClassVar[bool] = False
+    # Whether a row's result has the same bits in any batch.
+    is_batch_invariant: ClassVar[bool] = False
+    # Whether `pack` leaves bfloat16 weights as they are, whatever the arithmetic.
+    keeps_bfloat16: ClassVar[bool] = False
 
     def compile(self, program: Lowered) -> Compiled:
         return program.compile()

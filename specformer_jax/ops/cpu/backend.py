@@ -45,6 +45,8 @@ class CpuBackend(Backend):
 
     name: ClassVar[str] = "CPU kernels"
     skips_padding: ClassVar[bool] = True
+    is_batch_invariant: ClassVar[bool] = True
+    keeps_bfloat16: ClassVar[bool] = True
     may_round: bool = False
 
     def compile(self, program: Lowered) -> Compiled:
