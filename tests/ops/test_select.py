@@ -68,7 +68,13 @@ def test_an_unknown_back_end_is_refused(monkeypatch):
 
 @pytest.mark.usefixtures("nothing_built")
 @pytest.mark.parametrize(
-    ("compiler", "cause"), [("no-such-compiler", "no C++ compiler"), ("false", "false failed")]
+    ("compiler", "cause"),
+    [
+        ("no-such-compiler", "no C++ compiler"),
+        (__file__, "no C++ compiler"),
+        ("false", "false failed"),
+        ("c++ '-O2", "CXX is no command"),
+    ],
 )
 def test_without_a_compiler_xla_serves_with_one_notice(
     compiler, cause, tiny_model, monkeypatch, caplog

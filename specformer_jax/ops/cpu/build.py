@@ -74,7 +74,10 @@ def _compile(folder: Path, key: str) -> Path:
 
 
 def _compiler() -> list[str]:
-    return shlex.split(os.environ.get("CXX") or "c++")
+    try:
+        return shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    except ValueError as error:
+        raise KernelsUnavailableError(f"CXX is no command ({error}). Mend or unset it.") from error
 
 
 def _run_compiler(output: Path, *arguments: str | Path) -> Path:
@@ -83,9 +86,10 @@ def _run_compiler(output: Path, *arguments: str | Path) -> Path:
         result = subprocess.run(
             [*compiler, *FLAGS, *arguments, "-o", output], capture_output=True, text=True
         )
-    except FileNotFoundError as error:
+    except OSError as error:
         raise KernelsUnavailableError(
-            f"there is no C++ compiler named {compiler[0]}. Install g++ or clang, or set CXX."
+            f"no C++ compiler runs as {compiler[0]} ({error.strerror}). Install g++ or clang, or "
+            "set CXX."
         ) from error
     if result.returncode:
         errors = [line for line in result.stderr.splitlines() if "error" in line]
