@@ -8,7 +8,13 @@ from pathlib import Path
 
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.cache import cache_dir
-from specformer_jax.files.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WEIGHT_INDEX, WEIGHTS
+from specformer_jax.files.checkpoint import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CHAT_TEMPLATES,
+    WEIGHT_INDEX,
+    WEIGHTS,
+)
 from specformer_jax.files.hub import Fetched, fetch, is_hub_name
 from specformer_jax.files.hub_errors import MissingRevisionError
 from specformer_jax.files.storage import explain_failure, write_atomically
@@ -26,6 +32,7 @@ _TOKENIZER = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.*",
+    f"{CHAT_TEMPLATES}/*",
 )
 _ADAPTERS_OWN = (*_TOKENIZER, "generation_config.json")
 
@@ -125,8 +132,8 @@ def _overlay(adapter: Path, base: Path) -> Path:
 
 def _read_files(folder: Path, patterns: tuple[str, ...]) -> dict[str, bytes]:
     with explain_failure("read", folder):
-        files = (file for file in folder.iterdir() if _matches(file.name, patterns))
-        return {file.name: file.read_bytes() for file in files if file.is_file()}
+        files = (file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
+        return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
 
 
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:

@@ -157,6 +157,12 @@ def test_weights_beside_the_adapter_are_its_base(adapter, copy, tiny_model):
     assert fingerprint(copy) == fingerprint(adapter) != fingerprint(tiny_model)
 
 
+def test_an_adapters_further_templates_are_kept(copy):
+    (copy / "additional_chat_templates").mkdir()
+    (copy / (name := "additional_chat_templates/tool_use.jinja")).write_text("Tools")
+    assert (TargetModel.open(str(copy)).folder / name).read_text() == "Tools"
+
+
 def test_the_adapters_own_template_tokenizer_and_end_tokens_win(copy, tiny_model):
     def tokenizer():
         return Tokenizer.load(TargetModel.open(str(copy)).folder)
