@@ -17,6 +17,7 @@ import torch
 import transformers
 from jaxtyping import Int
 
+from specformer_jax.data.prompt import Message
 from specformer_jax.data.reader import read_prompts
 from specformer_jax.engine.loading import DEFAULT_MODEL
 
@@ -28,10 +29,10 @@ def examples(
 ) -> Iterator[tuple[Int[torch.Tensor, "1 time"], int]]:
     """Each conversation's tokens, and how many of them are its answer."""
     for prompt in read_prompts(path):
-        if prompt.stored_answer:
+        if isinstance(prompt.answer, Message) and prompt.answer.content:
             turns = [vars(turn) for turn in prompt.conversation]
             question = tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
-            text = prompt.stored_answer + tokenizer.eos_token
+            text = prompt.answer.content + tokenizer.eos_token
             answer = tokenizer.encode(text, add_special_tokens=False)
             if len(question) + len(answer) <= LONGEST:
                 yield torch.tensor([question + answer]), len(answer)

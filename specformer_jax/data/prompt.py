@@ -67,7 +67,3 @@ class Prompt:
         """Every system and user turn."""
         kept = (turn for turn in self.conversation if turn.role in ("system", "user"))
         return (*kept, *(Message("user", text) for text in self.follow_ups))
-
-    @property
-    def stored_answer(self) -> str | None:
-        return self.answer.content if isinstance(self.answer, Message) else None

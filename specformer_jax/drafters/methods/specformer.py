@@ -80,10 +80,7 @@ class SpecFormer(TrainedDrafter):
         norm = partial(RMSNorm, spec.norm_epsilon, compute)
         self.grouped_rms_norm = norm(axes=2)
         self.downsampler = Dense(spec.width, compute)
-        self.context_norm, self.context_attention = (
-            norm(),
-            Attention(spec, compute),
-        )
+        self.context_norm, self.context_attention = norm(), Attention(spec, compute)
         if self.settings.positional_ffn:
             self.positional_norm = norm()
             self.positional = Dense(depth * spec.width, compute, use_bias=True)

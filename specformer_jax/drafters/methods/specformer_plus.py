@@ -158,13 +158,13 @@ class SpecFormerPlus(SpecFormer):
         labels, label_weights = targets.soft_labels(LABELS, LABEL_TEMPERATURE)
         probs = mixture.probs(labels, self.column_of(labels))
         losses = cross_entropy(jnp.log(probs), label_weights)
-        loss = (losses * worth(probs[..., 0], targets.valid)).sum(axis=1)
+        loss = (losses * position_weights(probs[..., 0], targets.valid)).sum(axis=1)
 
         logits = mixture.logits(self.column_of(mixture.sources.successors))
         return Score(loss, logits.best(logits.values))
 
 
-def worth(right: Float[Array, "rows depth"], valid: Array) -> Float[Array, "rows depth"]:
+def position_weights(right: Float[Array, "rows depth"], valid: Array) -> Float[Array, "rows depth"]:
     """Each position's part in the expected number of accepted drafts (D-PACE, arXiv:2605.18810)."""
     survival = jnp.cumprod((right + 1) / 2, axis=1) * valid
     return lax.stop_gradient(lax.cumsum(survival, axis=1, reverse=True)) / right.shape[1]
