@@ -180,6 +180,10 @@ def load_weights(
         array = jax.make_array_from_callback(shape, NamedSharding(mesh, weight.stored_spec), part)
         return compute.backend.pack(array, compute.dtype) if weight.is_kernel else array
 
-    # A matrix is held up to three times as it loads, so the largest comes while there is room.
+    return unflatten_dict({weight.path: load(weight) for weight in loading_order(config)}, sep="/")
+
+
+def loading_order(config: ModelConfig) -> list[Weight]:
+    """A matrix is held up to three times as it loads, so the largest comes while there is room."""
     *others, lm_head = weight_table(config)
-    return unflatten_dict({weight.path: load(weight) for weight in (lm_head, *others)}, sep="/")
+    return [lm_head, *others]

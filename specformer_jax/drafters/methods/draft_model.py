@@ -21,7 +21,7 @@ from specformer_jax.models.loader import TargetModel, choose_compute
 from specformer_jax.models.memory import free_bytes, matrix_itemsize, weight_bytes
 from specformer_jax.models.transformer import ModelOutput, Transformer
 from specformer_jax.models.vocabulary import Logits
-from specformer_jax.models.weights import Weight, weight_table
+from specformer_jax.models.weights import Weight, loading_order
 from specformer_jax.ops import AttentionMetadata, KVCache
 from specformer_jax.sampling.sampler import Draft
 
@@ -188,7 +188,7 @@ class DraftModelSource:
         return DraftModel(self.settings, model.config, compute, config), {"params": params}
 
     def _read_weights(self, vocab_size: int) -> Iterator[tuple[Weight, np.ndarray]]:
-        for weight in weight_table(self.model.config):
+        for weight in loading_order(self.model.config):
             x = weight.read_shard(self.model.checkpoint, 0, 1)
             yield weight, x[:vocab_size] if weight.path == "lm_head/kernel" else x
 
