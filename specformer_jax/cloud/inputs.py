@@ -31,7 +31,9 @@ _READ_SUFFIXES = (".json", ".jinja", ".model", ".safetensors", ".tiktoken", ".tx
 def check_config(config: TrainConfig, job: Job) -> None:
     """Refuses what would fail only once the slice is up."""
     if config.quantization:
-        raise SpecformerError("quantization=int8 runs on a CPU only. Set quantization=null.")
+        raise SpecformerError(
+            f"quantization={config.quantization} runs on a CPU only. Set quantization=null."
+        )
     if job.existing:  # It may have folders of its own.
         return
     for name in filter(None, (config.train.init_from, config.data.head, config.data.draft_model)):

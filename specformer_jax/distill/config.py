@@ -82,8 +82,8 @@ class DistillConfig(Versioned):
     output_dir: str = Field(min_length=1)
     seed: int = Field(default=0, ge=0, lt=2**31)
     dtype: Literal["float32", "bfloat16"] | None = None
-    # Of the matrix products of distillation, the teacher and the head.
-    quantization: Literal["int8"] | None = None
+    # Of the matrix products of distillation, the teacher and the head, or of the head's alone.
+    quantization: Literal["int8", "int8-head"] | None = None
     mesh: str | dict[str, int] | None = None
     template_options: dict[str, Any] = Field(default_factory=dict)
     data: DataSettings = Field(default_factory=DataSettings)

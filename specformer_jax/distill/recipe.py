@@ -16,7 +16,7 @@ _NOT_IN_THE_RECIPE = {"corpus", "answer_tokens", "skip_bad", *SPEED_KEYS}
 def manifest_for(config: DistillConfig, model: TargetModel, tokenizer: Tokenizer) -> Manifest:
     settings = config.data.model_dump(mode="json", exclude=_NOT_IN_THE_RECIPE)
     recipe = {"seed": config.seed, **{f"data.{key}": value for key, value in settings.items()}}
-    if config.quantization:  # Left out at its default, which the first release's tags imply.
+    if config.quantization == "int8":  # Left out otherwise, as the first release's tags imply.
         recipe["quantization"] = config.quantization
     fingerprints = model.fingerprint, tokenizer.fingerprint
     date = datetime.now().isoformat() if tokenizer.prints_date else None

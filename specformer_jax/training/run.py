@@ -32,7 +32,7 @@ from specformer_jax.training.planning.preflight import (
     load_parent,
     pinned_revision,
 )
-from specformer_jax.training.quantization import Int8Model
+from specformer_jax.training.quantization import quantised
 from specformer_jax.training.step import TrainState
 from specformer_jax.training.trainer import Trainer
 
@@ -181,7 +181,7 @@ def _open_model(config: TrainConfig, folder: RunFolder, *, trains: bool) -> Targ
         model = TargetModel.open(
             config.model, config.dtype, config.mesh_shape, jax.devices(), revision
         )
-        model = Int8Model.of(model) if config.quantization else model
+        model = quantised(model, config.quantization)
         check_fits(config, model, trains=trains)
         if trains:
             check_pack_length(config, model)

@@ -25,7 +25,7 @@ from specformer_jax.training.batch_source import BatchSource
 from specformer_jax.training.config import TrainConfig
 from specformer_jax.training.optimizer import make_optimizer
 from specformer_jax.training.packing import Packer
-from specformer_jax.training.quantization import Int8Model
+from specformer_jax.training.quantization import int8_head_compute
 from specformer_jax.training.step import StepMetrics, Student, TrainState, shardings_of
 
 PACK_STEP = 128
@@ -55,8 +55,8 @@ class Trainer:
         self._frozen = frozen_embeddings(model, self._vocabulary, drafter.compute)
         self._batches = BatchSource.of(config, model)
         optimizer = make_optimizer(train, self.steps, drafter.compute)
-        if isinstance(model, Int8Model):  # The optimiser keeps its wider products.
-            drafter = drafter.clone(compute=model.head_compute)
+        if config.quantization:  # The optimiser keeps its wider products.
+            drafter = drafter.clone(compute=int8_head_compute(model))
         self._student = Student(drafter, optimizer, model.mesh, train.slice_length)
         self.state_layout = self._student.layout(param_shapes(config.head, model.config))
         self._step = self._student.step_program(self.state_layout)

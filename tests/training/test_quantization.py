@@ -1,4 +1,4 @@
-"""A target model in 8 bits."""
+"""Training in 8 bits."""
 
 import json
 import shutil
@@ -12,7 +12,7 @@ from specformer_jax.ops.cpu import load_kernels
 from specformer_jax.training.batch_cache import BatchCache
 from specformer_jax.training.batch_source import BatchSource
 from specformer_jax.training.packing import Packs
-from specformer_jax.training.quantization import Int8Model
+from specformer_jax.training.quantization import quantised
 from specformer_jax.training.run import train
 from tests.support.corpora import open_model
 from tests.support.runs import head_bytes
@@ -24,7 +24,9 @@ def test_it_teaches_nearly_the_same_and_shares_no_cached_batch(tiny_model, tmp_p
     model, cache = open_model(str(tiny_model)), BatchCache(tmp_path, 1e9)
     tokens = np.random.default_rng(0).integers(32, 127, (1, 64), np.int32)
     pack = Packs(tokens, np.zeros_like(tokens), np.arange(64)[None] > 0)
-    exact, rounded = (BatchSource(x, (2,), 64, cache)(pack) for x in (model, Int8Model.of(model)))
+    exact, rounded = (
+        BatchSource(quantised(model, x), (2,), 64, cache)(pack) for x in (None, "int8")
+    )
     expected, found = (np.float32(batch.hidden_states) for batch in (exact, rounded))
     assert 0.005 < np.linalg.norm(found - expected) / np.linalg.norm(expected) < 0.15
     assert np.mean(rounded.likely_tokens[..., 0] == exact.likely_tokens[..., 0]) > 0.8
@@ -47,6 +49,15 @@ def test_a_run_resumes_exactly_and_its_head_is_for_the_model_itself(configure, u
         train(configure())
 
 
+def test_the_head_alone_learns_nearly_the_same_from_the_same_corpus(configure, unbroken, tmp_path):
+    train(configure("quantization=int8-head"))
+    ours, theirs = (json.loads((x / "run.json").read_text()) for x in (tmp_path, unbroken))
+    assert ours["corpus"] == theirs["corpus"]
+    assert head_bytes(tmp_path) != head_bytes(unbroken)
+    ours, theirs = ((x / "metrics.jsonl").read_text().splitlines() for x in (tmp_path, unbroken))
+    assert json.loads(ours[-1])["loss"] == pytest.approx(json.loads(theirs[-1])["loss"], rel=0.05)
+
+
 def test_it_cannot_be_switched_on_in_a_run_of_the_first_release(configure, unbroken, tmp_path):
     shutil.copytree(unbroken, tmp_path, dirs_exist_ok=True)
     record = json.loads((tmp_path / "run.json").read_text())
@@ -56,6 +67,7 @@ def test_it_cannot_be_switched_on_in_a_run_of_the_first_release(configure, unbro
         train(configure("quantization=int8"))
 
 
-def test_it_is_refused_without_the_cpu_kernels(configure):
+@pytest.mark.parametrize("quantization", ["int8", "int8-head"])
+def test_it_is_refused_without_the_cpu_kernels(quantization, configure):
     with pytest.raises(SpecformerError, match="Set quantization=null"):
-        train(configure("quantization=int8", "mesh=data=2"))
+        train(configure(f"quantization={quantization}", "mesh=data=2"))

@@ -107,7 +107,8 @@ class CostModel:
 
     @classmethod
     def of(cls, config: TrainConfig, model: TargetModel) -> "CostModel":
-        matrices = 1 if config.quantization else matrix_itemsize(model.config, model.compute)
+        in_bytes = config.quantization == "int8"
+        matrices = 1 if in_bytes else matrix_itemsize(model.config, model.compute)
         layout = model.mesh.size, model.compute.shards, jax.process_count()
         sizes = model.compute.dtype.itemsize, matrices
         records = records_states(config, model) and not is_started(corpus_folder(config))

@@ -26,7 +26,7 @@ from specformer_jax.models.pin import Pin, Revision
 from specformer_jax.training.config import TrainConfig
 from specformer_jax.training.output.folder import RunFolder
 from specformer_jax.training.planning.cost_model import CostModel
-from specformer_jax.training.quantization import Int8Model
+from specformer_jax.training.quantization import quantised
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ def without_weights(config: TrainConfig, files: ModelFiles) -> TargetModel:
     mesh = make_mesh(config.mesh_shape, files.config, jax.devices())
     compute = choose_compute(files.config, mesh, config.dtype)
     model = TargetModel(config.model, files.config, RandomCheckpoint(), mesh, compute, files.folder)
-    model = Int8Model.of(model) if config.quantization else model
+    model = quantised(model, config.quantization)
     vars(model)["fingerprint"] = ""  # Unknown, and that of random weights would take gigabytes.
     return model
 
