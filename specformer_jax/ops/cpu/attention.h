@@ -70,40 +70,83 @@ inline float softmax_weights(float* scores, int begin, int end, const Query& que
   return sum_lanes(total);
 }
 
-// Answers up to kTileRows queries that share a slot and a key head.
+constexpr int kBlockQueries = 36;
+
+// Queries that share a slot and a key head, and so one reading of its cache.
 template <typename Word>
-void attend_tile(const Cache<Word>& cache, int64_t slot, int64_t head, const Query* queries, int count) {
-  constexpr int kPer = Cache<Word>::kPer;
-  int first = queries[0].first, last = queries[0].last;
-  for (int q = 1; q < count; ++q) {
-    first = std::min(first, queries[q].first), last = std::max(last, queries[q].last);
-  }
-  const int begin = first / kPanel * kPanel, end = (last / kPanel + 1) * kPanel;
-  const int64_t dim = cache.dim;
+struct QueryBlock {
+  static constexpr int kPer = Cache<Word>::kPer;
+  const Cache<Word>& cache;
+  int64_t slot, head;
+  int count = 0;
+  Query queries[kBlockQueries];
+  int begin = INT32_MAX, last = 0;  // Together they see no other positions.
+  float totals[kBlockQueries];
+  Rows<> vectors, scores;
 
-  thread_local Scratch scratch[2];
-  const Rows<> vectors = scratch[0].rows(count, dim), scores = scratch[1].rows(count, end - begin);
-  for (int q = 0; q < count; ++q) std::copy_n(queries[q].vector, dim, vectors[q]);
+  void add(const Query& query) {
+    queries[count++] = query;
+    begin = std::min(begin, query.first / kPanel * kPanel), last = std::max(last, query.last);
+  }
 
-  for (int position = begin; position < end; position += kPanel) {
-    const Word* panel = cache.key_panel(slot, head, position);
-    tile(count, vectors, panel, dim / kPer, scores.from(0, position - begin), kPanel,
-         just_ahead(panel, dim / kPer));
+  int key_panels() const { return (last - begin) / kPanel + 1; }
+  int64_t room() const { return cache.dim + key_panels() * kPanel; }
+
+  // `memory` has a row of `room()` for each query.
+  void start(Rows<> memory) {
+    scores = memory, vectors = memory.from(0, key_panels() * kPanel);
+    for (int q = 0; q < count; ++q) std::copy_n(queries[q].vector, cache.dim, vectors[q]);
   }
-  float totals[kTileRows];
-  for (int q = 0; q < count; ++q) {
-    totals[q] = softmax_weights(scores[q], begin, end, queries[q], 1 / std::sqrt(float(dim)));
+
+  void score(int part, int parts) {
+    const int64_t lines = cache.dim / kPer;
+    for (int i = key_panels() * part / parts; i < key_panels() * (part + 1) / parts; ++i) {
+      const Word* panel = cache.key_panel(slot, head, begin + i * kPanel);
+      tiles(count, vectors, panel, lines, scores.from(0, i * kPanel), kPanel, panel + 2 * lines * kPanel);
+    }
   }
-  for (int64_t column = 0; column < dim; column += kPanel) {
+
+  void weigh(int q) {
+    const int end = begin + key_panels() * kPanel;
+    totals[q] = softmax_weights(scores[q], begin, end, queries[q], 1 / std::sqrt(float(cache.dim)));
+  }
+
+  // Gives the results' columns of one panel.
+  void mix(int64_t column) {
     const Word* panel = cache.value_line(slot, head, column, begin);
-    const int64_t lines = (last - begin) / kPer + 1;
-    tile(count, scores, panel, lines, vectors.from(0, column), std::min<int64_t>(kPanel, dim - column),
-         just_ahead(panel, lines));
+    const int64_t lines = (last - begin) / kPer + 1, columns = std::min<int64_t>(kPanel, cache.dim - column);
+    float sums[kBlockQueries][kPanel];
+    tiles(count, scores, panel, lines, {sums[0], kPanel}, kPanel,
+          cache.value_line(slot, head, column + kPanel, begin));
+    for (int q = 0; q < count; ++q) {
+      const float scale = 1 / totals[q];
+      for (int64_t c = 0; c < columns; ++c) queries[q].result[column + c] = sums[q][c] * scale;
+    }
   }
-  for (int q = 0; q < count; ++q) {
-    const float scale = 1 / totals[q];
-    for (int64_t d = 0; d < dim; ++d) queries[q].result[d] = vectors[q][d] * scale;
-  }
+};
+
+template <typename Word>
+void attend_alone(QueryBlock<Word>& block) {
+  thread_local Scratch scratch;
+  block.start(scratch.rows(block.count, block.room()));
+  block.score(0, 1);
+  for (int q = 0; q < block.count; ++q) block.weigh(q);
+  for (int64_t column = 0; column < block.cache.dim; column += kPanel) block.mix(column);
+}
+
+// All threads work on each block. Every sum keeps its order, so the results are the same bits.
+template <typename Word>
+void attend_together(Pool& pool, std::vector<QueryBlock<Word>>& blocks, int64_t room) {
+  const int64_t count = blocks.size(), parts = pool.size(), panels = ceil_div(blocks[0].cache.dim, kPanel);
+  thread_local Scratch scratch;
+  const Rows<> memory = scratch.rows(count * kBlockQueries, room);
+  for (int64_t i = 0; i < count; ++i) blocks[i].start(memory.from(i * kBlockQueries));
+  pool.for_each(count * parts, [&](int64_t i) { blocks[i / parts].score(i % parts, parts); });
+  pool.for_each(count * kBlockQueries, [&](int64_t i) {
+    QueryBlock<Word>& block = blocks[i / kBlockQueries];
+    if (i % kBlockQueries < block.count) block.weigh(i % kBlockQueries);
+  });
+  pool.for_each(count * panels, [&](int64_t i) { blocks[i / panels].mix(i % panels * kPanel); });
 }
 
 // `queries` and `results` have a row for each token, which starts with its `heads` vectors.
@@ -111,21 +154,28 @@ template <typename Word>
 void attend(Pool& pool, const Cache<Word>& cache, const Runs& runs, int64_t heads, Rows<> queries,
             Rows<> results) {
   const int64_t group = heads / cache.heads;
-  int64_t tiles = 0;
-  for (const Run& run : runs) tiles = std::max(tiles, ceil_div(run.count * group, kTileRows));
-  pool.for_each(runs.size() * cache.heads * tiles, [&](int64_t item) {
-    const Run& run = runs[item / tiles / cache.heads];
-    const int64_t head = item / tiles % cache.heads, count = run.count * group;
-    const int64_t begin = count * (item % tiles) / tiles, end = count * (item % tiles + 1) / tiles;
-    Query part[kTileRows];
-    for (int64_t q = begin; q < end; ++q) {
-      const int64_t t = q / group, column = (head * group + q % group) * cache.dim;
-      const int32_t last = run.start + t;
-      part[q - begin] = {queries[run.token + t] + column, results[run.token + t] + column,
-                         std::clamp(run.first[t], 0, last), last};
+  std::vector<QueryBlock<Word>> blocks;
+  int64_t room = 0;
+  for (const Run& run : runs) {
+    const int64_t count = run.count * group, parts = ceil_div(count, kBlockQueries);
+    for (int64_t i = 0; i < cache.heads * parts; ++i) {
+      QueryBlock<Word> block{cache, run.slot, i / parts};
+      for (int64_t q = count * (i % parts) / parts; q < count * (i % parts + 1) / parts; ++q) {
+        const int64_t t = q / group, column = (block.head * group + q % group) * cache.dim;
+        const int32_t last = run.start + t;
+        block.add({queries[run.token + t] + column, results[run.token + t] + column,
+                   std::clamp(run.first[t], 0, last), last});
+      }
+      room = std::max(room, block.room());
+      blocks.push_back(block);
     }
-    if (begin < end) attend_tile(cache, run.slot, head, part, end - begin);
-  });
+  }
+  // A few blocks leave threads idle. Sharing one repays the waits if it is long, or the threads many.
+  const int64_t count = blocks.size(), threads = pool.size();
+  if (count % threads && count < 3 * threads && room * threads > 1536) {
+    return attend_together(pool, blocks, room);
+  }
+  pool.for_each(count, [&](int64_t i) { attend_alone(blocks[i]); });
 }
 
 // See products.cc.

@@ -85,6 +85,10 @@ void tile(int rows, Rows<Input> x, const Weight* panel, int64_t depth, Rows<> y,
   if constexpr (kRows > 1) {
     if (rows < kRows) return tile<Input, Weight, kRows - 1>(rows, x, panel, depth, y, columns, ahead);
   }
+  // Another core may hold these lines, and the pool's next atomic would wait for the stores.
+  for (int row = 0; row < kRows; ++row) {
+    __builtin_prefetch(y[row], 1), __builtin_prefetch(y[row] + kPanel - 1, 1);
+  }
   Sums<kRows> sums = {};
 #pragma GCC unroll 2
   for (int64_t k = 0; k < depth; ++k, panel += kPanel, ahead.from += ahead.step) {
@@ -102,6 +106,21 @@ void tile(int rows, Rows<Input> x, const Weight* panel, int64_t depth, Rows<> y,
   for (int row = 0; row < kRows; ++row) std::copy_n(partial[row], columns, y[row]);
 }
 
+// The same for any number of rows. `later` is a panel that this thread will soon read.
+template <typename Input, typename Weight>
+void tiles(int64_t rows, Rows<Input> x, const Weight* panel, int64_t depth, Rows<> y, int columns,
+           const Weight* later) {
+  if (rows <= kTileRowsOf<Input>) return tile(rows, x, panel, depth, y, columns, just_ahead(panel, depth));
+  const int count = ceil_div(rows, kTileRowsOf<Input>);
+  for (int t = 0; t < count; ++t) {
+    const int64_t begin = rows * t / count, end = rows * (t + 1) / count;
+    // They share the loading of the later panel, which hides it behind their work.
+    const Prefetch share{reinterpret_cast<const char*>(later + depth * kPanel * t / count),
+                         ceil_div(kLineBytes, count)};
+    tile(end - begin, x.from(begin), panel, depth, y.from(begin), columns, share);
+  }
+}
+
 template <typename Input, typename Weight>
 void matmul(Pool& pool, Rows<Input> x, int64_t rows, const Weight* matrix, int64_t depth, Rows<> y,
             int64_t columns) {
@@ -110,16 +129,9 @@ void matmul(Pool& pool, Rows<Input> x, int64_t rows, const Weight* matrix, int64
   pool.for_each(blocks * panels, [&](int64_t item) {
     const int64_t block = item / panels, column = item % panels * kPanel;
     const int64_t first = rows * block / blocks, count = rows * (block + 1) / blocks - first;
-    const int64_t tiles = ceil_div(count, kTileRowsOf<Input>);
     const Weight* panel = matrix + item % panels * size;
-    for (int64_t t = 0; t < tiles; ++t) {
-      const int64_t begin = first + count * t / tiles, end = first + count * (t + 1) / tiles;
-      // Several tiles share the loading of the next panel, which hides it behind their work.
-      const Prefetch share{reinterpret_cast<const char*>(panel + size + size * t / tiles),
-                           ceil_div(kLineBytes, tiles)};
-      tile(end - begin, x.from(begin), panel, depth, y.from(begin, column),
-           std::min<int64_t>(kPanel, columns - column), tiles > 1 ? share : just_ahead(panel, depth));
-    }
+    tiles(count, x.from(first), panel, depth, y.from(first, column),
+          std::min<int64_t>(kPanel, columns - column), panel + size);
   });
 }
 

@@ -19,6 +19,8 @@ class Pool {
     for (int id = 1; id < threads; ++id) std::thread([this, id] { serve(id); }).detach();
   }
 
+  int64_t size() const { return shares_.size(); }
+
   // Calls body(0) ... body(count - 1). Each thread starts on a contiguous share.
   template <typename Body>
   void for_each(int64_t count, const Body& body) {
@@ -27,7 +29,7 @@ class Pool {
       for (int64_t i = 0; i < count; ++i) body(i);
       return;
     }
-    const int64_t threads = shares_.size();
+    const int64_t threads = size();
     for (int64_t id = 0; id < threads; ++id) {
       shares_[id].next.store(count * id / threads, std::memory_order_relaxed);
       shares_[id].end = count * (id + 1) / threads;
