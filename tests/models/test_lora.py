@@ -89,11 +89,15 @@ def assert_merges_as_peft(adapter, base, vocab_size=None):
         for name, shape in weight.tensors.items():
             found = model.checkpoint.read(name, shape, (slice(None),))
             wanted = expected["lm_head.weight" if weight.path == "lm_head/kernel" else name]
-            np.testing.assert_array_equal(found, wanted, err_msg=weight.path, strict=True)
+            assert found.dtype == wanted.dtype
+            # On AVX2, torch and NumPy sum a product in different orders, which float32 shows.
+            rounding = 3e-7 if found.dtype == np.float32 else 0
+            found, wanted = found.astype(np.float32), wanted.astype(np.float32)
+            np.testing.assert_allclose(found, wanted, 0, rounding, err_msg=weight.path, strict=True)
 
 
 @pytest.mark.parametrize(("base", "options"), CASES.values(), ids=CASES)
-def test_the_weights_are_pefts_bit_for_bit(base, options, tmp_path, monkeypatch):
+def test_the_weights_are_pefts(base, options, tmp_path, monkeypatch):
     monkeypatch.setattr(lora, "BLOCK", 80)
     base = write_tiny_model(tmp_path / "base", **base)
     adapter = write_adapter(tmp_path / "adapter", base, **options)
