@@ -1,7 +1,7 @@
 # A head of the default kind, from prompts that the model writes itself. No data files are needed.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output_dir: runs/quickstart
-dtype: bfloat16  # Of distillation and training. Faster on AMD CPUs with AVX-512 BF16.
+dtype: bfloat16  # Of distillation and training. Faster on Xeons with AMX and AMD CPUs with AVX-512 BF16.
 
 data:
   answer_tokens: 80000

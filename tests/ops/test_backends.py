@@ -11,6 +11,7 @@ from specformer_jax.ops.cpu import CpuBackend, load_kernels
 from specformer_jax.ops.cudnn import CudnnBackend
 
 LENGTH = 300
+AMX_INPUTS = 128  # AMX takes only a whole number of its tiles.
 CLOSE = {"rtol": 2e-5, "atol": 2e-5}
 
 
@@ -70,6 +71,7 @@ def exact_attention(queries, keys, values, start, window, slots):
         ((13,), 64, 32, np.float16),
         ((), 50, 259, jnp.bfloat16),
         ((211,), 31, 95, np.float32),
+        *(((rows,), AMX_INPUTS, 70, jnp.bfloat16) for rows in (1, 5, 6, 11, 107)),
     ],
 )
 def test_linear(backend, rows, inputs, outputs, stored):
@@ -85,6 +87,12 @@ def test_weights_keep_every_stored_bit(backend, stored):
     np.testing.assert_array_equal(found, matrix.T.astype(np.float32))
 
 
+@pytest.mark.parametrize("size", [22, AMX_INPUTS])
+def test_inputs_keep_every_bit(backend, size):
+    x = normal(13, size) * np.geomspace(1e-20, 1e20, size, dtype=np.float32)
+    np.testing.assert_array_equal(product(backend, x, np.eye(size, dtype=jnp.bfloat16)), x)
+
+
 @pytest.mark.parametrize("used", [0, 1, 6, 99])
 def test_padding_changes_no_other_rows_product(kernels, used):
     x, matrix = normal(7, 18), normal(33, 18, dtype=jnp.bfloat16)
@@ -97,8 +105,9 @@ def test_bfloat16_weights_stay_narrow_in_memory(kernels):
 
 
 @pytest.mark.usefixtures("kernels")
-def test_asked_for_bfloat16_the_kernels_round_inputs_but_not_sums():
-    x, matrix = normal(13, 150, dtype=jnp.bfloat16).astype(np.float32), normal(33, 150)
+@pytest.mark.parametrize(("rows", "size"), [(13, 150), (13, AMX_INPUTS), (301, AMX_INPUTS)])
+def test_asked_for_bfloat16_the_kernels_round_inputs_but_not_sums(rows, size):
+    x, matrix = normal(rows, size, dtype=jnp.bfloat16).astype(np.float32), normal(33, size)
     expected = x.astype(float) @ matrix.astype(jnp.bfloat16).astype(float).T
     np.testing.assert_allclose(product(CpuBackend(may_round=True), x, matrix), expected, **CLOSE)
 
@@ -217,9 +226,10 @@ def test_a_write_touches_only_its_own_slot_and_positions(backend):
 @pytest.mark.parametrize(
     ("stored", "may_round"), [(np.float32, False), (jnp.bfloat16, False), (jnp.bfloat16, True)]
 )
-def test_a_rows_product_has_the_same_bits_in_any_batch(stored, may_round):
+@pytest.mark.parametrize("size", [78, AMX_INPUTS])
+def test_a_rows_product_has_the_same_bits_in_any_batch(stored, may_round, size):
     kernels = CpuBackend(may_round=may_round)
-    x, matrix = normal(130, 78), normal(70, 78, dtype=stored)
+    x, matrix = normal(130, size), normal(70, size, dtype=stored)
     together = product(kernels, x, matrix)
     for rows in (1, 2, 5, 12, 13, 97):
         np.testing.assert_array_equal(product(kernels, x[-rows:], matrix), together[-rows:])

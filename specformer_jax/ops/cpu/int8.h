@@ -92,8 +92,9 @@ inline void to_floats(float* sums, Rounding input, const float* scales, int64_t 
   });
 }
 
-// See products.cc.
-extern template void matmul(Pool&, Rows<Quad>, int64_t, const Quad*, int64_t, Rows<>, int64_t);
+// `matmul` by the fastest instructions. See products.cc.
+void multiply_quads(Pool& pool, Rows<Quad> x, int64_t rows, const Quad* matrix, int64_t depth, Rows<> y,
+                    int64_t columns);
 
 #else
 constexpr int kWeightOffset = 0;  // Tells the caller that there are no such products.

@@ -98,7 +98,7 @@ inline void multiply_in_bytes(Pool& pool, const Operand& left, const Operand& ri
   } else {
     round_columns(pool, right, {kWeightOffset}, panels, right_scales.data());
   }
-  matmul(pool, quads, left.lines, (const Quad*)panels, words, y, right.lines);
+  multiply_quads(pool, quads, left.lines, panels, words, y, right.lines);
   pool.for_each_row(left.lines, right.lines, [&](int64_t row) {
     to_floats(y[row], {left_scales[row], total_of(quads[row], words)}, right_scales.data(), right.lines);
   });

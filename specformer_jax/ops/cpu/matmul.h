@@ -15,7 +15,6 @@ struct Pair {
 };
 
 constexpr int kTileRows = kRegisters == 32 ? 12 : 6;  // Two sums a row must stay in registers.
-constexpr int kBlockRows = 8 * kTileRows;             // A block of inputs must stay in L2.
 
 template <typename Input>
 constexpr int kTileRowsOf = kTileRows;
@@ -53,18 +52,21 @@ inline void add_line(Sums<kRows>& sums, Rows<> x, int64_t k, const Pair* line) {
   add_line(sums, x, 2 * k + 1, (Floats)(pairs(0) & *mask), (Floats)(pairs(1) & *mask));
 }
 
-// Only on AMD. On an Emerald Rapids Xeon, these products run at 0.56x the rate of floats'.
-#if defined(__AVX512BF16__) && defined(__SSE4A__)
-#define HAS_BFLOAT16_PRODUCTS
+#if defined(__AVX512BF16__)
 #include <immintrin.h>
 
-// Rounds a row of floats to bfloat16, which this processor multiplies twice as fast.
+// Rounds a row of floats to bfloat16.
 inline void narrow(const float* x, Pair* pairs, int64_t size) {
   along(size, [&](int64_t d, int n) {
     const __m256bh rounded = _mm512_cvtneps_pbh(load(x + d, n));
     std::memcpy(pairs + d / 2, &rounded, 2 * n);
   });
 }
+#endif
+
+// Twice as fast as floats, but only on AMD. On an Emerald Rapids Xeon they run at 0.56x floats' rate.
+#if defined(__AVX512BF16__) && defined(__SSE4A__)
+#define HAS_BFLOAT16_PRODUCTS
 
 template <int kRows>
 [[gnu::always_inline]]
@@ -85,10 +87,7 @@ void tile(int rows, Rows<Input> x, const Weight* panel, int64_t depth, Rows<> y,
   if constexpr (kRows > 1) {
     if (rows < kRows) return tile<Input, Weight, kRows - 1>(rows, x, panel, depth, y, columns, ahead);
   }
-  // Another core may hold these lines, and the pool's next atomic would wait for the stores.
-  for (int row = 0; row < kRows; ++row) {
-    __builtin_prefetch(y[row], 1), __builtin_prefetch(y[row] + kPanel - 1, 1);
-  }
+  prefetch_outputs(y, kRows);
   Sums<kRows> sums = {};
 #pragma GCC unroll 2
   for (int64_t k = 0; k < depth; ++k, panel += kPanel, ahead.from += ahead.step) {
@@ -114,10 +113,7 @@ void tiles(int64_t rows, Rows<Input> x, const Weight* panel, int64_t depth, Rows
   const int count = ceil_div(rows, kTileRowsOf<Input>);
   for (int t = 0; t < count; ++t) {
     const int64_t begin = rows * t / count, end = rows * (t + 1) / count;
-    // They share the loading of the later panel, which hides it behind their work.
-    const Prefetch share{reinterpret_cast<const char*>(later + depth * kPanel * t / count),
-                         ceil_div(kLineBytes, count)};
-    tile(end - begin, x.from(begin), panel, depth, y.from(begin), columns, share);
+    tile(end - begin, x.from(begin), panel, depth, y.from(begin), columns, share_of(later, depth, t, count));
   }
 }
 
@@ -125,7 +121,7 @@ template <typename Input, typename Weight>
 void matmul(Pool& pool, Rows<Input> x, int64_t rows, const Weight* matrix, int64_t depth, Rows<> y,
             int64_t columns) {
   const int64_t panels = ceil_div(columns, kPanel), size = depth * kPanel;
-  const int64_t blocks = ceil_div(rows, kBlockRows);
+  const int64_t blocks = ceil_div(rows, 8 * std::max(kTileRows, kTileRowsOf<Input>));  // Each stays in L2.
   pool.for_each(blocks * panels, [&](int64_t item) {
     const int64_t block = item / panels, column = item % panels * kPanel;
     const int64_t first = rows * block / blocks, count = rows * (block + 1) / blocks - first;

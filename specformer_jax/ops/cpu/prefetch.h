@@ -1,6 +1,6 @@
 // Requests a panel's lines ahead of their use. A few rows' product is bound by how fast they come.
 #pragma once
-#include "vector.h"
+#include "rows.h"
 
 constexpr int kPanel = 2 * kLanes;
 constexpr int kLineBytes = 4 * kPanel;
@@ -50,4 +50,16 @@ inline Prefetch just_ahead(const void* panel, int64_t lines) {
   if (start != reached) fetch<kMostRowsIntoL1 ? kIntoL1 : kIntoL2>(uintptr_t(start), kFarBytes);
   reached = start + lines * kLineBytes;
   return {start + kFarBytes, kLineBytes};
+}
+
+// Several tiles of one panel share the loading of a later one, which hides it behind their work.
+inline Prefetch share_of(const void* later, int64_t lines, int tile, int tiles) {
+  return {static_cast<const char*>(later) + lines * kLineBytes * tile / tiles, ceil_div(kLineBytes, tiles)};
+}
+
+// Another core may hold a tile's lines, and the pool's next atomic would wait for the stores.
+[[gnu::always_inline]] inline void prefetch_outputs(Rows<> y, int rows) {
+  for (int row = 0; row < rows; ++row) {
+    __builtin_prefetch(y[row], 1), __builtin_prefetch(y[row] + kPanel - 1, 1);
+  }
 }

@@ -1,5 +1,16 @@
 // All that multiplies matrices. It is half of the build, and is compiled beside handlers.cc.
+#include "amx.h"
 #include "layer.h"
+
+#if defined(HAS_BYTE_PRODUCTS)
+void multiply_quads(Pool& pool, Rows<Quad> x, int64_t rows, const Quad* matrix, int64_t depth, Rows<> y,
+                    int64_t columns) {
+#if defined(HAS_AMX)
+  if (suits_amx(depth)) return matmul(pool, for_amx<1>(x), rows, matrix, depth, y, columns);
+#endif
+  matmul(pool, x, rows, matrix, depth, y, columns);
+}
+#endif
 
 void multiply(Pool& pool, Rows<> x, int64_t rows, Matrix matrix, Rows<> y, bool may_round) {
   const int64_t depth = matrix.inputs / matrix.per_word;
@@ -14,7 +25,7 @@ void multiply(Pool& pool, Rows<> x, int64_t rows, Matrix matrix, Rows<> y, bool 
     pool.for_each_row(rows, matrix.inputs, [&](int64_t row) {
       roundings[row] = to_bytes(x[row], quads[row], matrix.inputs);
     });
-    over(quads, static_cast<const Quad*>(matrix.panels));
+    multiply_quads(pool, quads, rows, static_cast<const Quad*>(matrix.panels), depth, y, matrix.outputs);
     return pool.for_each_row(rows, matrix.outputs, [&](int64_t row) {
       to_floats(y[row], roundings[row], matrix.scales, matrix.outputs);
     });
@@ -22,19 +33,26 @@ void multiply(Pool& pool, Rows<> x, int64_t rows, Matrix matrix, Rows<> y, bool 
 #endif
   if (matrix.per_word == 1) return over(x, static_cast<const float*>(matrix.panels));
   const Pair* pairs = static_cast<const Pair*>(matrix.panels);
-#if defined(HAS_BFLOAT16_PRODUCTS)
-  if (may_round) {
-    const Rows<Pair> rounded = scratch.rows<Pair>(rows, depth);
-    pool.for_each_row(rows, matrix.inputs, [&](int64_t row) { narrow(x[row], rounded[row], matrix.inputs); });
-    return over(rounded, pairs);
+#if defined(__AVX512BF16__)
+  const auto rounded = [&] {
+    const Rows<Pair> narrowed = scratch.rows<Pair>(rows, depth);
+    pool.for_each_row(rows, matrix.inputs, [&](int64_t row) { narrow(x[row], narrowed[row], matrix.inputs); });
+    return narrowed;
+  };
+#endif
+#if defined(HAS_AMX)
+  if (suits_amx(depth)) {
+    if (may_round) return over(for_amx<1>(rounded()), pairs);
+    const Rows<Pair> terms = scratch.rows<Pair>(3 * rows, depth);
+    pool.for_each_row(rows, matrix.inputs, [&](int64_t row) { split(x[row], terms.from(3 * row), matrix.inputs); });
+    return over(for_amx<3>(terms), pairs);
   }
+#elif defined(HAS_BFLOAT16_PRODUCTS)
+  if (may_round) return over(rounded(), pairs);
 #endif
   over(x, pairs);
 }
 
-#if defined(HAS_BYTE_PRODUCTS)
-template void matmul(Pool&, Rows<Quad>, int64_t, const Quad*, int64_t, Rows<>, int64_t);
-#endif
 template void attend(Pool&, const Cache<float>&, const Runs&, int64_t, Rows<>, Rows<>);
 template void attend(Pool&, const Cache<Pair>&, const Runs&, int64_t, Rows<>, Rows<>);
 template void decoder_layer(Pool&, const Layer&, const Cache<float>&, const Runs&, Angles, Rows<>);
