@@ -37,6 +37,8 @@ log = logging.getLogger(__name__)
 
 # How long the device decodes before the host streams text and looks for new requests.
 MULTI_STEP_SECONDS = 0.08
+# So many times longer while no row is streamed or has a stop string. A call takes milliseconds.
+UNWATCHED = 8
 # A cache so many times longer than its rows is made anew, shorter and as a rule with more slots.
 OVERSIZED = 4
 
@@ -313,7 +315,9 @@ class EngineCore:
         if is_guided:
             output, logprobs, self._step_seconds = guided_step(runner, plan, shape, batch, rows)
         else:
-            steps = int(np.clip(MULTI_STEP_SECONDS / self._step_seconds, 1, MOST_STEPS))
+            is_watched = any(row.is_streamed or row.request.sampling.stop for row in rows if row)
+            seconds = MULTI_STEP_SECONDS * (1 if is_watched else UNWATCHED)
+            steps = int(np.clip(seconds / self._step_seconds, 1, MOST_STEPS))
             if plan.single_step or len(live) < self.running:  # A prompt waits for its next chunk.
                 steps = 1
             output, self._step_seconds = runner.decode(shape, batch, plan.budget, steps)

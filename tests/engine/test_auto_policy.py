@@ -107,6 +107,15 @@ def test_with_static_shapes_it_takes_the_budget_that_fills_the_idle_arithmetic(i
     assert Machine(idle_tokens, Backend(256)).run(64, honest, 20).shapes[-1].drafts == drafts
 
 
+def test_a_disturbed_trial_does_not_raise_the_price_of_drafts():
+    class Disturbed(Machine):
+        def decode(self, shape, batch, budget, steps):
+            _, seconds = super().decode(shape, batch, budget, steps)
+            return None, seconds + (shape.rows == 1 and budget.per_row == 2)
+
+    assert not Disturbed(16, CpuBackend(36)).policy.plan(1).budget.price.any()
+
+
 def test_costs_are_measured_over_the_first_starts_and_then_remembered():
     assert [Machine(8, Backend()).timed > 0 for _ in range(4)] == [True, True, True, False]
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from specformer_jax import Sampling
+from specformer_jax.engine import core
 from specformer_jax.engine.model_runner import ModelRunner
 from tests.support.engines import DRAFTERS, ragged_prompts, tokens_of
 
@@ -116,6 +117,22 @@ def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_request(plain):
     assert short in gained[0]
     assert not all(long.tokens for long in longs)
     plain.abort_all()
+
+
+@pytest.mark.parametrize(
+    ("is_streamed", "stop", "steps"), [(True, (), 1), (False, ("never",), 1), (False, (), 8)]
+)
+def test_calls_are_long_only_while_no_row_is_watched(plain, monkeypatch, is_streamed, stop, steps):
+    real, asked = ModelRunner.decode, []
+
+    def slow(runner, *inputs):
+        asked.append(inputs[-1])
+        return real(runner, *inputs)[0], core.MULTI_STEP_SECONDS
+
+    monkeypatch.setattr(ModelRunner, "decode", slow)
+    [request] = plain.requests(ragged_prompts([5], 3), Sampling(100, stop=stop))
+    list(plain.run([request], is_streamed))
+    assert set(asked[1:]) == {steps}
 
 
 def test_the_oldest_prompt_is_read_however_many_short_ones_follow(plain):

@@ -51,7 +51,7 @@ class StepCosts:
         rows, plain = np.array(
             sorted((t.running, s) for t, s in seconds.items() if t.shape == widest)
         ).T
-        self._plain = partial(np.interp, xp=rows, fp=np.maximum.accumulate(plain))
+        self._plain = partial(np.interp, xp=rows, fp=_never_falling(plain))
 
     @classmethod
     def measure(
@@ -104,10 +104,16 @@ class StepCosts:
             for trial, seconds in self._seconds.items()
             if trial.shape == shape and trial.chain == shape.k
         )
-        counts, seconds = np.array(points).T
+        counts, timed = np.array(points).T
+        seconds = _never_falling(timed)
         beyond = running + drafts - shape.rows
         in_place = self._plain(np.minimum(running + drafts, shape.rows)) - self._plain(running)
-        return in_place + np.interp(beyond, counts, np.maximum.accumulate(seconds) - seconds[0])
+        return in_place + np.interp(beyond, counts, seconds - seconds[0])
+
+
+def _never_falling(seconds: Float[np.ndarray, " points"]) -> Float[np.ndarray, " points"]:
+    """A trial that took longer than a larger one was disturbed."""
+    return np.minimum.accumulate(seconds[::-1])[::-1]
 
 
 def _trials(shapes: Sequence[StepShape], sizes: list[int], skips_padding: bool) -> Iterator[Trial]:
