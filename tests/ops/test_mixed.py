@@ -23,7 +23,9 @@ def gradients(backend, loss, x, matrix):
 
 
 @pytest.mark.parametrize(("in_bytes", "tolerance"), [(False, 0.02), (True, 0.05)])
-@pytest.mark.parametrize(("inputs", "outputs"), [(24, 40), (59, 64), (70, 33), (36, 300), (64, 128)])
+@pytest.mark.parametrize(
+    ("inputs", "outputs"), [(24, 40), (59, 64), (70, 33), (36, 300), (64, 128)]
+)
 def test_products_have_the_float32_gradient_within_rounding(inputs, outputs, in_bytes, tolerance):
     rng = np.random.default_rng(0)
     problem = jnp.sin, rng.normal(size=(3, 15, inputs)), rng.normal(size=(inputs, outputs)) / 8
