@@ -192,6 +192,7 @@ def _check_fit(settings: "TrainConfig", job: Job, dry_run: bool) -> list[str]:
     from specformer_jax.models.chips import CHIPS
     from specformer_jax.models.files import fetch_model
     from specformer_jax.training.planning.cost_model import CostModel
+    from specformer_jax.training.planning.preflight import check_pack_length
 
     try:
         files = fetch_model(settings.model, settings.revision, weights=False)
@@ -199,6 +200,8 @@ def _check_fit(settings: "TrainConfig", job: Job, dry_run: bool) -> list[str]:
         if not dry_run:
             raise
         return [f"The mesh and the memory are not checked. {error}"]
+    if settings.data.corpus is None:
+        check_pack_length(settings, files.config.context)
     if job.tpu is None:
         return ["The mesh and the memory are not checked. Give the VM's size with --tpu."]
     shape, chip = job.shape, CHIPS[job.shape.chip]

@@ -12,7 +12,12 @@ import jax
 
 from specformer_jax.data.corpus import Corpus
 from specformer_jax.data.tokenizer import Tokenizer
-from specformer_jax.distill.corpus_folder import check_sources, corpus_folder, ensure_corpus
+from specformer_jax.distill.corpus_folder import (
+    check_sources,
+    corpus_folder,
+    ensure_corpus,
+    is_started,
+)
 from specformer_jax.drafters.registry import WHOLE_VOCABULARY_KINDS
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.loader import TargetModel
@@ -183,8 +188,8 @@ def _open_model(config: TrainConfig, folder: RunFolder, *, trains: bool) -> Targ
         )
         model = quantised(model, config.quantization)
         check_fits(config, model, trains=trains)
-        if trains:
-            check_pack_length(config, model)
+        if trains and not is_started(corpus_folder(config)):
+            check_pack_length(config, model.config.context)
     log.info("Running %s on %s.", model.name, model.describe_devices())
     if trains and (idle := -config.train.batch_size % model.mesh.size):
         log.warning(

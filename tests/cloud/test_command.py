@@ -45,7 +45,7 @@ def request_(tmp_path, tiny_model):
         "--zone=us-east5-b",
         "--bucket=gs://bucket",
         "--spot",
-        "--poll-seconds=1",
+        "--poll-seconds=2",
     ]
     return ["--config", str(tmp_path / "config.yaml"), *place]
 
@@ -149,6 +149,7 @@ def test_mistakes_get_one_message_and_reach_no_cloud(cloud, request_):
         "train.steps": [*request_, "train.stepz=1"],
         "cannot split": [*request_, "mesh=model=4"],
         "GB a device": [*request_, "data.batch_size=1000000"],
+        "leaves no room for a prompt": [*request_, "train.pack_length=16"],
         "no model folder": [*request_, "model=/absent/model"],
         "no folder at '/absent/head'": [*request_, "train.init_from=/absent/head"],
         "Set quantization=null": [*request_, "quantization=int8"],

@@ -45,7 +45,8 @@ def check_without_weights(config: TrainConfig) -> TargetModel:
     if parent:  # Whether it is this model's own head is not known.
         replace(parent, base_fingerprint=None).carried_over(model, tokenizer)
     _check_corpus(config, model, tokenizer)
-    check_pack_length(config, model)
+    if not is_started(corpus_folder(config)):
+        check_pack_length(config, model.config.context)
     return model
 
 
@@ -67,11 +68,11 @@ def check_fits(config: TrainConfig, model: TargetModel, *, trains: bool = True) 
     return costs
 
 
-def check_pack_length(config: TrainConfig, model: TargetModel) -> None:
+def check_pack_length(config: TrainConfig, context: int) -> None:
     """Against the corpus to be written. Short prompts may keep that well below its limit."""
     data, length = config.data, config.train.pack_length
-    longest = min(data.max_length, model.config.context)
-    if length is None or length >= longest or is_started(corpus_folder(config)):
+    longest = min(data.max_length, context)
+    if length is None or length >= longest:
         return
     cure = f"Raise it to {longest}, or lower data.max_length to {length}."
     if data.answers == "model" and length <= data.max_new_tokens:
