@@ -142,6 +142,8 @@ def _from_mapping(fields: Fields, origin: str, field: str | None, template: str 
     else:
         _add_earlier_turns(content, fields)
     stored = fields.optional(_as_answer, *_ANSWER_FIELDS)
+    # A number comes last, since beside a text it is as a rule the index of a choice.
+    stored = stored or fields.optional(_as_numeric_answer, *_ANSWER_FIELDS)
     return Prompt(
         origin,
         **{"options": options, **content, "answer": content.get("answer") or stored},
@@ -288,6 +290,11 @@ def _as_answer(value: Any) -> Message | None:
     turns = read_history([value] if isinstance(value, Mapping) else value) or []
     start = max((i for i, turn in enumerate(turns) if turn.role == "user"), default=0)
     return next((turn for turn in turns[start:] if turn.role == "assistant"), None)
+
+
+def _as_numeric_answer(value: Any) -> Message | None:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    return Message("assistant", str(value)) if is_number else None
 
 
 def _fill(template: str, fields: Fields) -> str:

@@ -59,6 +59,11 @@ def test_options_as_spreadsheets_and_pandas_write_them():
     assert parse(record) == Prompt("here", text="Hi", id=0, max_new_tokens=12)
 
 
+def test_a_number_is_the_answer_as_in_a_table_unless_a_text_is_there_too():
+    assert parse({"question": "6 x 7?", "answer": 42}).answer == Message("assistant", "42")
+    assert parse({"question": "Hi", "answer": 2, "response": "Hello"}).answer == Message(**ANSWER)
+
+
 def test_bytes_are_text_in_every_field():
     turn = {"role": b"user", "content": b"Hi", "name": "Zoë".encode()}
     prompt = parse({"id": b"a", "system": b"Be brief.", "messages": [turn], "answer": b"Hello"})
