@@ -104,5 +104,5 @@ $(REFERENCES)/has-packages: tests/references/requirements.txt
 	touch $@
 
 .venv/has-development: requirements.txt pyproject.toml | .venv/pyvenv.cfg
-	$(PIP_INSTALL) --quiet --editable '.[dev]' torch==2.13.0 peft==0.22.0
+	$(PIP_INSTALL) --quiet --no-compile --editable '.[dev]' torch==2.13.0 peft==0.22.0
 	touch $@ .venv/has-run-time

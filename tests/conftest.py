@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -9,7 +10,10 @@ from specformer_jax.ops.machine import remember_compilations
 from tests.support.checkpoints import SMOLLM, write_tiny_model
 
 # Tiny models spend their time compiling, and this more than halves it.
-QUICK_COMPILER = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+QUICK_COMPILER = (
+    "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false "
+    "--xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1"
+)
 # Kept between runs, so that kernels and programs are compiled once.
 os.environ.setdefault("SPECFORMER_CACHE", str(Path(__file__).parents[1] / ".test_cache"))
 remember_compilations()
@@ -26,6 +30,10 @@ def pytest_configure(config):
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Tests start processes.
         return
     os.environ.setdefault("XLA_FLAGS", QUICK_COMPILER)
+    # Tracing and lowering are most of the rest.
+    gc.set_threshold(100_000)
+    frames = os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
+    jax.config.update("jax_traceback_in_locations_limit", int(frames))
     jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
 
 

@@ -22,7 +22,7 @@ SAMPLINGS = [
     ("mesh", "drafter", "budget"),
     [
         ("data=2,model=3", DEFAULT_KIND, None),
-        ("data=4,model=2", "lookup", None),
+        pytest.param("data=4,model=2", "lookup", None, marks=pytest.mark.slow),
         ("data=2,model=2", DRAFT_MODEL, 1.5),
     ],
 )

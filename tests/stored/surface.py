@@ -150,10 +150,7 @@ def routes():
 @contextlib.contextmanager
 def _server():
     flags = "serve --model model --head none --batch-size 1 --host 127.0.0.1 --port 0"
-    environment = os.environ | {
-        "PYTHONPATH": str(Path(specformer_jax.__file__).parents[1]),
-        "XLA_FLAGS": "--xla_backend_optimization_level=0",  # It compiles sooner.
-    }
+    environment = os.environ | {"PYTHONPATH": str(Path(specformer_jax.__file__).parents[1])}
     environment.pop("SPECFORMER_API_KEY", None)
     command = [sys.executable, "-m", "specformer_jax", *flags.split()]
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as server:
