@@ -321,7 +321,8 @@ class EngineCore:
             if plan.single_step or len(live) < self.running:  # A prompt waits for its next chunk.
                 steps = 1
             output, self._step_seconds = runner.decode(shape, batch, plan.budget, steps)
-        self._policy.learn(plan, running, output, self._step_seconds)
+        context = float(batch.length[batch.live].mean())
+        self._policy.learn(plan, running, context, output, self._step_seconds)
         self.latest_k = int(output.verified[-1].max())
         for row, (slot, sequence) in enumerate(zip(slots, rows, strict=True)):
             if sequence:

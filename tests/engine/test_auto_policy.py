@@ -24,7 +24,7 @@ def own_cache(tmp_path, monkeypatch):
 class Machine:
     """A pass costs its weights or its tokens, if more. Chains cost little, and never stop."""
 
-    size = SIZE
+    size, context, seconds_a_position = SIZE, 4, 0
 
     def __init__(self, idle_tokens, backend):
         self.idle_tokens, self.backend, self.timed = idle_tokens, backend, 0
@@ -39,11 +39,16 @@ class Machine:
     def decode(self, shape, batch, budget, steps):
         self.timed += 1
         running = batch.live.sum()
-        return None, self.seconds(shape, running, budget.chain, round(budget.per_row * running))
+        seconds = self.seconds(shape, running, budget.chain, round(budget.per_row * running))
+        return None, seconds + self.attention(running, batch.length[0])
 
-    def run(self, running, truth, steps=400):
+    def attention(self, running, context):
+        return self.seconds_a_position * running * (context - 4)
+
+    def run(self, running, truth, steps=400, slowdown=1):
         """`truth` gives the rate of acceptance for a confidence. Returns the gain over plain."""
         rng, tokens, seconds, shapes = np.random.default_rng(0), 0, 0.0, []
+        attention = self.attention(running, self.context)
         for _ in range(steps):
             plan = self.policy.plan(running)
             k, budget = plan.shape.k, plan.budget
@@ -58,11 +63,11 @@ class Machine:
             output = StepOutput(
                 kept[None], verified[None], np.ones((1, running, k)), confidence[None]
             )
-            cost = self.seconds(plan.shape, running, k, count)
-            self.policy.learn(plan, running, output, cost)
+            cost = self.seconds(plan.shape, running, k, count) + attention
+            self.policy.learn(plan, running, self.context, output, cost * slowdown)
             tokens, seconds = tokens + (accepted + 1).sum(), seconds + cost
             shapes.append(plan.shape)
-        plain = self.seconds(StepShape(running), running, 0, 0)
+        plain = self.seconds(StepShape(running), running, 0, 0) + attention
         return SimpleNamespace(gain=tokens / seconds * plain / running, shapes=shapes)
 
 
@@ -93,6 +98,20 @@ def test_where_no_draft_pays_it_costs_under_a_hundredth(running, truth):
     machine = Machine(8, CpuBackend(36))
     machine.run(running, truth, steps=200)
     assert machine.run(running, truth).gain > 0.99
+
+
+def test_a_machine_that_is_busier_than_in_the_trials_starts_no_drafts():
+    assert Machine(8, CpuBackend(36)).run(16, honest, slowdown=2).gain > 0.99
+
+
+def test_drafts_start_where_a_long_context_makes_them_pay():
+    class Attending(Machine):
+        seconds_a_position = 0.05
+
+    machine = Attending(8, CpuBackend(36))
+    assert not machine.run(16, honest, steps=20).shapes[-1].k
+    machine.context = 7
+    assert machine.run(16, honest).gain > 1.1
 
 
 def test_it_stops_drafting_and_starts_again_as_the_text_changes():

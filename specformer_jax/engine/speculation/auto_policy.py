@@ -76,10 +76,12 @@ class AutoPolicy:
         loss = self._costs.step(drafting.shape, running, 1) - self._costs.step(plain.shape, running)
         return drafting._replace(single_step=True) if self._probe_seconds > loss else plain
 
-    def learn(self, plan: Plan, running: int, output: StepOutput, seconds: float) -> None:
+    def learn(
+        self, plan: Plan, running: int, context: float, output: StepOutput, seconds: float
+    ) -> None:
         steps = len(output.tokens)
         if not plan.single_step:
-            self._costs.observe(plan.shape, running, output, seconds)
+            self._costs.observe(plan.shape, running, context, output, seconds)
         if not plan.shape.k:
             self._probe_seconds += PROBE_SHARE * steps * seconds
             return

@@ -28,8 +28,10 @@ class Policy(Protocol):
     def plan(self, running: int) -> Plan:
         """For so many rows in the fullest shard."""
 
-    def learn(self, plan: Plan, running: int, output: StepOutput, seconds: float) -> None:
-        """`seconds` are those of each step."""
+    def learn(
+        self, plan: Plan, running: int, context: float, output: StepOutput, seconds: float
+    ) -> None:
+        """`context` is the rows' mean length, and `seconds` are those of each step."""
 
 
 class FixedPolicy:
@@ -57,5 +59,7 @@ class FixedPolicy:
         shape = next(shape for shape in self._shapes if shape.rows >= running)
         return Plan(shape, DraftBudget.of(shape, per_row=self._budget or 0, phase=self._phase))
 
-    def learn(self, plan: Plan, running: int, output: StepOutput, seconds: float) -> None:
+    def learn(
+        self, plan: Plan, running: int, context: float, output: StepOutput, seconds: float
+    ) -> None:
         self._phase = (self._phase + len(output.tokens)) % PHASES

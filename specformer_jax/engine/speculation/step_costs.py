@@ -18,7 +18,7 @@ from specformer_jax.engine.speculation.budget import DraftBudget, StepShape
 from specformer_jax.engine.state import NO_TOKEN, StepOutput
 from specformer_jax.files.cache import read_cached, write_cached
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 CONTEXT = 256
 DRAFTS_A_ROW = (0.5, 1, 2, 3, 4, 6, 8, 11)
 # The rounds are spread over the first few starts, so that one busy moment cannot decide them.
@@ -31,6 +31,7 @@ class Trial(NamedTuple):
     running: int
     chain: int = 0
     drafts: int = 0
+    is_long: bool = False
 
     def seconds(self, runner: ModelRunner, context: int) -> float:
         batch = dummy_batch(runner.size, self.shape.rows, self.running, context)
@@ -44,14 +45,17 @@ class Trial(NamedTuple):
 class StepCosts:
     """Each program is timed with full rows. Idle rows save what they save in a plain step."""
 
-    def __init__(self, seconds: dict[Trial, float]) -> None:
-        self._seconds = seconds
+    def __init__(self, seconds: dict[Trial, float], contexts: tuple[int, int]) -> None:
+        """`contexts` are those of the other trials and of the long one."""
+        self._seconds = {trial: s for trial, s in seconds.items() if not trial.is_long}
         self._excess: deque[float] = deque(maxlen=CALLS_KEPT)
         widest = max(trial.shape for trial in seconds if not trial.shape.k)
         rows, plain = np.array(
-            sorted((t.running, s) for t, s in seconds.items() if t.shape == widest)
+            sorted((t.running, s) for t, s in self._seconds.items() if t.shape == widest)
         ).T
         self._plain = partial(np.interp, xp=rows, fp=_never_falling(plain))
+        growth = max(seconds[Trial(widest, widest.rows, is_long=True)] - plain[-1], 0)
+        self._most_excess = partial(np.interp, xp=contexts, fp=(0, growth / widest.rows))
 
     @classmethod
     def measure(
@@ -59,14 +63,14 @@ class StepCosts:
     ) -> "StepCosts":
         trials = list(dict.fromkeys(_trials(shapes, runner.size.batch_sizes, skips_padding)))
         rounds, began = json.loads(read_cached(record) or "[]"), time.perf_counter()
-        context = max(min(CONTEXT, runner.size.length // 2), 2)
+        contexts = max(min(CONTEXT, runner.size.length // 2), 2), max(runner.size.length - 1, 2)
         for _ in range(min(ROUNDS_A_START, ROUNDS_KEPT - len(rounds))):
-            rounds.append([trial.seconds(runner, context) for trial in trials])
+            rounds.append([trial.seconds(runner, contexts[trial.is_long]) for trial in trials])
             write_cached(record, json.dumps(rounds).encode())
             if time.perf_counter() - began > SECONDS_A_START:
                 break
         # Whatever else the machine does only adds time, and often more than a step takes.
-        return cls(dict(zip(trials, np.min(rounds, axis=0).tolist(), strict=True)))
+        return cls(dict(zip(trials, np.min(rounds, axis=0).tolist(), strict=True)), contexts)
 
     def step(self, shape: StepShape, running: int, chain: float = 0) -> float:
         """With chains of this length, of which nothing is verified."""
@@ -75,13 +79,16 @@ class StepCosts:
         cost = full - saved - (shape.k - chain) * self.longer_chains(shape)
         return float(max(cost, self._plain(running) if shape.k else self._plain(1) / 2))
 
-    def observe(self, shape: StepShape, running: int, output: StepOutput, seconds: float) -> None:
+    def observe(
+        self, shape: StepShape, running: int, context: float, output: StepOutput, seconds: float
+    ) -> None:
         chain = float((output.drafts != NO_TOKEN).sum(axis=-1).max(axis=-1).mean())
         expected = self.step(shape, running, chain)
         if shape.k:
             drafts = output.verified[output.tokens[..., 0] != NO_TOKEN].mean() * running
             expected += float(self.verifying(shape, running, np.asarray(drafts)))
-        self._excess.append((seconds - expected) / running)
+        # More than the context explains means a busier machine, which makes no draft cheaper.
+        self._excess.append(min((seconds - expected) / running, float(self._most_excess(context))))
 
     def context_cost(self, running: int) -> float:
         """What real contexts add to every step, over the trials'. Short ones make it negative."""
@@ -118,6 +125,7 @@ def _never_falling(seconds: Float[np.ndarray, " points"]) -> Float[np.ndarray, "
 
 def _trials(shapes: Sequence[StepShape], sizes: list[int], skips_padding: bool) -> Iterator[Trial]:
     yield from (Trial(StepShape(sizes[-1]), running) for running in sizes)
+    yield Trial(StepShape(sizes[-1]), sizes[-1], is_long=True)
     for shape in sorted(shapes, key=lambda shape: (shape.rows, shape.k)):
         yield from (Trial(shape, shape.rows, chain) for chain in (min(shape.k, 1), shape.k))
         if shape.drafts and skips_padding:
