@@ -1,4 +1,4 @@
-# The first of the shipped head's two stages. shipped-head.yaml goes on from it.
+# The first of the shipped head's three stages. shipped-head.yaml goes on from it.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output_dir: runs/shipped-start
 dtype: bfloat16  # Faster on Xeons with AMX and AMD CPUs with AVX-512 BF16.

@@ -1,5 +1,5 @@
-# The head that comes with the package. Train shipped-head-start.yaml first. The head's card, under
-# specformer_jax/drafters/shipped, says where the files in prompts/ come from.
+# The second of the shipped head's three stages, which gives the head of version 0.1.0. Train
+# shipped-head-start.yaml before it, and shipped-head-end.yaml after.
 extends: shipped-head-start.yaml
 output_dir: runs/shipped
 seed: 1  # Other prompts than the first stage's.
