@@ -24,7 +24,7 @@ def own_cache(tmp_path, monkeypatch):
 class Machine:
     """A pass costs its weights or its tokens, if more. Chains cost little, and never stop."""
 
-    size, context, seconds_a_position = SIZE, 4, 0
+    size, context, seconds_a_position, seconds_a_draft = SIZE, 4, 0, 0.01
 
     def __init__(self, idle_tokens, backend):
         self.idle_tokens, self.backend, self.timed = idle_tokens, backend, 0
@@ -34,7 +34,7 @@ class Machine:
     def seconds(self, shape, running, chain, drafts):
         tokens = running + drafts if self.backend.skips_padding else shape.tokens
         one_pass = max(1, tokens / self.idle_tokens)
-        return one_pass + 0.01 * chain * max(1, shape.rows / self.idle_tokens)
+        return one_pass + self.seconds_a_draft * chain * max(1, shape.rows / self.idle_tokens)
 
     def decode(self, shape, batch, budget, steps):
         self.timed += 1
@@ -102,6 +102,33 @@ def test_where_no_draft_pays_it_costs_under_a_hundredth(running, truth):
 
 def test_a_machine_that_is_busier_than_in_the_trials_starts_no_drafts():
     assert Machine(8, CpuBackend(36)).run(16, honest, slowdown=2).gain > 0.99
+
+
+class DraftModel(Machine):
+    seconds_a_draft = 0.25
+
+
+def test_steps_that_are_cheaper_than_their_trials_stop_no_drafts():
+    shapes = DraftModel(16, CpuBackend(36)).run(1, honest, slowdown=0.3).shapes
+    assert all(shape.k for shape in shapes)
+
+
+def test_one_row_drafts_for_a_gain_too_small_for_a_batch():
+    class Dear(Machine):
+        seconds_a_draft = 0.52
+
+    policy = Dear(16, CpuBackend(36)).policy
+    assert policy.plan(1).shape.k
+    assert not policy.plan(4).shape.k
+
+
+def test_noise_in_the_time_of_a_long_chain_is_not_charged_to_the_first_draft():
+    class Lucky(DraftModel):
+        def decode(self, shape, batch, budget, steps):
+            _, seconds = super().decode(shape, batch, budget, steps)
+            return None, seconds - 0.1 * (budget.chain == K and not budget.per_row)
+
+    assert Lucky(16, CpuBackend(36)).policy.plan(1).budget.price[1] == pytest.approx(0, abs=1e-6)
 
 
 def test_drafts_start_where_a_long_context_makes_them_pay():

@@ -17,7 +17,8 @@ from specformer_jax.ops import Backend
 
 # Up to four batch sizes. Each further one adds a program.
 MOST_PROGRAMS = 7
-# Drafting must promise this much more than plain decoding, since the promise is of the best case.
+# A batch must promise this much more than plain decoding, since the promise is of the best case.
+# One row need not: its promise errs low, and a draft model that has stopped is dear to probe.
 LEAST_GAIN = 1.08
 # While drafts do not pay, this share of the time goes to steps that would show if they do again.
 PROBE_SHARE = 0.003
@@ -71,7 +72,7 @@ class AutoPolicy:
         if running not in self._plans:
             self._plans[running] = self._compare(running)
         plain, drafting, gain = self._plans[running]
-        if gain > LEAST_GAIN:
+        if gain > (LEAST_GAIN if running > 1 else 1):
             return drafting
         loss = self._costs.step(drafting.shape, running, 1) - self._costs.step(plain.shape, running)
         return drafting._replace(single_step=True) if self._probe_seconds > loss else plain
@@ -117,7 +118,10 @@ class AutoPolicy:
         step, best = partial(self._costs.step, shape, running), 0.0
         for chain, (drafts, gained) in enumerate(self._gains, 1):
             fits = drafts * running <= shape.drafts
-            seconds = step(chain) + self._costs.verifying(shape, running, drafts[fits] * running)
+            verified = drafts[fits] * running
+            seconds = step(chain) + self._costs.verifying(shape, running, verified)
+            # Chains stop at the first draft that no row would verify.
+            seconds -= np.maximum(chain - verified - 1, 0) * self._costs.longer_chains(shape)
             seconds += self._costs.context_cost(running)
             best = max(best, (running * (1 + gained[fits]) / seconds).max())
         return best

@@ -18,7 +18,7 @@ from specformer_jax.engine.speculation.budget import DraftBudget, StepShape
 from specformer_jax.engine.state import NO_TOKEN, StepOutput
 from specformer_jax.files.cache import read_cached, write_cached
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 CONTEXT = 256
 DRAFTS_A_ROW = (0.5, 1, 2, 3, 4, 6, 8, 11)
 # The rounds are spread over the first few starts, so that one busy moment cannot decide them.
@@ -55,7 +55,8 @@ class StepCosts:
         ).T
         self._plain = partial(np.interp, xp=rows, fp=_never_falling(plain))
         growth = max(seconds[Trial(widest, widest.rows, is_long=True)] - plain[-1], 0)
-        self._most_excess = partial(np.interp, xp=contexts, fp=(0, growth / widest.rows))
+        self._trial_context = contexts[0]
+        self._seconds_a_position = growth / widest.rows / max(contexts[1] - contexts[0], 1)
 
     @classmethod
     def measure(
@@ -87,8 +88,9 @@ class StepCosts:
         if shape.k:
             drafts = output.verified[output.tokens[..., 0] != NO_TOKEN].mean() * running
             expected += float(self.verifying(shape, running, np.asarray(drafts)))
-        # More than the context explains means a busier machine, which makes no draft cheaper.
-        self._excess.append(min((seconds - expected) / running, float(self._most_excess(context))))
+        # What the context cannot explain is a busier machine or a cheaper chain, and is left out.
+        least, most = sorted((0, (context - self._trial_context) * self._seconds_a_position))
+        self._excess.append(min(max((seconds - expected) / running, least), most))
 
     def context_cost(self, running: int) -> float:
         """What real contexts add to every step, over the trials'. Short ones make it negative."""
@@ -106,12 +108,12 @@ class StepCosts:
         self, shape: StepShape, running: int, drafts: Float[np.ndarray, " points"]
     ) -> Float[np.ndarray, " points"]:
         """What so many drafts add to the target's pass. The first take the idle rows' places."""
-        points = sorted(
-            (trial.drafts, seconds)
+        points = {
+            trial.drafts: seconds - trial.chain * self.longer_chains(shape)
             for trial, seconds in self._seconds.items()
-            if trial.shape == shape and trial.chain == shape.k
-        )
-        counts, timed = np.array(points).T
+            if trial.shape == shape
+        }
+        counts, timed = np.array(sorted(points.items())).T
         seconds = _never_falling(timed)
         beyond = running + drafts - shape.rows
         in_place = self._plain(np.minimum(running + drafts, shape.rows)) - self._plain(running)
@@ -130,4 +132,5 @@ def _trials(shapes: Sequence[StepShape], sizes: list[int], skips_padding: bool) 
         yield from (Trial(shape, shape.rows, chain) for chain in (min(shape.k, 1), shape.k))
         if shape.drafts and skips_padding:
             counts = (min(math.ceil(shape.rows * each), shape.drafts) for each in DRAFTS_A_ROW)
-            yield from (Trial(shape, shape.rows, shape.k, count) for count in counts)
+            # On the shortest chains that have them. A long one's noise would hide their cost.
+            yield from (Trial(shape, shape.rows, math.ceil(n / shape.rows), n) for n in counts)
