@@ -113,6 +113,14 @@ def test_steps_that_are_cheaper_than_their_trials_stop_no_drafts():
     assert all(shape.k for shape in shapes)
 
 
+def test_plain_steps_that_are_cheaper_than_their_trials_make_drafts_dearer():
+    machine = Machine(8, CpuBackend(36))
+    machine.run(4, np.zeros_like, steps=700)
+    assert machine.policy._costs.context_cost(4) == 0
+    machine.run(4, np.zeros_like, steps=20, slowdown=0.8)
+    assert machine.policy._costs.context_cost(4) == pytest.approx(-0.2)
+
+
 def test_one_row_drafts_for_a_gain_too_small_for_a_batch():
     class Dear(Machine):
         seconds_a_draft = 0.52

@@ -118,10 +118,7 @@ class AutoPolicy:
         step, best = partial(self._costs.step, shape, running), 0.0
         for chain, (drafts, gained) in enumerate(self._gains, 1):
             fits = drafts * running <= shape.drafts
-            verified = drafts[fits] * running
-            seconds = step(chain) + self._costs.verifying(shape, running, verified)
-            # Chains stop at the first draft that no row would verify.
-            seconds -= np.maximum(chain - verified - 1, 0) * self._costs.longer_chains(shape)
+            seconds = step(chain) + self._costs.verifying(shape, running, drafts[fits] * running)
             seconds += self._costs.context_cost(running)
             best = max(best, (running * (1 + gained[fits]) / seconds).max())
         return best

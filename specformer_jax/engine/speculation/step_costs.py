@@ -85,12 +85,14 @@ class StepCosts:
     ) -> None:
         chain = float((output.drafts != NO_TOKEN).sum(axis=-1).max(axis=-1).mean())
         expected = self.step(shape, running, chain)
+        # More than the context explains means a busier machine, which makes no draft cheaper.
+        least, most = sorted((0, (context - self._trial_context) * self._seconds_a_position))
         if shape.k:
             drafts = output.verified[output.tokens[..., 0] != NO_TOKEN].mean() * running
             expected += float(self.verifying(shape, running, np.asarray(drafts)))
-        # What the context cannot explain is a busier machine or a cheaper chain, and is left out.
-        least, most = sorted((0, (context - self._trial_context) * self._seconds_a_position))
-        self._excess.append(min(max((seconds - expected) / running, least), most))
+        excess = min((seconds - expected) / running, most)
+        # Less may mean a cheaper chain, which makes no plain step cheaper.
+        self._excess.append(max(excess, least) if shape.k else excess)
 
     def context_cost(self, running: int) -> float:
         """What real contexts add to every step, over the trials'. Short ones make it negative."""
