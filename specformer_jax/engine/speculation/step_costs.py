@@ -110,8 +110,10 @@ class StepCosts:
         self, shape: StepShape, running: int, drafts: Float[np.ndarray, " points"]
     ) -> Float[np.ndarray, " points"]:
         """What so many drafts add to the target's pass. The first take the idle rows' places."""
+        drafting = self.longer_chains(shape)
+        # Of the two trials that verify nothing, the later one, with the whole chain, is kept.
         points = {
-            trial.drafts: seconds - trial.chain * self.longer_chains(shape)
+            trial.drafts: seconds - trial.chain * drafting
             for trial, seconds in self._seconds.items()
             if trial.shape == shape
         }
