@@ -8,17 +8,17 @@ from dataclasses import replace
 
 from specformer_jax.bench.prompts import BUILT_IN, find_sets, mix
 from specformer_jax.bench.runs import Answer, Run
-from specformer_jax.data.corpus import Sequences
-from specformer_jax.data.prompt import Prompt
-from specformer_jax.data.reader import read_prompts
-from specformer_jax.data.tokenizer import Tokenizer
+from specformer_jax.datasets.reader import read_prompts
+from specformer_jax.distill.corpus import Sequences
 from specformer_jax.engine.config import DraftLength, EngineConfig
 from specformer_jax.engine.engine import Engine
-from specformer_jax.engine.sequence import Request
 from specformer_jax.engine.stats import Stats
 from specformer_jax.models.loader import TargetModel
-from specformer_jax.ops.machine import thread_count
+from specformer_jax.platform.machine import thread_count
+from specformer_jax.protocol.request import Request
 from specformer_jax.sampling.params import Sampling
+from specformer_jax.tokenizer.prompt import Prompt
+from specformer_jax.tokenizer.tokenizer import Tokenizer
 
 
 def make_parser(description: str | None, rounds: int | None = 3) -> argparse.ArgumentParser:

@@ -6,7 +6,7 @@ import hypothesis
 import jax
 import pytest
 
-from specformer_jax.ops.machine import remember_compilations
+from specformer_jax.platform.machine import remember_compilations
 from tests.support.checkpoints import SMOLLM, write_tiny_model
 
 # Tiny models spend their time compiling, and this more than halves it.

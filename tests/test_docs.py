@@ -8,7 +8,7 @@ import pytest
 import typer
 
 from specformer_jax.cli.app import app
-from specformer_jax.data.public_prompts import EVALUATION, TRAINING
+from specformer_jax.datasets.public_prompts import EVALUATION, TRAINING
 from specformer_jax.drafters.registry import KINDS, parse_head_settings
 from specformer_jax.training.config import TrainConfig
 

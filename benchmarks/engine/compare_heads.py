@@ -18,12 +18,12 @@ import optax
 from benchmarks.common import Setup, make_parser
 from benchmarks.engine.teacher_forcing import answered_sets, as_in_training, batches_by_set
 from specformer_jax.bench.markdown import table
-from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.drafters.training_batch import TrainingBatch
 from specformer_jax.engine.stats import Stats
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.sampling.params import Sampling
+from specformer_jax.tokenizer.tokenizer import Tokenizer
 from specformer_jax.training.acceptance import replay, replay_lookup
 from specformer_jax.training.batch_source import BatchSource
 from specformer_jax.training.step import Student

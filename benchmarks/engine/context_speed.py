@@ -15,7 +15,7 @@ from specformer_jax.bench.prompts import mix
 from specformer_jax.bench.runs import Run, total
 from specformer_jax.bench.timing import Spread, interleave, ratio
 from specformer_jax.engine.engine import Engine
-from specformer_jax.engine.sequence import Request
+from specformer_jax.protocol.request import Request
 from specformer_jax.sampling.params import Sampling
 
 

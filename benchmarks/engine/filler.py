@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from pydoc_data.topics import topics
 
-from specformer_jax.data.prompt import Prompt
-from specformer_jax.data.reader import read_prompts
-from specformer_jax.data.tokenizer import Tokenizer
+from specformer_jax.datasets.reader import read_prompts
+from specformer_jax.tokenizer.prompt import Prompt
+from specformer_jax.tokenizer.tokenizer import Tokenizer
 
 HELP = "a prompt file to take the unrelated text from; by default Python's language reference"
 GRAM = 8

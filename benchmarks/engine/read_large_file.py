@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from specformer_jax.bench.markdown import table
 from specformer_jax.bench.timing import Spread, ratio, repeat
-from specformer_jax.data.reader import read_prompts
+from specformer_jax.datasets.reader import read_prompts
 
 MEMORY_LIMIT_MB = 300
 

@@ -13,7 +13,7 @@ from benchmarks.common import Setup, make_parser
 from specformer_jax.bench.markdown import table
 from specformer_jax.bench.runs import time_run
 from specformer_jax.bench.timing import Spread, ratio, repeat
-from specformer_jax.engine.sequence import Request
+from specformer_jax.protocol.request import Request
 from specformer_jax.sampling.params import Sampling
 
 

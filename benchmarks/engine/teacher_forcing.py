@@ -9,7 +9,7 @@ from jaxtyping import Array, PyTree
 
 from benchmarks.common import Setup, as_sequences
 from specformer_jax.bench.metrics import loops
-from specformer_jax.data.corpus import Sequences
+from specformer_jax.distill.corpus import Sequences
 from specformer_jax.drafters.base import TrainedDrafter
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.drafters.frozen_embeddings import frozen_embeddings

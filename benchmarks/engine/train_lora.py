@@ -17,9 +17,9 @@ import torch
 import transformers
 from jaxtyping import Int
 
-from specformer_jax.data.prompt import Message
-from specformer_jax.data.reader import read_prompts
+from specformer_jax.datasets.reader import read_prompts
 from specformer_jax.engine.loading import DEFAULT_MODEL
+from specformer_jax.tokenizer.prompt import Message
 
 LONGEST = 320  # Tokens of a prompt and its answer.
 

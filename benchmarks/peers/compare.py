@@ -28,10 +28,10 @@ from specformer_jax.bench.markdown import table
 from specformer_jax.bench.metrics import Rounds, answers_of
 from specformer_jax.bench.runs import Run, time_run, total
 from specformer_jax.bench.timing import Spread, interleave, ratio
-from specformer_jax.engine.sequence import Request
 from specformer_jax.engine.stats import Stats
 from specformer_jax.files.storage import write_atomically
 from specformer_jax.models.loader import TargetModel
+from specformer_jax.protocol.request import Request
 from specformer_jax.sampling.params import Sampling
 from specformer_jax.training.acceptance import replay_lookup
 

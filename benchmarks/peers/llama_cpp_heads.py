@@ -20,9 +20,9 @@ from benchmarks.common import read_sets
 from specformer_jax import Completion, Engine, Sampling
 from specformer_jax.bench.markdown import table
 from specformer_jax.bench.prompts import BUILT_IN, mix
-from specformer_jax.data.prompt import Prompt
 from specformer_jax.drafters.formats.export import export_head
 from specformer_jax.drafters.formats.head import Head
+from specformer_jax.tokenizer.prompt import Prompt
 
 TOLERANCE = 0.05
 

@@ -16,9 +16,9 @@ from jaxtyping import Float
 
 from benchmarks.common import untimed_answers
 from specformer_jax.bench.runs import Run
-from specformer_jax.engine.sequence import Request
 from specformer_jax.engine.stats import Stats
-from specformer_jax.ops.machine import thread_count
+from specformer_jax.platform.machine import thread_count
+from specformer_jax.protocol.request import Request
 
 logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
 

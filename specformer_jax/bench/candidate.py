@@ -8,13 +8,13 @@ import psutil
 from jax.sharding import Mesh
 
 from specformer_jax.bench.runs import Run, time_run
-from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.engine.cache_size import round_up
 from specformer_jax.engine.config import EngineConfig
 from specformer_jax.engine.engine import Engine
-from specformer_jax.engine.sequence import Request
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.memory import free_bytes
+from specformer_jax.protocol.request import Request
+from specformer_jax.tokenizer.tokenizer import Tokenizer
 
 WARM_UP_TOKENS = 8
 SECONDS_BETWEEN_READINGS = 0.01

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from specformer_jax.data.containers.folder import find_files
-from specformer_jax.data.reader import names_files
+from specformer_jax.datasets.containers.folder import find_files
+from specformer_jax.datasets.reader import names_files
 from specformer_jax.errors import SpecformerError
 
 BUILT_IN = str(Path(__file__).with_name("prompt_sets"))

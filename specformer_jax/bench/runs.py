@@ -7,8 +7,9 @@ from collections import abc
 from dataclasses import dataclass, fields
 
 from specformer_jax.engine.engine import Engine
-from specformer_jax.engine.sequence import Request, Sequence
+from specformer_jax.engine.sequence import Sequence
 from specformer_jax.engine.stats import Stats
+from specformer_jax.protocol.request import Request
 
 
 @dataclass(frozen=True)

@@ -14,14 +14,14 @@ from specformer_jax.bench.metrics import PLAIN, Result, Rounds, Timing
 from specformer_jax.bench.prompts import mix
 from specformer_jax.bench.runs import Run, total
 from specformer_jax.bench.timing import interleave
-from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.engine.compare import Difference, first_difference
 from specformer_jax.engine.config import EngineConfig
-from specformer_jax.engine.sequence import Request
 from specformer_jax.engine.stats import Stats
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.progress import Progress, no_progress
+from specformer_jax.protocol.request import Request
+from specformer_jax.tokenizer.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -9,17 +9,17 @@ import numpy as np
 
 from specformer_jax.check.finding import Finding
 from specformer_jax.check.workload import Workload
-from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.drafters.methods.draft_model import DraftModelSource
 from specformer_jax.engine.compare import RELATIVE_ROUNDING, first_difference, greedy_margins
 from specformer_jax.engine.config import EngineConfig
 from specformer_jax.engine.engine import Engine
-from specformer_jax.engine.sequence import Request
 from specformer_jax.engine.stats import Stats
 from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.mesh import DATA
+from specformer_jax.protocol.request import Request
 from specformer_jax.sampling.params import Sampling
+from specformer_jax.tokenizer.tokenizer import Tokenizer
 
 # For each part of the data axis. There are more prompts than slots, so that slots are refilled.
 SLOTS, PROMPT_LENGTHS = 4, (1, 37, 120, 9, 200, 64)

@@ -22,7 +22,7 @@ from specformer_jax.files.storage import (
     read_json,
     write_atomically,
 )
-from specformer_jax.ops.machine import thread_count
+from specformer_jax.platform.machine import thread_count
 
 KIND, FORMAT_VERSION = "specformer check", 1
 _LONGEST_REPORT = 2**24

@@ -13,13 +13,13 @@ from specformer_jax import serve
 from specformer_jax.check.finding import Finding
 from specformer_jax.check.lossless import MAX_LENGTH, NEW_TOKENS, first_wrong_token
 from specformer_jax.check.workload import Workload
-from specformer_jax.data.tokenizer import Tokenizer
-from specformer_jax.data.tokenizer_files import Description
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.engine.config import EngineConfig
 from specformer_jax.engine.engine import Engine
-from specformer_jax.engine.sequence import Request
+from specformer_jax.protocol.request import Request
 from specformer_jax.sampling.params import Sampling
+from specformer_jax.tokenizer.tokenizer import Tokenizer
+from specformer_jax.tokenizer.tokenizer_files import Description
 
 PROMPT = (3, 1, 4, 1, 5, 9, 2, 6)
 PATIENCE_SECONDS = 300

@@ -12,7 +12,7 @@ from jaxtyping import Array, UInt32
 
 from specformer_jax.check.finding import Finding
 from specformer_jax.check.workload import Workload
-from specformer_jax.data.corpus import Corpus, Sequences
+from specformer_jax.distill.corpus import Corpus, Sequences
 from specformer_jax.models.chips import Chip, find_chip
 from specformer_jax.training.output.checkpoints import Checkpoints
 from specformer_jax.training.planning.cost_model import CostModel, Rates

@@ -29,7 +29,8 @@ from specformer_jax.sampling.params import Sampling
 
 if TYPE_CHECKING:
     from specformer_jax.engine.engine import Engine
-    from specformer_jax.engine.sequence import Delta, Request
+    from specformer_jax.engine.sequence import Delta
+    from specformer_jax.protocol.request import Request
 
 _ROW_START = b'{"id": '
 

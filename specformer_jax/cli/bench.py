@@ -19,10 +19,10 @@ from specformer_jax.cli.bench_flags import (
 from specformer_jax.cli.flags import ModelFlags, with_flag_groups
 from specformer_jax.cli.inputs import Skips
 from specformer_jax.cli.terminal import explain_wait, say, write_stdout
-from specformer_jax.data.prompt import Prompt
 from specformer_jax.errors import SpecformerError
 from specformer_jax.progress import Progress
 from specformer_jax.sampling.params import Sampling
+from specformer_jax.tokenizer.prompt import Prompt
 
 if TYPE_CHECKING:
     from specformer_jax.bench.metrics import Result
@@ -110,7 +110,7 @@ def _plan(
     subject: SubjectFlags, grid: GridFlags, sampling: Sampling, progress: Progress
 ) -> "Sweep":
     from specformer_jax.bench.sweep import Sweep
-    from specformer_jax.data.unused_fields import UnusedFields
+    from specformer_jax.datasets.unused_fields import UnusedFields
     from specformer_jax.engine.config import EngineConfig
 
     lengths, budgets = grid.draft_lengths(), subject.draft_budgets()
@@ -201,7 +201,7 @@ def _time_random_weights(
     from specformer_jax.bench.step_timer import StepTimer, timed_head
     from specformer_jax.models.memory import check_weights_fit
     from specformer_jax.models.presets import PRESETS, random_model
-    from specformer_jax.ops.machine import remember_compilations
+    from specformer_jax.platform.machine import remember_compilations
 
     lengths = grid.draft_lengths() or [DEFAULT_K]
     sizes = grid.batch_sizes() or ACCELERATOR_BATCH_SIZES
@@ -233,7 +233,7 @@ def _time_random_weights(
 
 
 def _machine(model: "TargetModel") -> dict[str, object]:
-    from specformer_jax.ops.machine import thread_count
+    from specformer_jax.platform.machine import thread_count
 
     versions = {name: importlib.metadata.version(name) for name in ("specformer-jax", "jax")}
     return {"device": model.describe_devices(), "cpu_threads": thread_count(), "versions": versions}

@@ -21,7 +21,8 @@ from specformer_jax.errors import SpecformerError
 
 if TYPE_CHECKING:
     from specformer_jax.engine.engine import Engine
-    from specformer_jax.engine.sequence import Request, Sequence
+    from specformer_jax.engine.sequence import Sequence
+    from specformer_jax.protocol.request import Request
 
 HELP = "/drafts colours the drafted tokens, /clear starts again, Ctrl-D leaves."
 

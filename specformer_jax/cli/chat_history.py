@@ -4,14 +4,14 @@ import itertools
 from typing import TYPE_CHECKING
 
 from specformer_jax.cli.terminal import count, say
-from specformer_jax.data.prompt import Message, Prompt
-from specformer_jax.data.records import parse_record
+from specformer_jax.datasets.records import parse_record
 from specformer_jax.errors import SpecformerError
 from specformer_jax.sampling.params import Sampling
+from specformer_jax.tokenizer.prompt import Message, Prompt
 
 if TYPE_CHECKING:
     from specformer_jax.engine.engine import Engine
-    from specformer_jax.engine.sequence import Request
+    from specformer_jax.protocol.request import Request
 
 # A longer cache means compiling and reading the turns again, so it starts roomy and doubles.
 SHORTEST_CACHE = 1024

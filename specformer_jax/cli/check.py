@@ -17,8 +17,8 @@ def check(
     """Test and time this machine's devices. It needs no download and no data."""
     from specformer_jax.check.report import Report
     from specformer_jax.check.run import choose_workload, run_parts
-    from specformer_jax.ops.machine import remember_compilations
     from specformer_jax.ops.select import wants_kernels
+    from specformer_jax.platform.machine import remember_compilations
     from specformer_jax.training.hosts import failing_together, join_other_hosts
 
     wants_kernels()  # Refuses a misspelt back end once, and not in every part.

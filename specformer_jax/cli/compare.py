@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from specformer_jax.cli.terminal import count, explain_wait, say
 from specformer_jax.engine.compare import Difference, first_difference
 from specformer_jax.engine.engine import Engine
-from specformer_jax.engine.sequence import Request
 from specformer_jax.errors import SpecformerError
+from specformer_jax.protocol.request import Request
 
 DIFFERENCES_NAMED = 10
 

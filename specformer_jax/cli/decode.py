@@ -18,15 +18,16 @@ from specformer_jax.cli.journal import JobStart
 from specformer_jax.cli.outputs import STDOUT, InOrder, OutputFlags, local_path
 from specformer_jax.cli.streaming import Streaming
 from specformer_jax.cli.terminal import count, explain_wait, say
-from specformer_jax.data.prompt import Prompt
-from specformer_jax.data.tool_calls import ToolChoice
 from specformer_jax.engine.stats import Stats
 from specformer_jax.files.storage import explain_failure
 from specformer_jax.progress import Progress, no_progress
+from specformer_jax.tokenizer.prompt import Prompt
+from specformer_jax.tokenizer.tool_calls import ToolChoice
 
 if TYPE_CHECKING:
-    from specformer_jax.data.reader import OnBad
-    from specformer_jax.engine.sequence import Delta, Request
+    from specformer_jax.datasets.reader import OnBad
+    from specformer_jax.engine.sequence import Delta
+    from specformer_jax.protocol.request import Request
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def decode(
     engine.tokenizer.date = start.date if engine.tokenizer.prints_date else None
 
     from specformer_jax.cli.compare import Comparison
-    from specformer_jax.data.unused_fields import UnusedFields
+    from specformer_jax.datasets.unused_fields import UnusedFields
 
     skips, comparison, unused = Skips(), Comparison(), UnusedFields(engine.tokenizer, inputs.raw)
 

@@ -21,7 +21,7 @@ def fetch_prompts(
 ) -> None:
     """Download the public evaluation and training prompts."""
     from specformer_jax.cli.progress import show_progress
-    from specformer_jax.data.public_prompts import GITHUB, fetch_public_prompts, serialise
+    from specformer_jax.datasets.public_prompts import GITHUB, fetch_public_prompts, serialise
 
     folder = as_path(output)
     with show_progress() as progress:

@@ -8,15 +8,15 @@ import typer
 
 from specformer_jax.cli.flags import flag
 from specformer_jax.cli.terminal import count, say
-from specformer_jax.data.prompt import Message, Prompt
 from specformer_jax.errors import SpecformerError
 from specformer_jax.sampling.params import Sampling
+from specformer_jax.tokenizer.prompt import Message, Prompt
 
 if TYPE_CHECKING:
-    from specformer_jax.data.reader import OnBad
-    from specformer_jax.data.unused_fields import UnusedFields
+    from specformer_jax.datasets.reader import OnBad
+    from specformer_jax.datasets.unused_fields import UnusedFields
     from specformer_jax.engine.engine import Engine
-    from specformer_jax.engine.sequence import Request
+    from specformer_jax.protocol.request import Request
 
 SKIPS_NAMED = 10
 
@@ -50,8 +50,8 @@ class PromptFlags:
 
     def prompts(self, source: str | None, on_skip: "OnBad" = ignore) -> Iterator[Prompt]:
         """Those of `--prompt` if there is no `source`."""
-        from specformer_jax.data.reader import read_prompts
-        from specformer_jax.data.records import parse_record
+        from specformer_jax.datasets.reader import read_prompts
+        from specformer_jax.datasets.records import parse_record
 
         if source is None:
             return (parse_record(text, "--prompt") for text in self.prompt or ())
@@ -111,7 +111,7 @@ class InputFlags(PromptFlags):
 
     def check(self) -> bool:
         """Raises what can be known without a model. Returns whether the input can be read again."""
-        from specformer_jax.data.reader import check_prompts
+        from specformer_jax.datasets.reader import check_prompts
 
         if (self.input is None) == (not self.prompt):
             raise SpecformerError("Give either --prompt TEXT or --input FILE.")

@@ -102,8 +102,8 @@ def _trial_file(name: str | None) -> Iterator[Path | None]:
 
 
 def _local_files(source: str | None) -> list[Path]:
-    from specformer_jax.data.containers.folder import find_files
-    from specformer_jax.data.reader import names_files
+    from specformer_jax.datasets.containers.folder import find_files
+    from specformer_jax.datasets.reader import names_files
 
     if source is None or not names_files(source) or source.startswith("gs://"):
         return []

@@ -188,9 +188,9 @@ def _submit(job: Job, needs: list[str], bundle: "Bundle", gcloud: Gcloud) -> Non
 def _check_fit(settings: "TrainConfig", job: Job, dry_run: bool) -> list[str]:
     """Refuses a run that the slice cannot hold, and says what one that it can would take."""
     from specformer_jax.cloud.inputs import check_mesh
-    from specformer_jax.data.tokenizer import Tokenizer
     from specformer_jax.models.chips import CHIPS
     from specformer_jax.models.files import fetch_model
+    from specformer_jax.tokenizer.tokenizer import Tokenizer
     from specformer_jax.training.planning.cost_model import CostModel
     from specformer_jax.training.planning.preflight import check_pack_length
 

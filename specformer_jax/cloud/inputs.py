@@ -8,11 +8,11 @@ from pathlib import Path
 from specformer_jax.cloud.bundle import Bundle
 from specformer_jax.cloud.job import Job
 from specformer_jax.cloud.shapes import Shape
-from specformer_jax.data.containers.file import SUFFIXES, format_suffix
-from specformer_jax.data.containers.folder import find_files
-from specformer_jax.data.shards import Manifest, ShardFolder
-from specformer_jax.data.sources import Source
+from specformer_jax.datasets.containers.file import SUFFIXES, format_suffix
+from specformer_jax.datasets.containers.folder import find_files
+from specformer_jax.datasets.sources import Source
 from specformer_jax.distill.config import SELF, DataSettings
+from specformer_jax.distill.shards import Manifest, ShardFolder
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CHAT_TEMPLATES
 from specformer_jax.files.hub import fetch_folder, is_hub_name

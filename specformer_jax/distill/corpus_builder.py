@@ -6,11 +6,11 @@ import time
 
 import jax
 
-from specformer_jax.data.corpus import CorpusCollector
-from specformer_jax.data.shards import Ending, Manifest, ShardFolder
 from specformer_jax.distill.config import SELF, DistillConfig
+from specformer_jax.distill.corpus import CorpusCollector
 from specformer_jax.distill.prompt_stream import ShardPrompts, deal_prompts
 from specformer_jax.distill.shard_maker import ShardMaker
+from specformer_jax.distill.shards import Ending, Manifest, ShardFolder
 from specformer_jax.errors import SpecformerError
 from specformer_jax.progress import Progress
 

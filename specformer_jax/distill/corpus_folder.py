@@ -10,19 +10,19 @@ import filelock
 import jax
 from jax.experimental import multihost_utils
 
-from specformer_jax.data.corpus import Corpus
-from specformer_jax.data.shards import Manifest, ShardFolder
-from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.distill.config import SELF, DistillConfig
+from specformer_jax.distill.corpus import Corpus
 from specformer_jax.distill.corpus_builder import CorpusBuilder, ShardReader
 from specformer_jax.distill.recipe import check_usable, manifest_for
 from specformer_jax.distill.recording import Recording
 from specformer_jax.distill.shard_maker import ShardMaker
+from specformer_jax.distill.shards import Manifest, ShardFolder
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.storage import as_path, explain_failure, is_remote
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.pin import Pin
 from specformer_jax.progress import Progress
+from specformer_jax.tokenizer.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import dataclass, replace
 
-from specformer_jax.data.prompt import ChatOptions, Message, Prompt
+from specformer_jax.tokenizer.prompt import ChatOptions, Message, Prompt
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ from typing import Generic, TypeVar
 
 from specformer_jax.distill.loops import LoopFinder
 from specformer_jax.engine.engine import Engine
-from specformer_jax.engine.sequence import Request, Sequence
+from specformer_jax.engine.sequence import Sequence
 from specformer_jax.engine.step import MOST_STEPS
+from specformer_jax.protocol.request import Request
 
 Result = TypeVar("Result")
 # It yields a request, and is sent the tokens that the model wrote, cut where they start to loop.

@@ -15,12 +15,12 @@ from typing import Any
 
 import yaml
 
-from specformer_jax.data.prompt import Message, Prompt
-from specformer_jax.data.reader import OnBad
-from specformer_jax.data.sources import Source
+from specformer_jax.datasets.reader import OnBad
+from specformer_jax.datasets.sources import Source
 from specformer_jax.distill.prompt_generators import PromptGenerator
 from specformer_jax.distill.turns import Answerer
 from specformer_jax.sampling.params import Sampling
+from specformer_jax.tokenizer.prompt import Message, Prompt
 
 _SAMPLING = Sampling(temperature=0.9, min_p=0.05, repetition_penalty=1.05)
 _PLACEHOLDER = re.compile(r"<([a-z_]+)>")

@@ -6,12 +6,12 @@ import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from specformer_jax.data.prompt import Prompt
-from specformer_jax.data.reader import OnBad
-from specformer_jax.data.sources import mix_sources
+from specformer_jax.datasets.reader import OnBad
+from specformer_jax.datasets.sources import mix_sources
 from specformer_jax.distill.config import SELF, DataSettings
 from specformer_jax.distill.exchanges import exchanges_of
 from specformer_jax.distill.prompt_seeds import PromptSeed, SelfSource
+from specformer_jax.tokenizer.prompt import Prompt
 
 # Of a small source, no more than one prompt in so many is set aside for validation.
 PROMPTS_PER_VALIDATION_PROMPT = 5

@@ -3,11 +3,11 @@
 import json
 from datetime import datetime
 
-from specformer_jax.data.shards import Manifest
-from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.distill.config import SPEED_KEYS, DistillConfig
+from specformer_jax.distill.shards import Manifest
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.loader import TargetModel
+from specformer_jax.tokenizer.tokenizer import Tokenizer
 
 # These may change while a corpus grows.
 _NOT_IN_THE_RECIPE = {"corpus", "answer_tokens", "skip_bad", *SPEED_KEYS}

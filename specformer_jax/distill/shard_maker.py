@@ -2,16 +2,14 @@
 
 from collections.abc import Callable, Iterable
 
-from specformer_jax.data.corpus import Sequences
-from specformer_jax.data.prompt import Prompt
-from specformer_jax.data.shards import Shard
-from specformer_jax.data.tokenizer import Tokenizer
-from specformer_jax.data.unused_fields import UnusedFields
+from specformer_jax.datasets.unused_fields import UnusedFields
 from specformer_jax.distill.config import DataSettings
+from specformer_jax.distill.corpus import Sequences
 from specformer_jax.distill.prompt_generators import PromptGenerator, run_generators
 from specformer_jax.distill.prompt_seeds import PromptSeed, write_prompts
 from specformer_jax.distill.prompt_stream import ShardPrompts
 from specformer_jax.distill.recording import Recording
+from specformer_jax.distill.shards import Shard
 from specformer_jax.distill.turns import Answerer, Transcript
 from specformer_jax.drafters.base import DrafterSource
 from specformer_jax.drafters.formats.head import Head
@@ -21,6 +19,8 @@ from specformer_jax.engine.loading import open_head
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.sampling.params import Sampling
+from specformer_jax.tokenizer.prompt import Prompt
+from specformer_jax.tokenizer.tokenizer import Tokenizer
 
 # More than any usual chat template adds to a prompt.
 TEMPLATE_TOKENS = 128

@@ -4,17 +4,21 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import zip_longest
 
-from specformer_jax.data.prompt import ChatOptions, Message, Prompt
-from specformer_jax.data.tokenizer import MAX_CHARACTERS_PER_TOKEN, PromptTooLongError, Tokenizer
 from specformer_jax.distill.exchanges import Exchange, exchanges_of
 from specformer_jax.distill.prompt_generators import PromptGenerator
 from specformer_jax.distill.recording import HiddenStates, Recording, hidden_states_in
 from specformer_jax.engine.config import EngineConfig
 from specformer_jax.engine.engine import Engine
-from specformer_jax.engine.sequence import Request
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.loader import TargetModel
+from specformer_jax.protocol.request import Request
 from specformer_jax.sampling.params import Sampling
+from specformer_jax.tokenizer.prompt import ChatOptions, Message, Prompt
+from specformer_jax.tokenizer.tokenizer import (
+    MAX_CHARACTERS_PER_TOKEN,
+    PromptTooLongError,
+    Tokenizer,
+)
 
 
 @dataclass

@@ -13,12 +13,12 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int, PyTree
 
-from specformer_jax.engine.sequence import Request
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.mesh import MODEL
 from specformer_jax.models.transformer import Transformer
 from specformer_jax.models.weights import weight_specs
 from specformer_jax.ops import AttentionMetadata
+from specformer_jax.protocol.request import Request
 from specformer_jax.sampling.grammar import Matcher
 from specformer_jax.sampling.guidance import Guidance
 from specformer_jax.sampling.metadata import SamplingMetadata

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 from jaxtyping import PyTree
 
-from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.engine.cache_manager import CacheManager
 from specformer_jax.engine.cache_size import PREFILL_ROWS, CacheSize, CacheSizer
 from specformer_jax.engine.config import EngineConfig
@@ -20,7 +19,7 @@ from specformer_jax.engine.guided import guided_step, prefill_guidance
 from specformer_jax.engine.model_runner import ModelRunner
 from specformer_jax.engine.programs import Programs
 from specformer_jax.engine.scheduler import Scheduler
-from specformer_jax.engine.sequence import Request, Sequence, SequenceError, TokenLogprob
+from specformer_jax.engine.sequence import Sequence, SequenceError, TokenLogprob
 from specformer_jax.engine.speculation.auto_policy import AutoPolicy
 from specformer_jax.engine.speculation.policy import FixedPolicy, Policy
 from specformer_jax.engine.state import NO_TOKEN, Weights
@@ -28,10 +27,12 @@ from specformer_jax.engine.stats import Stats
 from specformer_jax.engine.step import MOST_STEPS, Decoder
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.loader import TargetModel
-from specformer_jax.ops.machine import machine_key, remember_compilations, thread_count
+from specformer_jax.platform.machine import machine_key, remember_compilations, thread_count
+from specformer_jax.protocol.request import Request
 from specformer_jax.sampling.grammar import GrammarCompiler
 from specformer_jax.sampling.logprobs import Logprobs
 from specformer_jax.sampling.sampler import NOT_FINITE
+from specformer_jax.tokenizer.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

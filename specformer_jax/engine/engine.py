@@ -7,12 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from specformer_jax.data.prompt import Prompt
-from specformer_jax.data.records import each_prompt, parse_record
-from specformer_jax.data.thinking import Thinking, check_only_thinking_is_begun
-from specformer_jax.data.tokenizer import PromptTooLongError, Tokenizer
-from specformer_jax.data.tool_calls import Schema
-from specformer_jax.data.unused_fields import UnusedFields
+from specformer_jax.datasets.records import each_prompt, parse_record
+from specformer_jax.datasets.unused_fields import UnusedFields
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.drafters.methods.draft_model import DraftModelSource
 from specformer_jax.drafters.methods.lookup import LOOKUP
@@ -20,14 +16,19 @@ from specformer_jax.drafters.methods.mtp import MTP
 from specformer_jax.engine import loading
 from specformer_jax.engine.config import DraftLength, EngineConfig, check_limits
 from specformer_jax.engine.core import EngineCore
-from specformer_jax.engine.sequence import Completion, Delta, Request
+from specformer_jax.engine.sequence import Completion, Delta
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.mesh import MeshShape
 from specformer_jax.models.pin import Revision
+from specformer_jax.protocol.request import Request
 from specformer_jax.sampling.answer_grammar import answer_grammar
 from specformer_jax.sampling.grammar import Grammar
 from specformer_jax.sampling.params import Sampling
+from specformer_jax.tokenizer.prompt import Prompt
+from specformer_jax.tokenizer.thinking import Thinking, check_only_thinking_is_begun
+from specformer_jax.tokenizer.tokenizer import PromptTooLongError, Tokenizer
+from specformer_jax.tokenizer.tool_calls import Schema
 
 # A text, a list of chat messages, a list of token ids, or a record as in an input file.
 PromptLike = str | Sequence[Any] | Mapping[str, Any] | Prompt

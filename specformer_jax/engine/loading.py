@@ -6,7 +6,6 @@ import os
 import shlex
 from pathlib import Path
 
-from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.drafters.base import DrafterSource
 from specformer_jax.drafters.formats.head import SHIPPED_FOLDER, Head
 from specformer_jax.drafters.known_models import find_known
@@ -16,6 +15,7 @@ from specformer_jax.drafters.methods.mtp import MTP
 from specformer_jax.engine.config import DraftLength
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.loader import TargetModel
+from specformer_jax.tokenizer.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

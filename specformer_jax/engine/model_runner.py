@@ -24,7 +24,7 @@ from specformer_jax.engine.state import (
     StepOutput,
     Weights,
 )
-from specformer_jax.ops.machine import return_freed_memory, thread_count
+from specformer_jax.platform.machine import return_freed_memory, thread_count
 from specformer_jax.sampling.guidance import Guidance
 from specformer_jax.sampling.logprobs import Logprobs
 from specformer_jax.sampling.metadata import SamplingMetadata

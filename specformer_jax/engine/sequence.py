@@ -1,15 +1,15 @@
 """One prompt on its way to an answer."""
 
 from collections import abc
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, Self
 
-from specformer_jax.data.tokenizer import Tokenizer
-from specformer_jax.engine.detokenizer import Detokenizer
 from specformer_jax.errors import SpecformerError
-from specformer_jax.sampling.grammar import Grammar, Matcher
-from specformer_jax.sampling.params import Sampling
+from specformer_jax.protocol.request import Request
+from specformer_jax.sampling.grammar import Matcher
+from specformer_jax.tokenizer.detokenizer import Detokenizer
+from specformer_jax.tokenizer.tokenizer import Tokenizer
 
 FinishReason = Literal["stop", "length"]
 
@@ -55,27 +55,6 @@ class Delta:
     completion: Completion | None = None
     # Of the tokens since the last delta that had text.
     logprobs: tuple[TokenLogprob, ...] = ()
-
-
-@dataclass(frozen=True)
-class Request:
-    """A checked prompt. `sampling` holds its own seed, and a cap that fits the context."""
-
-    index: int
-    id: str | int
-    prompt: abc.Sequence[int]
-    sampling: Sampling
-    grammar: Grammar | None = None
-    logit_bias: abc.Mapping[int, float] = field(default_factory=dict)
-    # Before so many tokens, neither an end token nor a stop string ends the answer.
-    min_tokens: int = 0
-    ignore_eos: bool = False
-    # Whether the prompt's tokens get log probabilities too.
-    scores_prompt: bool = False
-
-    @property
-    def limit(self) -> int:
-        return len(self.prompt) + self.sampling.max_new_tokens
 
 
 class Sequence:

@@ -13,7 +13,6 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PyTree
 
-from specformer_jax.data.tokenizer_files import prepare_tokenizer
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.checkpoint import Checkpoint
 from specformer_jax.models.compute import Compute
@@ -26,6 +25,7 @@ from specformer_jax.models.pin import Pin, Revision
 from specformer_jax.models.transformer import Transformer
 from specformer_jax.models.weights import load_weights, weight_table
 from specformer_jax.ops import select_backend
+from specformer_jax.tokenizer.tokenizer_files import prepare_tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from specformer_jax.models.compute import Compute
 from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.mesh import model_axes
 from specformer_jax.models.weights import weight_table
-from specformer_jax.ops.cgroup import memory_left
+from specformer_jax.platform.cgroup import memory_left
 
 NARROWEST, FLOAT32 = 2, 4  # Bytes a weight.
 

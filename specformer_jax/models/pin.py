@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.hub import cached_snapshots, is_hub_name
 from specformer_jax.models.checkpoint import SafetensorsCheckpoint, fit_config
 from specformer_jax.models.families.registry import read_model_config
 from specformer_jax.models.fingerprint import fingerprint
+from specformer_jax.tokenizer.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 import json
 from collections.abc import Mapping
 
-from specformer_jax.data.thinking import CLOSING, OPENING, Thinking
-from specformer_jax.data.tool_calls import Schema, ToolFormat, Tools, is_bare_text
 from specformer_jax.sampling.grammar import Grammar, GrammarCompiler, GrammarError
+from specformer_jax.tokenizer.thinking import CLOSING, OPENING, Thinking
+from specformer_jax.tokenizer.tool_calls import Schema, ToolFormat, Tools, is_bare_text
 
 # As chat templates write JSON. With free whitespace small models pad without end, and fewer
 # tokens are forced. A schema's own "x-guidance" overrides this.

@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import UInt32
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.errors import SpecformerError
+from specformer_jax.tokenizer.tokenizer import Tokenizer
 
 MOST_CHARACTERS = 200_000
 GRAMMARS_KEPT = 32

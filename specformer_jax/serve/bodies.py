@@ -6,14 +6,10 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
-from specformer_jax.data.fields import BadRecordError
-from specformer_jax.data.prompt import Prompt
-from specformer_jax.data.response_format import response_schema
-from specformer_jax.data.thinking import Thinking, check_only_thinking_is_begun
-from specformer_jax.data.tokenizer import MAX_CHARACTERS_PER_TOKEN, PromptTooLongError
-from specformer_jax.data.tool_calls import Schema, Tools, check_choice
+from specformer_jax.datasets.fields import BadRecordError
+from specformer_jax.datasets.response_format import response_schema
 from specformer_jax.engine.engine import Engine
-from specformer_jax.engine.sequence import Request
+from specformer_jax.protocol.request import Request
 from specformer_jax.sampling.answer_grammar import answer_grammar
 from specformer_jax.sampling.grammar import Grammar
 from specformer_jax.sampling.guidance import MOST_BIASES
@@ -21,6 +17,10 @@ from specformer_jax.sampling.params import MOST_LOGPROBS, Sampling
 from specformer_jax.serve.chat_input import ChatInput
 from specformer_jax.serve.errors import ApiError, blaming
 from specformer_jax.serve.validation import Part, TokenIds
+from specformer_jax.tokenizer.prompt import Prompt
+from specformer_jax.tokenizer.thinking import Thinking, check_only_thinking_is_begun
+from specformer_jax.tokenizer.tokenizer import MAX_CHARACTERS_PER_TOKEN, PromptTooLongError
+from specformer_jax.tokenizer.tool_calls import Schema, Tools, check_choice
 
 MAX_CHOICES = 128
 

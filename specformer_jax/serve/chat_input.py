@@ -4,12 +4,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from specformer_jax.data.prompt import ChatOptions, Message, Prompt
-from specformer_jax.data.tokenizer import TOOL_CURE, Tokenizer
-from specformer_jax.data.tool_calls import ToolChoice, parse_arguments
 from specformer_jax.errors import SpecformerError
 from specformer_jax.serve.errors import ApiError, blaming
 from specformer_jax.serve.validation import Part
+from specformer_jax.tokenizer.prompt import ChatOptions, Message, Prompt
+from specformer_jax.tokenizer.tokenizer import TOOL_CURE, Tokenizer
+from specformer_jax.tokenizer.tool_calls import ToolChoice, parse_arguments
 
 MOST_TOOLS = 128
 

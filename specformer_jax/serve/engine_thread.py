@@ -11,8 +11,9 @@ from functools import partial
 from typing import NamedTuple
 
 from specformer_jax.engine.engine import Engine
-from specformer_jax.engine.sequence import Delta, Request, Sequence, SequenceError
+from specformer_jax.engine.sequence import Delta, Sequence, SequenceError
 from specformer_jax.errors import SpecformerError
+from specformer_jax.protocol.request import Request
 from specformer_jax.serve.errors import ApiError
 from specformer_jax.serve.metrics import Metrics
 

@@ -10,8 +10,8 @@ from typing import Any
 import pydantic_core
 from transformers.utils.chat_parsing import ResponseParser, parse_response
 
-from specformer_jax.data.thinking import CLOSING, OPENING, Thinking
-from specformer_jax.data.tool_calls import Schema, Tools, is_bare_text, parse_arguments
+from specformer_jax.tokenizer.thinking import CLOSING, OPENING, Thinking
+from specformer_jax.tokenizer.tool_calls import Schema, Tools, is_bare_text, parse_arguments
 
 Json = dict[str, Any]
 

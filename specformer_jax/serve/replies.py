@@ -6,7 +6,8 @@ import uuid
 from collections.abc import AsyncIterable, AsyncIterator
 
 from specformer_jax.engine.engine import Engine
-from specformer_jax.engine.sequence import Completion, Request
+from specformer_jax.engine.sequence import Completion
+from specformer_jax.protocol.request import Request
 from specformer_jax.serve.bodies import Body, CompletionBody, Prepared
 from specformer_jax.serve.choices import ChatChoice, TextChoice, without_tokens
 from specformer_jax.serve.engine_thread import Update

@@ -11,13 +11,13 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from specformer_jax.data.tokenizer import MAX_CHARACTERS_PER_TOKEN
 from specformer_jax.serve.bodies import Body, ChatBody, CompletionBody
 from specformer_jax.serve.engine_thread import EngineThread, Ticket
 from specformer_jax.serve.errors import ApiError
 from specformer_jax.serve.replies import Reply
 from specformer_jax.serve.tokenizing import detokenize, tokenize
 from specformer_jax.serve.validation import read_object
+from specformer_jax.tokenizer.tokenizer import MAX_CHARACTERS_PER_TOKEN
 
 LEAST_BODY_LIMIT = 2**20
 SECONDS_FOR_A_BODY = 30

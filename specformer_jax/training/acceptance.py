@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Bool, Int
 
-from specformer_jax.data.corpus import Sequences
+from specformer_jax.distill.corpus import Sequences
 from specformer_jax.drafters.layers.matching import LONGEST_MATCH
 from specformer_jax.engine.stats import Stats
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
-from specformer_jax.data.corpus import Sequences
+from specformer_jax.distill.corpus import Sequences
 
 # A sequence goes into the first of the latest few packs that has room for it.
 OPEN_PACKS = 16

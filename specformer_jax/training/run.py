@@ -10,8 +10,7 @@ from typing import Any
 
 import jax
 
-from specformer_jax.data.corpus import Corpus
-from specformer_jax.data.tokenizer import Tokenizer
+from specformer_jax.distill.corpus import Corpus
 from specformer_jax.distill.corpus_folder import (
     check_sources,
     corpus_folder,
@@ -22,8 +21,9 @@ from specformer_jax.drafters.registry import WHOLE_VOCABULARY_KINDS
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.mesh import MODEL, make_mesh
-from specformer_jax.ops.machine import remember_compilations
+from specformer_jax.platform.machine import remember_compilations
 from specformer_jax.progress import Progress, no_progress
+from specformer_jax.tokenizer.tokenizer import Tokenizer
 from specformer_jax.training.acceptance import replay_lookup
 from specformer_jax.training.batch_source import BatchSource, records_states
 from specformer_jax.training.config import TrainConfig

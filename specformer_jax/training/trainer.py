@@ -9,8 +9,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Int, PyTree
 
-from specformer_jax.data.corpus import Corpus, Sequences
-from specformer_jax.data.tokenizer import Tokenizer
+from specformer_jax.distill.corpus import Corpus, Sequences
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.drafters.formats.target_traits import TargetTraits
 from specformer_jax.drafters.frozen_embeddings import frozen_embeddings
@@ -20,6 +19,7 @@ from specformer_jax.drafters.training_batch import TrainingBatch
 from specformer_jax.engine.stats import Stats
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.loader import TargetModel
+from specformer_jax.tokenizer.tokenizer import Tokenizer
 from specformer_jax.training.acceptance import replay
 from specformer_jax.training.batch_source import BatchSource
 from specformer_jax.training.config import TrainConfig

@@ -2,7 +2,7 @@ import pytest
 
 from specformer_jax import SpecformerError
 from specformer_jax.bench.prompts import BUILT_IN, SUITES, ULTRACHAT, find_sets, find_suite, mix
-from specformer_jax.data.reader import read_prompts
+from specformer_jax.datasets.reader import read_prompts
 
 
 def write(folder, *names):

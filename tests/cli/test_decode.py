@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from specformer_jax import Engine, Sampling
-from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.engine.sequence import Sequence
+from specformer_jax.tokenizer.tokenizer import Tokenizer
 from tests.support.dates import DATED, TODAY, TOMORROW, on
 
 ROOT = Path(__file__).parents[2]

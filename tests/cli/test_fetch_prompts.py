@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from specformer_jax.data import public_prompts
-from specformer_jax.data.public_prompts import PinnedFile
+from specformer_jax.datasets import public_prompts
+from specformer_jax.datasets.public_prompts import PinnedFile
 
 WORDS = "one two three four five six seven eight nine ten"
 QUESTIONS = [

@@ -8,8 +8,8 @@ import pytest
 
 from specformer_jax.cloud.inputs import check_mesh, make_bundle
 from specformer_jax.cloud.shapes import find_shape
-from specformer_jax.data.shards import Ending, Manifest, ShardFolder
-from specformer_jax.data.sources import Source
+from specformer_jax.datasets.sources import Source
+from specformer_jax.distill.shards import Ending, Manifest, ShardFolder
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.families.registry import read_model_config
 from specformer_jax.models.loader import TargetModel

@@ -1,6 +1,5 @@
 import pytest
 
-from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.distill.loops import LoopFinder
 from specformer_jax.distill.prompt_generators import run_generators
 from specformer_jax.engine import core
@@ -8,6 +7,7 @@ from specformer_jax.engine.config import EngineConfig
 from specformer_jax.engine.engine import Engine
 from specformer_jax.engine.model_runner import ModelRunner
 from specformer_jax.sampling.params import Sampling
+from specformer_jax.tokenizer.tokenizer import Tokenizer
 from tests.support.corpora import open_model
 
 # A penalty far below one rewards repeats, so the model loops.

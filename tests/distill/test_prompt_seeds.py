@@ -2,11 +2,11 @@ import re
 
 import pytest
 
-from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.distill.prompt_seeds import PromptSeed, SelfSource, write_prompts
 from specformer_jax.distill.turns import Answerer
 from specformer_jax.engine.config import EngineConfig
 from specformer_jax.sampling.params import Sampling
+from specformer_jax.tokenizer.tokenizer import Tokenizer
 from tests.support.checkpoints import TURN_END
 from tests.support.corpora import open_model
 

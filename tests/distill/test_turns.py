@@ -4,12 +4,12 @@ import shutil
 
 import pytest
 
-from specformer_jax.data.records import parse_record
-from specformer_jax.data.tokenizer import Tokenizer
+from specformer_jax.datasets.records import parse_record
 from specformer_jax.distill.turns import Answerer
 from specformer_jax.engine.config import EngineConfig
 from specformer_jax.errors import SpecformerError
 from specformer_jax.sampling.params import Sampling
+from specformer_jax.tokenizer.tokenizer import Tokenizer
 from tests.support.checkpoints import CHATML, TURN_END, TURN_START
 from tests.support.corpora import open_model
 

@@ -9,11 +9,11 @@ import pytest
 import tokenizers
 
 from specformer_jax import Engine, Sampling, SpecformerError
-from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.drafters.formats.head import FORMAT_VERSION, Head
 from specformer_jax.drafters.formats.target_traits import TargetTraits
 from specformer_jax.drafters.registry import KINDS, parse_head_settings
 from specformer_jax.models.loader import TargetModel
+from specformer_jax.tokenizer.tokenizer import Tokenizer
 from tests.support.checkpoints import write_tiny_model
 from tests.support.engines import lively_head
 

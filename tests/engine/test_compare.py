@@ -7,8 +7,8 @@ import pytest
 from specformer_jax import Sampling
 from specformer_jax.engine import compare
 from specformer_jax.engine.compare import first_difference
-from specformer_jax.engine.sequence import Request
 from specformer_jax.models.loader import TargetModel
+from specformer_jax.protocol.request import Request
 from tests.support.engines import ragged_prompts, tokens_of
 from tests.support.reference import load_reference, processed_logits, states_and_logits
 

@@ -7,9 +7,9 @@ import pytest
 import safetensors.numpy
 
 from specformer_jax import Engine, Sampling, SpecformerError
-from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.engine.sequence import SequenceError
 from specformer_jax.models.loader import TargetModel
+from specformer_jax.tokenizer.tokenizer import Tokenizer
 from tests.support.checkpoints import CHATML, END_OF_TEXT, TURN_END, spoil_token, write_tiny_model
 from tests.support.engines import make_engine, ragged_prompts, tokens_of
 

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from specformer_jax import Engine, Sampling
-from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.drafters.methods.draft_model import DraftModel, DraftModelSource
 from specformer_jax.engine.config import EngineConfig
 from specformer_jax.models.loader import TargetModel
+from specformer_jax.tokenizer.tokenizer import Tokenizer
 from tests.support.checkpoints import FAMILY_CONFIG, write_tiny_model
 from tests.support.engines import ragged_prompts, tokens_of, unrounded_heads
 from tests.support.reference import greedy_tokens, load_reference

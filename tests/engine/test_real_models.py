@@ -6,11 +6,11 @@ import gc
 import pytest
 
 from specformer_jax import Engine, Sampling
-from specformer_jax.data.prompt import Prompt
-from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.drafters.formats.target_traits import TargetTraits
 from specformer_jax.models.loader import TargetModel
+from specformer_jax.tokenizer.prompt import Prompt
+from specformer_jax.tokenizer.tokenizer import Tokenizer
 from tests.support.checkpoints import SMOLLM
 from tests.support.engines import tokens_of
 from tests.support.reference import greedy_tokens, load_reference

@@ -9,11 +9,11 @@ import pytest
 import safetensors.numpy
 
 from specformer_jax import SpecformerError
-from specformer_jax.data.prompt import Prompt
-from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.models import lora
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.weights import weight_table
+from specformer_jax.tokenizer.prompt import Prompt
+from specformer_jax.tokenizer.tokenizer import Tokenizer
 from tests.support.adapters import merge_with_peft, weights_of, write_adapter
 from tests.support.checkpoints import files_of, write_tiny_model
 from tests.support.stand_in_hub import stand_in_hub

@@ -9,7 +9,7 @@ START = """
 from pathlib import Path
 import jax
 from specformer_jax.ops.cpu import load_kernels
-from specformer_jax.ops.machine import remember_compilations
+from specformer_jax.platform.machine import remember_compilations
 
 load_kernels()
 remember_compilations()

@@ -10,7 +10,7 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from specformer_jax import Sampling, SpecformerError
-from specformer_jax.data.records import parse_record
+from specformer_jax.datasets.records import parse_record
 from specformer_jax.serve.routes import _Routes
 from tests.support.checkpoints import TURN_END
 from tests.support.engines import watch_compiler

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from specformer_jax.data.thinking import Thinking
-from specformer_jax.data.tool_calls import HERMES, LLAMA3, QWEN3_5, Tools
 from specformer_jax.serve.choices import join
 from specformer_jax.serve.message_parser import MessageParser
+from specformer_jax.tokenizer.thinking import Thinking
+from specformer_jax.tokenizer.tool_calls import HERMES, LLAMA3, QWEN3_5, Tools
 from tests.support.tools import NOTE, WEATHER
 
 OSLO = ("weather", {"city": "Oslo", "days": 2})

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from specformer_jax import Engine
-from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.drafters.methods.draft_model import DraftModelSource
 from specformer_jax.drafters.methods.lookup import LOOKUP
@@ -19,6 +18,7 @@ from specformer_jax.engine.config import EngineConfig
 from specformer_jax.engine.speculation.budget import DraftBudget, StepShape
 from specformer_jax.engine.speculation.policy import FixedPolicy, Plan
 from specformer_jax.ops.cpu import CpuBackend
+from specformer_jax.tokenizer.tokenizer import Tokenizer
 
 DRAFT_MODEL = "draft model"
 DRAFTERS = ["lookup", DRAFT_MODEL, *KINDS]

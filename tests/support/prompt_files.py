@@ -5,7 +5,7 @@ import io
 import pyarrow
 from pyarrow import parquet
 
-from specformer_jax.data.reader import read_prompts
+from specformer_jax.datasets.reader import read_prompts
 
 
 def parquet_bytes(records):

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from specformer_jax.data.tokenizer import Tokenizer
+from specformer_jax.tokenizer.tokenizer import Tokenizer
 
 WEATHER = {
     "type": "object",

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from specformer_jax.data.corpus import Sequences
+from specformer_jax.distill.corpus import Sequences
 from specformer_jax.training.acceptance import replay_lookup
 
 

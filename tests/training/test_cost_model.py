@@ -9,13 +9,13 @@ import pytest
 
 from benchmarks.tpu.programs import DTYPE, Steps
 from specformer_jax import SpecformerError
-from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.drafters.initial import trainable
 from specformer_jax.models.chips import CHIPS
 from specformer_jax.models.config import LayerSpec, ModelConfig
 from specformer_jax.models.memory import count_bytes
 from specformer_jax.models.mesh import make_mesh
 from specformer_jax.models.presets import PRESETS
+from specformer_jax.tokenizer.tokenizer import Tokenizer
 from specformer_jax.training.config import load_train_config
 from specformer_jax.training.optimizer import muon_flops
 from specformer_jax.training.planning.cost_model import CostModel, Rates

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from specformer_jax.data.corpus import Corpus, Sequences
+from specformer_jax.distill.corpus import Corpus, Sequences
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.training.config import load_train_config
 from specformer_jax.training.packing import Packer

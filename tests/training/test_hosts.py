@@ -7,7 +7,7 @@ from tests.support.stand_in_hosts import run_on_hosts, two_hosts
 
 JOINED = """
 import jax
-from specformer_jax.ops.machine import remember_compilations
+from specformer_jax.platform.machine import remember_compilations
 from specformer_jax.training.hosts import join_other_hosts, texts_of_all_hosts
 
 join_other_hosts()

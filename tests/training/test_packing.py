@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from specformer_jax.data.corpus import Sequences
+from specformer_jax.distill.corpus import Sequences
 from specformer_jax.training.packing import Packer
 
 LENGTH = 24

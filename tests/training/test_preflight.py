@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from specformer_jax import SpecformerError
-from specformer_jax.data.shards import Manifest
+from specformer_jax.distill.shards import Manifest
 from specformer_jax.training.planning.preflight import check_fits, check_without_weights
 from specformer_jax.training.run import train
 from tests.support.checkpoints import files_of, write_tiny_model

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from specformer_jax import SpecformerError
-from specformer_jax.data.corpus import Corpus, Sequences
+from specformer_jax.distill.corpus import Corpus, Sequences
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.drafters.registry import KINDS
 from specformer_jax.training import run

@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 
 from specformer_jax import SpecformerError
-from specformer_jax.data.shards import Manifest
-from specformer_jax.data.tokenizer import Tokenizer
+from specformer_jax.distill.shards import Manifest
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.models.chips import CHIPS
 from specformer_jax.models.files import fetch_model
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.presets import PRESETS
+from specformer_jax.tokenizer.tokenizer import Tokenizer
 from specformer_jax.training.config import load_train_config
 from specformer_jax.training.planning import preflight, recommended, saved_config
 from specformer_jax.training.planning.cost_model import CostModel

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from specformer_jax.data.corpus import Sequences
+from specformer_jax.distill.corpus import Sequences
 from specformer_jax.drafters.frozen_embeddings import frozen_embeddings
 from specformer_jax.drafters.initial import trainable
 from specformer_jax.drafters.registry import DEFAULT_KIND

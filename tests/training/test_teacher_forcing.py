@@ -12,12 +12,12 @@ import pytest
 import safetensors.numpy
 
 from specformer_jax import Engine, Sampling
-from specformer_jax.data.corpus import Corpus, Sequences
-from specformer_jax.data.tokenizer import Tokenizer
+from specformer_jax.distill.corpus import Corpus, Sequences
 from specformer_jax.drafters.registry import KINDS
 from specformer_jax.drafters.training_batch import TrainingBatch
 from specformer_jax.engine.config import EngineConfig
 from specformer_jax.models.loader import TargetModel
+from specformer_jax.tokenizer.tokenizer import Tokenizer
 from specformer_jax.training.config import TrainConfig, TrainSettings
 from specformer_jax.training.trainer import Trainer
 from tests.support.checkpoints import TURN_END, write_tiny_model

@@ -10,7 +10,6 @@ import numpy as np
 import safetensors.numpy
 from flax.traverse_util import flatten_dict
 
-from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.drafters.base import TrainedDrafter, TrainedSettings
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.drafters.formats.model_card import model_card
@@ -32,6 +31,7 @@ from specformer_jax.models.config import LayerSpec
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.rope import Rope
 from specformer_jax.models.weights import weight_table
+from specformer_jax.tokenizer.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

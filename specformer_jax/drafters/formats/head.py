@@ -15,7 +15,6 @@ import safetensors.numpy
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Int, PyTree
 
-from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.drafters.base import TrainedDrafter, TrainedSettings
 from specformer_jax.drafters.formats.public import read_public_head, read_public_settings
 from specformer_jax.drafters.formats.target_traits import TargetTraits
@@ -28,6 +27,7 @@ from specformer_jax.files.hub import Fetched, fetch, fetch_folder, is_hub_name
 from specformer_jax.files.settings import Settings, validate
 from specformer_jax.files.storage import as_path, is_remote, read_json, write_atomically
 from specformer_jax.models.loader import TargetModel
+from specformer_jax.tokenizer.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ import hashlib
 import json
 from typing import Self
 
-from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.files.settings import Settings
 from specformer_jax.models.config import ModelConfig
+from specformer_jax.tokenizer.tokenizer import Tokenizer
 
 
 class TargetTraits(Settings):

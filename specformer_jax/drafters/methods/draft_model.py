@@ -10,7 +10,6 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
-from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.drafters.base import Drafter, DrafterSettings, DraftStep, Observation, Text
 from specformer_jax.drafters.layers.lookahead import GUESSES, Lookahead
 from specformer_jax.drafters.placement import place_weights
@@ -24,6 +23,7 @@ from specformer_jax.models.vocabulary import Logits
 from specformer_jax.models.weights import Weight, loading_order
 from specformer_jax.ops import AttentionMetadata, KVCache
 from specformer_jax.sampling.sampler import Draft
+from specformer_jax.tokenizer.tokenizer import Tokenizer
 
 # Tokens a row and pass, when it catches up with steps that did not draft.
 CATCH_UP_TOKENS = 16

@@ -15,7 +15,7 @@ import jax
 import jaxlib
 
 from specformer_jax.files.cache import cache_dir
-from specformer_jax.ops.machine import machine_key, thread_count
+from specformer_jax.platform.machine import machine_key, thread_count
 
 SOURCES = Path(__file__).parent
 HANDLERS = ["embed", "pack", "linear", "byte_product", "rms_norm", "rotate", "swiglu"]

@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
-from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.distill.config import SELF
 from specformer_jax.distill.corpus_folder import corpus_folder, is_started
 from specformer_jax.distill.turns import rewrites_history
@@ -35,6 +34,7 @@ from specformer_jax.models.memory import (
 from specformer_jax.models.mesh import DATA, MODEL, parse_mesh
 from specformer_jax.models.transformer import Transformer
 from specformer_jax.ops import Backend
+from specformer_jax.tokenizer.tokenizer import Tokenizer
 from specformer_jax.training.batch_source import records_states
 from specformer_jax.training.config import TrainConfig
 from specformer_jax.training.optimizer import muon_flops

@@ -5,8 +5,6 @@ from dataclasses import replace
 
 import jax
 
-from specformer_jax.data.shards import Manifest
-from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.distill.corpus_folder import (
     check_sources,
     corpus_folder,
@@ -14,6 +12,7 @@ from specformer_jax.distill.corpus_folder import (
     is_started,
 )
 from specformer_jax.distill.recipe import check_usable, manifest_for
+from specformer_jax.distill.shards import Manifest
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.drafters.registry import as_overrides
 from specformer_jax.errors import SpecformerError
@@ -23,6 +22,7 @@ from specformer_jax.models.loader import TargetModel, choose_compute
 from specformer_jax.models.memory import free_bytes
 from specformer_jax.models.mesh import make_mesh
 from specformer_jax.models.pin import Pin, Revision
+from specformer_jax.tokenizer.tokenizer import Tokenizer
 from specformer_jax.training.config import TrainConfig
 from specformer_jax.training.output.folder import RunFolder
 from specformer_jax.training.planning.cost_model import CostModel

@@ -9,10 +9,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from specformer_jax.data.prompt import ChatOptions, Message
-from specformer_jax.data.shards import Manifest
-from specformer_jax.data.tokenizer import Tokenizer
 from specformer_jax.distill.corpus_folder import corpus_folder, is_started
+from specformer_jax.distill.shards import Manifest
 from specformer_jax.drafters.registry import WHOLE_VOCABULARY_KINDS
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.settings import Settings
@@ -20,6 +18,8 @@ from specformer_jax.files.storage import as_path, is_remote
 from specformer_jax.models.files import ModelFiles, fetch_model
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.mesh import model_axes
+from specformer_jax.tokenizer.prompt import ChatOptions, Message
+from specformer_jax.tokenizer.tokenizer import Tokenizer
 from specformer_jax.training.config import COMMAND_LINE, TrainConfig, parse_train_config
 from specformer_jax.training.planning.cost_model import CostModel
 from specformer_jax.training.planning.preflight import check_fits, without_weights

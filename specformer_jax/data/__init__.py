@@ -1,1 +1,0 @@
-"""Prompt files and data sets in; token ids out."""

@@ -1,0 +1,1 @@
+"""Prompt files and data sets, read as records."""

@@ -1,0 +1,1 @@
+"""This machine: its threads, limits and devices, and the programs compiled for it."""
