@@ -15,16 +15,12 @@ from etils import epath
 from specformer_jax.check.finding import Finding
 from specformer_jax.check.workload import Workload
 from specformer_jax.errors import SpecformerError
-from specformer_jax.files.storage import (
-    as_path,
-    explain_failure,
-    is_remote,
-    read_json,
-    write_atomically,
-)
+from specformer_jax.files.storage import as_path, explain_failure, is_remote, read_json
+from specformer_jax.files.versioned import Format
 from specformer_jax.platform.machine import thread_count
 
-KIND, FORMAT_VERSION = "specformer check", 1
+KIND = "specformer check"
+REPORT_FORMAT = Format(dict[str, Any], 1)
 _LONGEST_REPORT = 2**24
 _PACKAGES = ["specformer-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "libtpu"]
 _PACKAGES += ["jax-cuda12-plugin", "jax-cuda13-plugin", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13"]
@@ -75,12 +71,12 @@ class Report:
             name: {"verdict": finding.verdict, "summary": finding.summary, **finding.details}
             for name, finding in self.findings.items()
         }
-        heading = {"kind": KIND, "format_version": FORMAT_VERSION, "verdict": verdict}
+        heading = {"kind": KIND, "verdict": verdict}
         # JSON has no NaN, so it becomes text.
         record = json.loads(
             json.dumps(heading | self._setup | {"parts": parts}), parse_constant=str
         )
-        write_atomically(self.file, f"{json.dumps(record, indent=2)}\n".encode())
+        REPORT_FORMAT.write(self.file, record)
         if is_remote(self.file):
             time.sleep(1)  # Cloud Storage allows an object one write a second.
 

@@ -4,7 +4,7 @@ import json
 import re
 import secrets
 import time
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Literal
 
 from specformer_jax.cloud.gcloud import Gcloud
@@ -12,8 +12,7 @@ from specformer_jax.cloud.shapes import Shape, find_shape
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.cache import cache_dir
 from specformer_jax.files.storage import write_atomically
-
-FORMAT_VERSION = 2
+from specformer_jax.files.versioned import Format
 
 # gcloud gives meaning to commas, wildcards and leading dashes, so names are held to plain ones.
 _NAME = r"[a-z]([a-z0-9-]{0,38}[a-z0-9])?"
@@ -109,9 +108,12 @@ class Job:
         return f"{self.folder}/verdict.json"
 
 
+# The fields that version 2 added have defaults, so version 1 needs no upgrade.
+JOB_FORMAT = Format(Job, 2, remedy="Move it, or use another --name.")
+
+
 def save_job(job: Job, gcloud: Gcloud) -> None:
-    record = json.dumps({"format_version": FORMAT_VERSION, **asdict(job)}, indent=2)
-    gcloud.write(f"{job.output_dir}/job/job.json", record)
+    gcloud.write(f"{job.output_dir}/job/job.json", json.dumps(JOB_FORMAT.dump(job), indent=2))
     if not gcloud.dry_run:
         write_atomically(cache_dir("jobs") / job.name, job.output_dir.encode())
 
@@ -119,17 +121,8 @@ def save_job(job: Job, gcloud: Gcloud) -> None:
 def read_job(output_dir: str, gcloud: Gcloud) -> Job | None:
     """The job last submitted to `output_dir`."""
     url = f"{output_dir}/job/job.json"
-    if not (text := gcloud.read(url)):
-        return None
-    try:
-        record = json.loads(text)
-        if (version := record.pop("format_version")) > FORMAT_VERSION:
-            raise SpecformerError(f"{url} has format {version}. Upgrade specformer-jax to read it.")
-        return Job(**record)
-    except (AttributeError, KeyError, TypeError, ValueError):
-        raise SpecformerError(
-            f"{url} is not a job's record. Move it, or use another --name."
-        ) from None
+    text = gcloud.read(url)
+    return JOB_FORMAT.loads(text, url) if text else None
 
 
 def find_job(name: str, gcloud: Gcloud) -> Job:

@@ -70,12 +70,9 @@ class DataSettings(Settings):
         return any(source.path == SELF and not source.limit for source in self.prompt_sources)
 
 
-class Versioned(Settings):
+class DistillConfig(Settings):
     # A config that names none is of the first version.
     format_version: int = Field(default=1, ge=1)
-
-
-class DistillConfig(Versioned):
     model: str = DEFAULT_MODEL
     # The model's branch, tag or commit on the hub. None: the main branch.
     revision: str | None = Field(default=None, min_length=1)

@@ -7,13 +7,15 @@ from typing import Any, Literal
 
 from pydantic import Field, SerializeAsAny
 
-from specformer_jax.distill.config import DistillConfig, Versioned
+from specformer_jax.distill.config import DistillConfig
 from specformer_jax.drafters.base import TrainedSettings
-from specformer_jax.drafters.formats.head import as_released, read_head_settings
+from specformer_jax.drafters.formats.head import read_head_settings
 from specformer_jax.drafters.registry import kind_of, parse_head_settings
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.settings import Settings, merge, read_settings, validate
-from specformer_jax.files.storage import as_path, read_json
+from specformer_jax.files.storage import as_path
+from specformer_jax.files.versioned import stored_version
+from specformer_jax.training.output.run_record import RUN_FORMAT
 
 FORMAT_VERSION = 1
 COMMAND_LINE = "The command line"
@@ -64,13 +66,7 @@ def load_train_config(
 
 
 def parse_train_config(values: Mapping[str, Any], origin: str) -> TrainConfig:
-    # A later format may have other keys, so its version is read first.
-    named = {"format_version": values.get("format_version")}
-    if (version := validate(Versioned, named, origin).format_version) > FORMAT_VERSION:
-        raise SpecformerError(
-            f"{origin} has format_version {version}, and this release reads up to "
-            f"{FORMAT_VERSION}. Upgrade specformer-jax."
-        )
+    stored_version(values, FORMAT_VERSION, origin)
     given = values.get("head") or {}
     config = validate(TrainConfig, {**values, "head": parse_head_settings({}, origin)}, origin)
     if isinstance(given, Mapping) and config.train.init_from is not None:
@@ -93,8 +89,7 @@ def _with_inherited_keys(given: Mapping[str, Any], parent: str) -> Mapping[str, 
 
 def _began_centred(config: TrainConfig) -> bool:
     """An `eagle3` run of the first release goes on as it began."""
-    with contextlib.suppress(SpecformerError, KeyError, TypeError, AttributeError):
-        settings = read_json(as_path(config.output_dir) / "run.json")["settings"]
-        head = {key.removeprefix("head."): value for key, value in settings.items()}
-        return as_released(head)["centred"]
+    with contextlib.suppress(SpecformerError):
+        began = RUN_FORMAT.read(as_path(config.output_dir) / "run.json")
+        return began.settings.get("head.centred", False)
     return False

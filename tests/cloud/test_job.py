@@ -69,7 +69,7 @@ def test_shapes_add_up():
 
 @pytest.mark.parametrize(
     ("record", "message"),
-    [(None, "no job"), ('{"format_version": 3}', "Upgrade"), ("[1", "not a job's record")],
+    [(None, "no job"), ('{"format_version": 3}', "Upgrade"), ("[1", "is damaged")],
 )
 def test_an_unreadable_record_is_explained(cloud, record, message):
     if record:

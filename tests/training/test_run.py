@@ -122,7 +122,7 @@ def test_an_unknown_key_is_refused_with_the_nearest(configure, typo, meant):
 
 def test_a_config_from_a_later_release_is_named_before_its_unknown_keys(configure):
     assert configure("format_version=1") == configure()
-    with pytest.raises(SpecformerError, match=r"format_version 2, .* Upgrade"):
+    with pytest.raises(SpecformerError, match=r"format version 2, .* Upgrade"):
         configure("format_version=2", "head.novelty=3")
 
 
@@ -156,7 +156,7 @@ def test_a_section_that_was_left_out_may_not_be_added_or_dropped(configure, tmp_
     [
         ({}, "damaged"),
         ({"corpus": "a", "settings": 3}, "damaged"),
-        ({"format_version": 2}, "later"),
+        ({"format_version": 2}, "Upgrade"),
     ],
 )
 def test_a_record_that_cannot_be_read_is_explained(configure, tmp_path, record, cause):

@@ -1,31 +1,23 @@
 """A run's output folder: who may write to it, and what it was started with."""
 
 import contextlib
-import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import filelock
 import jax
 from flax.traverse_util import flatten_dict, unflatten_dict
-from pydantic import BaseModel, Field, ValidationError
 
 from specformer_jax.distill.config import SPEED_KEYS
 from specformer_jax.errors import SpecformerError
-from specformer_jax.files.storage import (
-    as_path,
-    explain_failure,
-    is_remote,
-    read_json,
-    write_atomically,
-)
+from specformer_jax.files.storage import as_path, explain_failure, is_remote
 from specformer_jax.models.pin import Pin
 from specformer_jax.training.config import TrainConfig
 from specformer_jax.training.hosts import failing_together
 from specformer_jax.training.output.lease import Lease, in_use
 from specformer_jax.training.output.metrics_file import MetricsFile
+from specformer_jax.training.output.run_record import RUN_FORMAT, RunRecord
 
-FORMAT_VERSION = 1
 # These change where and how fast a run goes, and its result by rounding at most.
 FREE_KEYS: dict[str, Any] = {
     "format_version": True,
@@ -41,17 +33,6 @@ FREE_KEYS: dict[str, Any] = {
         "slice_length",
     },
 }
-
-
-class _Record(BaseModel):
-    """`run.json`."""
-
-    format_version: int = FORMAT_VERSION
-    # Its digest.
-    corpus: str
-    commits: dict[str, str] = Field(default_factory=dict)
-    # By their dotted keys.
-    settings: dict[str, Any]
 
 
 class RunFolder:
@@ -93,7 +74,7 @@ class RunFolder:
         """Once there is a checkpoint or a head, only the run that made it may go on."""
         if (record := self._read_record()) is None:
             return
-        began = unflatten_dict({"quantization": None} | record.settings, sep=".")
+        began = unflatten_dict(record.settings, sep=".")
         changes = list(_changes(began, self._settings))
         if corpus_digest not in (None, record.corpus):
             changes.append("its corpus has changed")
@@ -107,15 +88,14 @@ class RunFolder:
         if not self.writes:
             return
         settings = flatten_dict(self._settings, sep=".")
-        record = _Record(corpus=corpus_digest, commits=dict(commits), settings=settings)
-        write_atomically(self._record, json.dumps(record.model_dump(), indent=2).encode())
+        RUN_FORMAT.write(self._record, RunRecord(corpus_digest, dict(commits), settings))
         self.metrics.rewind(step)
 
     def log(self, metrics: Mapping[str, Any]) -> None:
         if self.writes:
             self.metrics.append(metrics)
 
-    def _read_record(self) -> _Record | None:
+    def _read_record(self) -> RunRecord | None:
         """None until there is a checkpoint or a head."""
         with explain_failure("read", self.path):
             saved = self.checkpoints.iterdir() if self.checkpoints.exists() else ()
@@ -126,17 +106,7 @@ class RunFolder:
                     f"{self.path} holds a head or checkpoints, but no run.json to resume them "
                     "by. Set another output_dir (train.init_from carries a head over)."
                 )
-        values = read_json(self._record)
-        if values.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
-            raise SpecformerError(
-                f"{self._record} is from a later release. Upgrade specformer-jax."
-            )
-        try:
-            return _Record.model_validate(values)
-        except ValidationError:
-            raise SpecformerError(
-                f"{self._record} is damaged. Copy it again, or set another output_dir."
-            ) from None
+        return RUN_FORMAT.read(self._record)
 
     @contextlib.contextmanager
     def _lock(self) -> Iterator[None]:
