@@ -153,7 +153,7 @@ def _load(
     heads = {f"./{name}" if name == PLAIN else name: loading.open_head(name) for name in names}
     for head, k in itertools.product(heads.values(), lengths):
         EngineConfig(head, k)  # Refuses a k beyond its depth.
-    # Only a trained head names a model and template options.
+    # Only a trained head names a model.
     trained = [name for name, head in heads.items() if isinstance(head, Head)]
     engine = ModelFlags(
         model=subject.model,

@@ -145,7 +145,7 @@ class SamplingFlags:
     presence_penalty: Annotated[
         float, flag("X", "Taken from the logit of each token that the answer has used.")
     ] = Sampling.presence_penalty
-    seed: Annotated[int, flag("S", "Row i gets the seed S + i.")] = Sampling.seed
+    seed: Annotated[int, flag("S", "Row i gets the seed S + i.")] = 0
     stop: Annotated[list[str] | None, flag("TEXT", "End an answer before this. Repeats.")] = None
     json_schema: Annotated[
         str | None, flag("FILE", "A JSON Schema that every answer must fit.")

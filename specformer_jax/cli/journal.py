@@ -29,6 +29,9 @@ IMPLIED = {
     "--presence-penalty": 0.0,
     "--logprobs": None,
     "--json-schema": None,
+    "--logit-bias": {},
+    "--min-tokens": 0,
+    "--ignore-eos": False,
 }
 
 

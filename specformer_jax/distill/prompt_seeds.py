@@ -64,7 +64,9 @@ def write_prompts(
             break
         # The answer's seed is the prompt's number, and this one must not be the same.
         sampling = replace(
-            _SAMPLING, max_new_tokens=room - len(written), seed=~answerer.sampling.seed - 2 * number
+            _SAMPLING,
+            max_new_tokens=room - len(written),
+            seed=~(answerer.sampling.seed or 0) - 2 * number,
         )
         written += yield answerer.engine.request([*context, *written], sampling, False, number)
         if has_ended := written[-1] in answerer.engine.model.config.end_tokens:

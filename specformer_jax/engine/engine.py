@@ -1,7 +1,11 @@
 """Prompts in, answers out."""
 
 import itertools
+import json
+import logging
 import os
+import secrets
+import shlex
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -16,6 +20,7 @@ from specformer_jax.drafters.methods.mtp import MTP
 from specformer_jax.engine import loading
 from specformer_jax.engine.config import DraftLength, EngineConfig, check_limits
 from specformer_jax.engine.core import EngineCore
+from specformer_jax.engine.fork import refuse_forked_child
 from specformer_jax.engine.sequence import Completion, Delta
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.loader import TargetModel
@@ -29,6 +34,8 @@ from specformer_jax.tokenizer.prompt import Prompt
 from specformer_jax.tokenizer.thinking import Thinking, check_only_thinking_is_begun
 from specformer_jax.tokenizer.tokenizer import PromptTooLongError, Tokenizer
 from specformer_jax.tokenizer.tool_calls import Schema
+
+log = logging.getLogger(__name__)
 
 # A text, a list of chat messages, a list of token ids, or a record as in an input file.
 PromptLike = str | Sequence[Any] | Mapping[str, Any] | Prompt
@@ -72,9 +79,10 @@ class Engine(EngineCore):
             max_length: The most tokens of a prompt and its answer together.
             dtype: "float32" (the default on a CPU) or "bfloat16".
             mesh: The device layout, such as "data=2,model=4". By default one device.
-            template_options: Chat template variables, on top of those stored with the head.
+            template_options: Chat template variables. A drafter never sets any.
             revision: The model's branch, tag or commit on the hub. By default its main branch.
         """
+        refuse_forked_child()
         check_limits(k, draft_budget, batch_size)
         if head is not None and draft_model is not None:
             raise SpecformerError("Both a head and a draft model are named. Give one of them.")
@@ -85,8 +93,9 @@ class Engine(EngineCore):
             model = drafter.base_model if isinstance(drafter, Head) else loading.DEFAULT_MODEL
         check = MTP.check_family if drafter is MTP else None
         target = TargetModel.open(os.fspath(model), dtype, mesh, revision=revision, check=check)
-        stored = drafter.template_options if isinstance(drafter, Head) else {}
-        tokenizer = Tokenizer.load(target.folder, {**stored, **(template_options or {})})
+        tokenizer = Tokenizer.load(target.folder, template_options)
+        if isinstance(drafter, Head):
+            _report_other_template_options(drafter, tokenizer)
         fallback = None
         if draft_model is not None:
             drafter = DraftModelSource.open(os.fspath(draft_model), target, tokenizer)
@@ -112,6 +121,7 @@ class Engine(EngineCore):
     def requests(
         self, prompts: Iterable[PromptLike], sampling: Sampling, raw: bool = False
     ) -> Iterator[Request]:
+        refuse_forked_child()
         unused = UnusedFields(self.tokenizer, raw)
         for index, given in enumerate(each_prompt(prompts)):
             prompt = parse_record(given, f"Prompt {index}")
@@ -131,7 +141,9 @@ class Engine(EngineCore):
                 f"{prompt.origin}: token {max(ids)} is beyond the model's vocabulary of "
                 f"{self.model.config.vocab_size}. Encode the prompt with this model's tokenizer."
             )
-        seed = sampling.seed + index if prompt.seed is None else prompt.seed
+        seed = prompt.seed
+        if seed is None:
+            seed = secrets.randbits(62) if sampling.seed is None else sampling.seed + index
         cap = min(prompt.max_new_tokens or sampling.max_new_tokens, longest - len(ids))
         try:
             own = replace(sampling, **prompt.sampling, seed=seed, max_new_tokens=cap)
@@ -143,6 +155,7 @@ class Engine(EngineCore):
         return Request(index, index if prompt.id is None else prompt.id, ids, own, grammar)
 
     def run(self, requests: Iterable[Request], is_streamed: bool = False) -> Iterator[Delta]:
+        refuse_forked_child()
         if self.busy:
             raise SpecformerError(
                 "The engine is in another call. Finish or close that stream first."
@@ -186,3 +199,17 @@ class Engine(EngineCore):
             check_only_thinking_is_begun(prompt)
         tools = self.tokenizer.callable_tools(prompt) if is_forced else None
         return answer_grammar(self.grammars, Thinking.after(ids, self.tokenizer), schema, tools)
+
+
+def _report_other_template_options(head: Head, tokenizer: Tokenizer) -> None:
+    flags = [
+        "--template-option " + shlex.quote(f"{name}={json.dumps(value)}")
+        for name, value in head.template_options.items()
+        if tokenizer.template_options.get(name) != value
+    ]
+    if flags:
+        log.warning(
+            "The head was trained under other template options, and drafts best with %s "
+            "(in Python, template_options).",
+            " ".join(flags),
+        )

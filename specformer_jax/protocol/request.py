@@ -1,7 +1,7 @@
 """What the engine is asked: token ids, and how to continue them."""
 
 from collections import abc
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from specformer_jax.sampling.grammar import Grammar
 from specformer_jax.sampling.params import Sampling
@@ -16,12 +16,22 @@ class Request:
     prompt: abc.Sequence[int]
     sampling: Sampling
     grammar: Grammar | None = None
-    logit_bias: abc.Mapping[int, float] = field(default_factory=dict)
-    # Before so many tokens, neither an end token nor a stop string ends the answer.
-    min_tokens: int = 0
-    ignore_eos: bool = False
     # Whether the prompt's tokens get log probabilities too.
     scores_prompt: bool = False
+    # Requests share cached prefixes only with those of the same salt.
+    cache_salt: str | None = None
+
+    @property
+    def logit_bias(self) -> abc.Mapping[int, float]:
+        return self.sampling.logit_bias
+
+    @property
+    def min_tokens(self) -> int:
+        return self.sampling.min_tokens
+
+    @property
+    def ignore_eos(self) -> bool:
+        return self.sampling.ignore_eos
 
     @property
     def limit(self) -> int:

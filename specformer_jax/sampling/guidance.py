@@ -10,8 +10,8 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from specformer_jax.models.vocabulary import Logits
 from specformer_jax.ops import AttentionMetadata
+from specformer_jax.sampling.params import MOST_BIASES
 
-MOST_BIASES = 300
 MASK_BITS = 32
 
 

@@ -23,7 +23,7 @@ class SamplingMetadata(NamedTuple):
 
     @classmethod
     def of(cls, rows: Sequence[Sampling]) -> "SamplingMetadata":
-        seeds = [divmod(int(row.seed) % 2**64, 2**32)[::-1] for row in rows]
+        seeds = [divmod(int(row.seed or 0) % 2**64, 2**32)[::-1] for row in rows]
         values = [
             (row.temperature, min(row.top_k, _NEVER), row.top_p, row.min_p, row.repetition_penalty)
             for row in rows

@@ -9,17 +9,22 @@ from typing import Any
 from specformer_jax.errors import SpecformerError
 
 MOST_LOGPROBS = 20
+MOST_BIASES = 300
 
 
 @dataclass(frozen=True)
 class Sampling:
     """Greedy by default. The filters mean what they do in transformers, in the same order.
 
-    In a batch, prompt `i` gets the seed `seed + i`. An answer's text ends before a `stop` string.
+    In a batch, prompt `i` gets the seed `seed + i`. Without a seed, every answer is a fresh draw.
+    An answer's text ends before a `stop` string.
 
     As in OpenAI's API, the frequency and presence penalties count the answer's tokens alone.
     `logprobs` asks for each token's log probability and for so many of the likeliest tokens.
     With a `json_schema`, an answer that ends by itself is JSON that fits it.
+
+    `logit_bias` maps token ids to what is added to their logits. Before `min_tokens`, neither an
+    end token nor a stop string ends an answer, and with `ignore_eos` no end token ever does.
     """
 
     max_new_tokens: int = 256
@@ -28,12 +33,15 @@ class Sampling:
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
-    seed: int = 0
+    seed: int | None = None
     stop: str | Sequence[str] = ()
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     logprobs: int | None = None
     json_schema: Mapping[str, Any] | None = field(default=None, hash=False)
+    logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
+    min_tokens: int = 0
+    ignore_eos: bool = False
 
     def __post_init__(self) -> None:
         rules = [
@@ -43,17 +51,17 @@ class Sampling:
             ("top_p", Real, 0, 1, "from 0 to 1"),
             ("min_p", Real, 0, 1, "from 0 to 1"),
             ("repetition_penalty", Real, 1e-6, 1e6, "from a millionth to a million; 1 is none"),
-            ("seed", Integral, -math.inf, math.inf, "a whole number"),
             ("frequency_penalty", Real, -2, 2, "from -2 to 2; 0 is none"),
             ("presence_penalty", Real, -2, 2, "from -2 to 2; 0 is none"),
+            ("min_tokens", Integral, 0, math.inf, "a whole number; 0 is none"),
         ]
+        if self.seed is not None:
+            rules.append(("seed", Integral, -math.inf, math.inf, "a whole number"))
         if self.logprobs is not None:
             wanted = f"a whole number from 0 to {MOST_LOGPROBS}"
             rules.append(("logprobs", Integral, 0, MOST_LOGPROBS, wanted))
         for name, kind, lowest, highest, wanted in rules:
-            value = getattr(self, name)
-            is_number = isinstance(value, kind) and not isinstance(value, bool)
-            if not is_number or not lowest <= value <= highest:
+            if not _is_between(value := getattr(self, name), kind, lowest, highest):
                 raise SpecformerError(f"{name} is {value!r}. It must be {wanted}.")
         stops = tuple(self.stop) if isinstance(self.stop, list | tuple) else (self.stop,)
         if not all(isinstance(stop, str) and stop for stop in stops):
@@ -64,3 +72,24 @@ class Sampling:
                 f"json_schema is {self.json_schema!r:.60}. Give a JSON Schema as a dict, such as "
                 "a pydantic model's model_json_schema()."
             )
+        if not _is_logit_bias(self.logit_bias):
+            raise SpecformerError(
+                f"logit_bias is {self.logit_bias!r:.60}. Give a dict of up to {MOST_BIASES} token "
+                "ids, each with a number from -100 to 100."
+            )
+        if not isinstance(self.ignore_eos, bool):
+            raise SpecformerError(f"ignore_eos is {self.ignore_eos!r:.60}. Give True or False.")
+
+
+def _is_between(value: Any, kind: type, lowest: float, highest: float) -> bool:
+    is_number = isinstance(value, kind) and not isinstance(value, bool)
+    return is_number and lowest <= value <= highest
+
+
+def _is_logit_bias(biases: object) -> bool:
+    if not isinstance(biases, Mapping) or len(biases) > MOST_BIASES:
+        return False
+    return all(
+        _is_between(token, Integral, 0, math.inf) and _is_between(bias, Real, -100, 100)
+        for token, bias in biases.items()
+    )

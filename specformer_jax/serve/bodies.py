@@ -12,8 +12,7 @@ from specformer_jax.engine.engine import Engine
 from specformer_jax.protocol.request import Request
 from specformer_jax.sampling.answer_grammar import answer_grammar
 from specformer_jax.sampling.grammar import Grammar
-from specformer_jax.sampling.guidance import MOST_BIASES
-from specformer_jax.sampling.params import MOST_LOGPROBS, Sampling
+from specformer_jax.sampling.params import MOST_BIASES, MOST_LOGPROBS, Sampling
 from specformer_jax.serve.chat_input import ChatInput
 from specformer_jax.serve.errors import ApiError, blaming
 from specformer_jax.serve.validation import Part, TokenIds
@@ -86,6 +85,7 @@ class Body(Part):
     min_tokens: Annotated[int, Field(ge=0)] = 0
     ignore_eos: bool = False
     response_format: dict[str, Any] | None = None
+    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
 
@@ -125,15 +125,15 @@ class Body(Part):
             frequency_penalty=self.frequency_penalty,
             presence_penalty=self.presence_penalty,
             logprobs=logprobs,
+            logit_bias=bias,
+            min_tokens=self.min_tokens,
+            ignore_eos=self.ignore_eos,
         )
         with blaming(self.PROMPT_FIELD):
             encoded = [self._encode(prompt, engine) for prompt in prompts]
             choices = (prompt for prompt in encoded for _ in range(self.n))
             rows = [engine.request(prompt, sampling, True, i) for i, prompt in enumerate(choices)]
-        return [
-            replace(row, logit_bias=bias, min_tokens=self.min_tokens, ignore_eos=self.ignore_eos)
-            for row in rows
-        ]
+        return [replace(row, cache_salt=self.cache_salt) for row in rows]
 
     def _grammar(
         self, engine: Engine, thinking: Thinking, tools: Tools | None = None

@@ -50,7 +50,7 @@ def turns(*texts):
 
 
 def answer(engine, messages, **sampling):
-    return engine.generate([messages], Sampling(**{"max_new_tokens": 12, **sampling}))[0]
+    return engine.generate([messages], Sampling(**{"max_new_tokens": 12, "seed": 0, **sampling}))[0]
 
 
 def press_ctrl_c(monkeypatch, at_steps, times=1):

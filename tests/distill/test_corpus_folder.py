@@ -46,7 +46,7 @@ def interrupt_at(prompts):
 def test_the_corpus_is_what_decoding_writes(tiny_model, tmp_path, source, temperature, k):
     corpus = distill(tiny_model, tmp_path, sources=source, temperature=temperature, k=k)
     engine = Engine.load(tiny_model, "none", batch_size=4, max_length=256)
-    answers = engine.generate(QUESTIONS, Sampling(12, temperature))
+    answers = engine.generate(QUESTIONS, Sampling(12, temperature, seed=0))
     assert (len(corpus.validation), len(corpus.train)) == (2, 15)
     rows = [*corpus.validation, *corpus.train]
     for question, answer, (tokens, is_answer) in zip(QUESTIONS, answers, rows, strict=True):

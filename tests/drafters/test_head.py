@@ -59,7 +59,7 @@ def test_a_head_drafts_for_a_fine_tune_with_added_tokens_and_says_so(saved, tmp_
     tokenizer = tokenizers.Tokenizer.from_file(str(tuned / "tokenizer.json"))
     tokenizer.add_special_tokens(["<tool>", "</tool>"])
     tokenizer.save(str(tuned / "tokenizer.json"))
-    prompts, hot = [[65, 260, 66]], Sampling(60, temperature=20.0)
+    prompts, hot = [[65, 260, 66]], Sampling(60, temperature=20.0, seed=0)
     with caplog.at_level("INFO"):
         engine = Engine.load(tuned, saved, k=2, batch_size=1)
     [done], [expected] = (

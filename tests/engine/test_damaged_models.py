@@ -59,7 +59,7 @@ def test_one_weight_that_is_not_finite_is_an_error(tensor, value, temperature, t
     safetensors.numpy.save_file(tensors, path)
     engine = Engine.load(tmp_path, k=0, batch_size=1, max_length=160, dtype="float32")
     with pytest.raises(SpecformerError, match="NaN or infinite at token 1 of answer 0"):
-        engine.generate(PROMPTS[2:], Sampling(8, temperature))
+        engine.generate(PROMPTS[2:], Sampling(8, temperature, seed=0))
 
 
 @pytest.mark.parametrize("backend", ["auto", "xla"])

@@ -18,7 +18,7 @@ PROMPTS = ragged_prompts()
 SAMPLINGS = [
     Sampling(40),
     Sampling(40, temperature=1.5, seed=3),
-    Sampling(40, temperature=0.9, top_k=20, top_p=0.8, min_p=0.02, repetition_penalty=1.3),
+    Sampling(40, 0.9, seed=0, top_k=20, top_p=0.8, min_p=0.02, repetition_penalty=1.3),
 ]
 
 
@@ -60,7 +60,7 @@ def test_another_family_and_another_padding_of_the_vocabulary_serve(
     target = write_tiny_model(tmp_path / "target", vocab_size=target_size, num_hidden_layers=1)
     small = {"hidden_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
     draft = write_tiny_model(tmp_path / "draft", "qwen3", vocab_size=draft_size, **small)
-    hot, limits = Sampling(30, temperature=20.0), {"batch_size": 1, "max_length": 160}
+    hot, limits = Sampling(30, temperature=20.0, seed=0), {"batch_size": 1, "max_length": 160}
     engine = Engine.load(target, draft_model=draft, k=2, **limits)
     expected = Engine.load(target, k=0, **limits).generate(PROMPTS, hot)
     assert tokens_of(engine.generate(PROMPTS, hot)) == tokens_of(expected)

@@ -1,6 +1,7 @@
 """Endings, streaming, counts and refusals, as a caller sees them."""
 
 import itertools
+import multiprocessing
 from dataclasses import replace
 
 import pytest
@@ -9,7 +10,7 @@ from specformer_jax import Engine, Sampling, SpecformerError
 from specformer_jax.drafters.methods.lookup import LOOKUP
 from specformer_jax.engine import cache_size
 from specformer_jax.engine.sequence import Sequence
-from tests.support.checkpoints import TURN_END, write_tiny_model
+from tests.support.checkpoints import CHATML, TURN_END, write_tiny_model
 from tests.support.engines import (
     DRAFTERS,
     lively_head,
@@ -76,7 +77,7 @@ def test_stop_strings_end_a_row_where_plain_decoding_would(plain, lookup):
 
 
 def test_streamed_pieces_add_up_to_the_answers(lookup):
-    sampling = Sampling(max_new_tokens=100, temperature=30.0, stop="~")  # Any bytes at all.
+    sampling = Sampling(max_new_tokens=100, temperature=30.0, seed=0, stop="~")  # Any bytes at all.
     deltas = list(lookup.stream(PROMPTS, sampling))
     assert len(deltas) > 2 * len(PROMPTS)
     for index, done in enumerate(lookup.generate(PROMPTS, sampling)):
@@ -94,6 +95,45 @@ def test_every_form_of_a_prompt_gives_the_same_answer(plain):
     assert [done.id for done in completions] == [0, 1, "a", 3, 0]
     assert len({tuple(done.token_ids) for done in completions}) == 1
     assert plain.generate([]) == []
+
+
+def test_answers_are_fresh_draws_unless_there_is_a_seed(plain):
+    def texts(**seed):
+        return {plain.generate("Hi", Sampling(20, 9.0, **seed))[0].text for _ in range(3)}
+
+    assert (len(texts()), len(texts(seed=0))) == (3, 1)
+
+
+def test_a_head_never_changes_the_prompt(plain, tmp_path, caplog):
+    model = write_tiny_model(tmp_path / "model")
+    (model / "chat_template.jinja").write_text(CHATML + "{{ enable_thinking }}")
+    trained = {"enable_thinking": False}
+    head = lively_head("specformer", plain.model, depth=1)
+    replace(head, template_options=trained).save(tmp_path / "head")
+
+    def prompt(**options):
+        engine = Engine.load(model, tmp_path / "head", k=0, **options)
+        return engine.tokenizer.decode(engine.request("Hi", Sampling(), False, 0).prompt)
+
+    assert prompt(template_options=trained).endswith("False") and not caplog.messages
+    assert prompt().endswith("assistant\n")
+    [line] = caplog.messages
+    assert "--template-option enable_thinking=false" in line
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("call", ["generate", "stream", "load"])
+def test_a_forked_child_is_told_to_spawn(plain, call):
+    def work():
+        with pytest.raises(SpecformerError, match="spawn"):
+            list(getattr(plain, call)("Hi"))
+
+    plain.generate("Hi", Sampling(1))
+    child = multiprocessing.get_context("fork").Process(target=work)
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
 
 
 def test_prompts_are_read_only_as_needed(plain):

@@ -53,8 +53,9 @@ ROW = st.fixed_dictionaries(
 )
 
 
-def make_request(engine, index, sampling, **rest):
-    return replace(engine.request(PROMPTS[index], sampling, False, index), **rest)
+def make_request(engine, index, sampling, scores_prompt=False, **settings):
+    request = engine.request(PROMPTS[index], replace(sampling, **settings), False, index)
+    return replace(request, scores_prompt=scores_prompt)
 
 
 def finish(engine, request):
@@ -117,7 +118,9 @@ def test_a_greedy_token_is_the_best_by_the_published_formulas(one_by_one, refere
 
 def test_answers_fit_their_schema_and_forced_tokens_are_drafted(shared_engine):
     engine = shared_engine("lookup")
-    answers = engine.generate(PROMPTS * 3, Sampling(80, temperature=1.0, json_schema=PERSON))
+    answers = engine.generate(
+        PROMPTS * 3, Sampling(80, temperature=1.0, seed=0, json_schema=PERSON)
+    )
     for answer in answers:
         assert answer.finish_reason == "stop"
         jsonschema.validate(json.loads(answer.text), PERSON)
@@ -127,7 +130,7 @@ def test_answers_fit_their_schema_and_forced_tokens_are_drafted(shared_engine):
 
 def test_logprobs_are_those_of_transformers_for_the_answer_and_the_prompt(one_by_one, reference):
     one_by_one._policy.follow(3)
-    how = Sampling(20, temperature=2.0, logprobs=3, presence_penalty=1, json_schema=PERSON)
+    how = Sampling(20, temperature=2.0, seed=0, logprobs=3, presence_penalty=1, json_schema=PERSON)
     for index in (0, 3, 3):  # The last is in the prefix cache.
         request = make_request(one_by_one, index, how, scores_prompt=True)
         sequence = finish(one_by_one, request)
@@ -142,7 +145,7 @@ def test_logprobs_are_those_of_transformers_for_the_answer_and_the_prompt(one_by
 
 def test_a_stream_gives_each_logprob_once(one_by_one):
     one_by_one._policy.follow(3)
-    how = Sampling(30, temperature=9.0, logprobs=0)  # Hot enough for parts of characters.
+    how = Sampling(30, temperature=9.0, seed=0, logprobs=0)  # Hot enough for parts of characters.
     deltas = list(one_by_one.stream(PROMPTS[:1], how))
     answer = deltas[-1].completion
     assert [entry for delta in deltas for entry in delta.logprobs] == answer.logprobs
@@ -198,7 +201,7 @@ def test_the_comparison_knows_the_grammar_and_the_penalties(one_by_one, model):
 def test_a_mesh_gives_the_tokens_and_logprobs_of_one_device(tiny_model, one_by_one, k):
     sharded = TargetModel.open(str(tiny_model), "float32", "data=2,model=2", jax.devices("cpu"))
     engine = make_engine(sharded, "lookup", k=k, batch_size=4)
-    how = Sampling(30, 1.0, frequency_penalty=-0.3, presence_penalty=1, logprobs=2)
+    how = Sampling(30, 1.0, seed=0, frequency_penalty=-0.3, presence_penalty=1, logprobs=2)
     requests = [
         make_request(engine, i, replace(how, json_schema=schema), logit_bias={200: 4.0, 65: 2.0})
         for i, schema in enumerate([PERSON, None, PERSON, PERSON])

@@ -94,7 +94,7 @@ def test_a_seed_gives_the_same_tokens_with_any_head_batch_and_order(drafter, pla
 @pytest.mark.parametrize("drafter", AT_EVERY_DEPTH)
 def test_a_seed_gives_the_same_tokens_at_any_k(drafter, plain, narrow_engine):
     engine, accepted = narrow_engine(drafter), 0
-    for sampling in [*SAMPLED, Sampling(48, temperature=1.0, repetition_penalty=0.6)]:
+    for sampling in [*SAMPLED, Sampling(48, temperature=1.0, seed=0, repetition_penalty=0.6)]:
         expected = tokens_of(plain.generate(PROMPTS, sampling))
         for script in SCRIPTS:
             engine._policy.follow(*script)
@@ -140,7 +140,8 @@ def p_value_of_sampling(engine, reference, sampling):
 
 
 @pytest.mark.parametrize(
-    ("drafter", "sampling"), [("lookup", Sampling(48, temperature=1.5)), (DEFAULT_KIND, SAMPLED[1])]
+    ("drafter", "sampling"),
+    [("lookup", Sampling(48, temperature=1.5, seed=0)), (DEFAULT_KIND, SAMPLED[1])],
 )
 def test_samples_have_the_base_models_distribution(drafter, sampling, wide_engine, reference):
     assert p_value_of_sampling(wide_engine(drafter), reference, sampling) > 0.001
@@ -154,7 +155,7 @@ def test_a_verifier_that_favours_drafts_fails_that_test(model, reference, monkey
 
     monkeypatch.setattr(step, "penalise", lenient)
     engine = make_engine(model, "lookup", k=2, batch_size=1)
-    assert p_value_of_sampling(engine, reference, Sampling(48, temperature=1.5)) < 1e-5
+    assert p_value_of_sampling(engine, reference, Sampling(48, temperature=1.5, seed=0)) < 1e-5
 
 
 def test_bfloat16_differs_by_rounding_at_most(tiny_model, plain):

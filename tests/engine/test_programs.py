@@ -13,8 +13,8 @@ PREFIX = ragged_prompts([50], seed=1)[0]
 PROMPTS = [*ragged_prompts(), *([*PREFIX, 40 + i] for i in range(5))]
 SAMPLINGS = [
     Sampling(max_new_tokens=16),
-    Sampling(max_new_tokens=16, temperature=20.0),  # Padding would be drawn, if it could be.
-    Sampling(8, temperature=1.2, top_k=30, top_p=0.8, min_p=0.01, repetition_penalty=1.4),
+    Sampling(16, temperature=20.0, seed=0),  # Padding would be drawn, if it could be.
+    Sampling(8, 1.2, seed=0, top_k=30, top_p=0.8, min_p=0.01, repetition_penalty=1.4),
 ]
 
 

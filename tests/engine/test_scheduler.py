@@ -11,7 +11,7 @@ from specformer_jax.engine.model_runner import ModelRunner
 from tests.support.engines import DRAFTERS, ragged_prompts, tokens_of
 
 # Hot enough for a random head to be right at times, so that `steps` depends on its state.
-HOT = Sampling(max_new_tokens=50, temperature=4.0)
+HOT = Sampling(max_new_tokens=50, temperature=4.0, seed=0)
 
 
 @pytest.fixture

@@ -35,7 +35,7 @@ def hold(client, engine, monkeypatch):
 
 def test_good_clients_among_bad_ones_get_their_own_answers_with_no_compilation(client, offline):
     prompts = [f"Prompt {i} " * (i + 1) for i in range(20)]
-    expected = offline.generate(prompts, Sampling(30, temperature=1.0), raw=True)
+    expected = offline.generate(prompts, Sampling(30, temperature=1.0, seed=0), raw=True)
 
     def ask(index):
         with pytest.raises(openai.BadRequestError):

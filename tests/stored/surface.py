@@ -118,7 +118,7 @@ def engine_stats():
     engine = specformer_jax.Engine.load(
         "model", "heads/medusa", k=3, batch_size=1, max_length=256, dtype="float32"
     )
-    engine.generate(["sky?"], specformer_jax.Sampling(12, 2.0))
+    engine.generate(["sky?"], specformer_jax.Sampling(12, 2.0, seed=0))
     names = (name for name in dir(engine.stats) if not name.startswith("_"))
     return {name: shape_of(getattr(engine.stats, name)) for name in names}
 
