@@ -11,9 +11,11 @@ from tests.support.checkpoints import SMOLLM, write_tiny_model
 
 # Tiny models spend their time compiling, and this more than halves it.
 QUICK_COMPILER = (
-    "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false "
-    "--xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1"
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_parallel_codegen_split_count=1"
 )
+if jax.__version_info__ < (0, 11):  # Later ones lack this flag, and abort on one that they lack.
+    QUICK_COMPILER += " --xla_cpu_use_fusion_emitters=false"
 # Kept between runs, so that kernels and programs are compiled once.
 os.environ.setdefault("SPECFORMER_CACHE", str(Path(__file__).parents[1] / ".test_cache"))
 remember_compilations()

@@ -7,7 +7,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from specformer_jax.cli.accelerators import warn_of_idle_accelerator
 from specformer_jax.cli.bench_flags import (
     BenchSamplingFlags,
     GridFlags,
@@ -20,6 +19,7 @@ from specformer_jax.cli.flags import ModelFlags, with_flag_groups
 from specformer_jax.cli.inputs import Skips
 from specformer_jax.cli.terminal import explain_wait, say, write_stdout
 from specformer_jax.errors import SpecformerError
+from specformer_jax.platform.accelerators import warn_of_idle_accelerator
 from specformer_jax.progress import Progress
 from specformer_jax.sampling.params import Sampling
 from specformer_jax.tokenizer.prompt import Prompt

@@ -5,10 +5,10 @@ import logging
 import textwrap
 from typing import Annotated
 
-from specformer_jax.cli.accelerators import idle_accelerator
 from specformer_jax.cli.flags import flag
 from specformer_jax.cli.terminal import say, write_stdout
 from specformer_jax.errors import SpecformerError
+from specformer_jax.platform.accelerators import idle_accelerator
 
 
 def check(

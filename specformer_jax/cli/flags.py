@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from specformer_jax.cli.accelerators import warn_of_idle_accelerator
 from specformer_jax.cli.terminal import explain_wait, say
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.storage import read_json
+from specformer_jax.platform.accelerators import warn_of_idle_accelerator
 from specformer_jax.sampling.params import Sampling
 
 if TYPE_CHECKING:

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from specformer_jax.cli.accelerators import warn_of_idle_accelerator
 from specformer_jax.cli.failures import stop
 from specformer_jax.cli.flags import flag
 from specformer_jax.cli.terminal import count, explain_wait, say
+from specformer_jax.platform.accelerators import warn_of_idle_accelerator
 from specformer_jax.progress import Progress
 
 if TYPE_CHECKING:

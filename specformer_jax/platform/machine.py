@@ -1,19 +1,25 @@
 """What tells this machine from others, and the compilations kept for it."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
 import os
 import platform
+import re
+import warnings
 from pathlib import Path
 from typing import Any
 
 import jax
 import psutil
-from jax._src import compilation_cache
 
 from specformer_jax.files.cache import cache_dir
 from specformer_jax.platform.cgroup import cpu_quota
+
+_CACHE_WARNING = re.compile(
+    r"Error (reading|writing) persistent compilation cache entry for '(.*?)'"
+)
 
 
 def thread_count() -> int:
@@ -53,21 +59,27 @@ def remember_compilations() -> None:
         return  # Everything works without it.
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-    _drop_damaged_programs(folder)
+    _handle_cache_warnings(folder)
 
 
-def _drop_damaged_programs(folder: Path) -> None:
-    """JAX never replaces an entry, so it would warn of a damaged one and compile at every start."""
-    read = compilation_cache.get_executable_and_time
+def _handle_cache_warnings(folder: Path) -> None:
+    """A cache that is full, read-only or damaged costs only time, so it goes unmentioned.
 
-    def read_or_drop(key: str, *arguments: Any, **options: Any) -> Any:
-        try:
-            return read(key, *arguments, **options)
-        except Exception:  # Unpacking and loading each fail in their own way.
-            (folder / f"{key}-cache").unlink()
-            return None, None
+    JAX never replaces an entry, and its warning names only the program. So all entries of a
+    program that cannot be read are deleted, or it would be compiled at every start.
+    """
+    show_others = warnings.showwarning
 
-    compilation_cache.get_executable_and_time = read_or_drop  # type: ignore[assignment]
+    def show(message: Warning | str, *details: Any, **more: Any) -> None:
+        if not (found := _CACHE_WARNING.match(str(message))):
+            show_others(message, *details, **more)
+        elif found[1] == "reading":
+            with contextlib.suppress(OSError):
+                for entry in folder.glob(f"{found[2]}-*"):
+                    entry.unlink()
+
+    warnings.showwarning = show  # type: ignore[assignment]
+    warnings.filterwarnings("always", _CACHE_WARNING.pattern)
 
 
 def return_freed_memory() -> None:

@@ -2,8 +2,8 @@ import jax
 import pytest
 
 from specformer_jax import SpecformerError
-from specformer_jax.cli import accelerators
-from specformer_jax.cli.accelerators import warn_of_idle_accelerator
+from specformer_jax.platform import accelerators
+from specformer_jax.platform.accelerators import warn_of_idle_accelerator
 
 VFIO_VENDOR = "sys/bus/pci/drivers/vfio-pci/0000:00:04.0/vendor"
 CUDA_12, CUDA_13 = (["jax_plugins", f"jax_cuda{version}_plugin"] for version in (12, 13))
@@ -15,7 +15,7 @@ def gpu(driver, module="x86_64 Kernel Module"):
 
 
 @pytest.fixture
-def warning(tmp_path, monkeypatch, capsys):
+def warning(tmp_path, monkeypatch, caplog):
     for name in ("JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES"):
         monkeypatch.delenv(name, raising=False)
 
@@ -26,13 +26,13 @@ def warning(tmp_path, monkeypatch, capsys):
         monkeypatch.setattr(accelerators, "_is_installed", installed.__contains__)
         monkeypatch.setattr(jax, "default_backend", backend)
         warn_of_idle_accelerator(tmp_path)
-        return capsys.readouterr().err
+        return caplog.text
 
     return on_machine
 
 
 @pytest.mark.parametrize(
-    ("files", "installed", "cure"),
+    ("files", "installed", "advice"),
     [
         ({"dev/nvidia0": ""}, [], "Run: pip install 'specformer-jax[cuda13]'"),
         (gpu("580.82.07", "Open Kernel Module for x86_64"), [], "[cuda13]"),
@@ -45,8 +45,8 @@ def warning(tmp_path, monkeypatch, capsys):
         ({VFIO_VENDOR: "0x1ae0\n"}, [], "[tpu]"),
     ],
 )
-def test_an_idle_accelerator_gets_a_warning_with_its_cure(warning, files, installed, cure):
-    assert cure in warning(files, installed)
+def test_an_idle_accelerator_gets_a_warning_with_its_advice(warning, files, installed, advice):
+    assert advice in warning(files, installed)
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,14 @@
 """Notices a machine whose accelerator JAX does not use."""
 
 import importlib.util
+import logging
 import os
 import re
 from pathlib import Path
 
-from specformer_jax.cli.terminal import say
 from specformer_jax.errors import SpecformerError
+
+log = logging.getLogger(__name__)
 
 _GOOGLE_PCI_VENDOR = "0x1ae0"
 # The oldest NVIDIA driver for each version of CUDA, from JAX's installation guide.
@@ -15,22 +17,22 @@ _OLDEST_DRIVER = {13: 580, 12: 525}
 
 def warn_of_idle_accelerator(root: Path = Path("/")) -> None:
     if fault := idle_accelerator(root):
-        say(f"Warning: {fault}")
+        log.warning("Warning: %s", fault)
 
 
 def idle_accelerator(root: Path = Path("/")) -> str | None:
-    """The cause and the cure, unless JAX uses the accelerator or was told to leave it."""
+    """The cause and the fix, unless JAX uses the accelerator or was told to leave it."""
     if os.environ.get("JAX_PLATFORMS") == "cpu":
         return None
     if _has_gpu(root) and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
-        name, package, cure = "an NVIDIA GPU", "jax_plugins", _gpu_cure(root)
+        name, package, advice = "an NVIDIA GPU", "jax_plugins", _gpu_advice(root)
     elif _has_tpu(root):
-        name, package, cure = "a TPU", "libtpu", "Run: pip install 'specformer-jax[tpu]'"
+        name, package, advice = "a TPU", "libtpu", "Run: pip install 'specformer-jax[tpu]'"
     else:
         return None
     if _is_installed(package) and not _jax_is_on_the_cpu():
         return None
-    return f"this machine has {name}, but JAX runs on the CPU. {cure}"
+    return f"this machine has {name}, but JAX runs on the CPU. {advice}"
 
 
 def _jax_is_on_the_cpu() -> bool:
@@ -44,7 +46,7 @@ def _jax_is_on_the_cpu() -> bool:
         raise SpecformerError(f"JAX cannot start. {' '.join(str(error).split())}") from error
 
 
-def _gpu_cure(root: Path) -> str:
+def _gpu_advice(root: Path) -> str:
     file = root / "proc/driver/nvidia/version"
     found = re.search(r"NVRM.*? (\d{3,})\.\d", file.read_text()) if file.exists() else None
     driver = int(found[1]) if found else max(_OLDEST_DRIVER.values())
