@@ -9,6 +9,7 @@ import typer
 from specformer_jax.cli.flags import flag
 from specformer_jax.cli.terminal import count, say
 from specformer_jax.errors import SpecformerError
+from specformer_jax.files.text import check_encoding
 from specformer_jax.sampling.params import Sampling
 from specformer_jax.tokenizer.prompt import Message, Prompt
 
@@ -34,6 +35,9 @@ class PromptFlags:
     template: Annotated[
         str | None, flag("TEXT", "Builds each prompt from a record's {fields}.")
     ] = None
+    encoding: Annotated[
+        str | None, flag("NAME", "The code page of --input if it is not Unicode, such as cp1252.")
+    ] = None
     system: Annotated[
         str | None, flag("TEXT", "The system message of each prompt that has none.")
     ] = None
@@ -43,8 +47,11 @@ class PromptFlags:
     ] = False
 
     def refuse_conflicts(self, has_input: bool) -> None:
-        if not has_input and (self.field is not None or self.template is not None):
-            raise SpecformerError("--field and --template apply to --input, and none is given.")
+        for name in ("field", "template", "encoding"):
+            if not has_input and getattr(self, name) is not None:
+                raise SpecformerError(f"--{name} applies to --input, and none is given.")
+        if self.encoding is not None:
+            check_encoding(self.encoding)
         if self.raw and self.system is not None:
             raise SpecformerError("--system needs the chat template, which --raw leaves out.")
 
@@ -56,7 +63,9 @@ class PromptFlags:
         if source is None:
             return (parse_record(text, "--prompt") for text in self.prompt or ())
         on_bad = on_skip if self.skip_bad else None
-        return read_prompts(source, field=self.field, template=self.template, on_bad=on_bad)
+        return read_prompts(
+            source, field=self.field, template=self.template, encoding=self.encoding, on_bad=on_bad
+        )
 
     def requests(
         self,
@@ -119,7 +128,11 @@ class InputFlags(PromptFlags):
         if self.input is None:
             return bool(list(self.prompts(None)))
         found = check_prompts(
-            self.input, field=self.field, template=self.template, skip_bad=self.skip_bad
+            self.input,
+            field=self.field,
+            template=self.template,
+            encoding=self.encoding,
+            skip_bad=self.skip_bad,
         )
         return found is not None
 

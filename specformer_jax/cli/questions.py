@@ -1,12 +1,15 @@
 """What the user says in a chat. Blank lines say nothing."""
 
 import contextlib
+import io
 import sys
 from collections.abc import Generator, Iterator
+from typing import cast
 
 from specformer_jax.cli.terminal import say
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.cache import cache_dir
+from specformer_jax.files.text import is_misread, open_text
 
 PROMPT = "> "
 LINES_KEPT = 1000
@@ -14,15 +17,14 @@ LINES_KEPT = 1000
 
 def piped_lines() -> Iterator[str]:
     """Each as soon as it is whole, so that a program can wait for the answer to write the next."""
-    for number, data in enumerate(sys.stdin.buffer, 1):
-        try:
-            line = data.decode("utf-8-sig").rstrip("\r\n")
-        except UnicodeDecodeError:
+    stream = cast(io.BufferedReader, sys.stdin.buffer)
+    for number, line in enumerate(open_text(stream, stream.peek()), 1):
+        if is_misread(line):
             raise SpecformerError(
-                f"Standard input, line {number}: this is not UTF-8. Save it as UTF-8."
-            ) from None
+                f"Standard input, line {number}: this is not UTF-8 text. Save it as UTF-8."
+            )
         if line.strip():
-            yield line
+            yield line.removesuffix("\n")
 
 
 def typed_lines() -> Generator[str, None, None]:

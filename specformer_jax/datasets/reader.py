@@ -31,16 +31,19 @@ def read_prompts(
     *,
     field: str | None = None,
     template: str | None = None,
+    encoding: str | None = None,
     on_bad: OnBad | None = None,
 ) -> Iterator[Prompt]:
     """Streams the prompts of a file, folder, glob, data set, or `-` for standard input.
+
+    `encoding` is that of text files that are not Unicode.
 
     A bad record raises, unless there is an `on_bad` to tell. Damage that hides an unknown number
     of records always raises, and so does a source with no good record.
     """
     source = os.fspath(source)
     good, first_fault = 0, ""
-    for raw in _read_records(source, wanted_fields(field, template)):
+    for raw in _read_records(source, wanted_fields(field, template), encoding):
         try:
             if raw.fault:
                 raise SpecformerError(f"{raw.origin}: {raw.fault}")
@@ -64,6 +67,7 @@ def check_prompts(
     *,
     field: str | None = None,
     template: str | None = None,
+    encoding: str | None = None,
     limit: int | None = None,
     skip_bad: bool = False,
 ) -> int | None:
@@ -80,19 +84,21 @@ def check_prompts(
     if is_remote(source) or not all(Path(as_path(name)).is_file() for name in names):
         return None
     on_bad = (lambda error: None) if skip_bad else None
-    prompts = read_prompts(source, field=field, template=template, on_bad=on_bad)
+    prompts = read_prompts(source, field=field, template=template, encoding=encoding, on_bad=on_bad)
     return sum(1 for _ in itertools.islice(prompts, limit))
 
 
-def _read_records(source: str, wanted: tuple[str, ...]) -> Iterator[RawRecord]:
+def _read_records(
+    source: str, wanted: tuple[str, ...], encoding: str | None
+) -> Iterator[RawRecord]:
     for prefix, read_data_set in _DATA_SETS.items():
         if source.startswith(prefix):
             yield from read_data_set(source)
             return
     if source == STDIN:
         with explain_failure("read", "standard input"):
-            yield from read_file_records(sys.stdin.buffer, "standard input", wanted)
+            yield from read_file_records(sys.stdin.buffer, "standard input", wanted, encoding)
         return
     for name in find_files(source):
         with explain_failure("read", name), as_path(name).open("rb") as stream:
-            yield from read_file_records(stream, name, wanted)
+            yield from read_file_records(stream, name, wanted, encoding)

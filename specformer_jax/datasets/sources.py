@@ -11,6 +11,7 @@ from specformer_jax.datasets.reader import OnBad, check_prompts, read_prompts
 from specformer_jax.datasets.records import wanted_fields
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.settings import Settings
+from specformer_jax.files.text import check_encoding
 from specformer_jax.tokenizer.prompt import Prompt
 
 
@@ -22,6 +23,8 @@ class Source(Settings):
     limit: int | None = pydantic.Field(None, gt=0, le=10**12)
     field: str | None = None
     template: str | None = None
+    # The code page of text files that are not Unicode.
+    encoding: str | None = None
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -32,18 +35,31 @@ class Source(Settings):
     def _check_options(self) -> Self:
         try:
             wanted_fields(self.field, self.template)
+            if self.encoding is not None:
+                check_encoding(self.encoding)
         except SpecformerError as error:
             raise ValueError(str(error)) from None  # So that the message names the entry.
         return self
 
     def read(self, on_bad: OnBad | None = None) -> Iterator[Prompt]:
-        prompts = read_prompts(self.path, field=self.field, template=self.template, on_bad=on_bad)
+        prompts = read_prompts(
+            self.path,
+            field=self.field,
+            template=self.template,
+            encoding=self.encoding,
+            on_bad=on_bad,
+        )
         return itertools.islice(prompts, self.limit)
 
     def check(self, *, skip_bad: bool = False) -> int | None:
         """See `check_prompts`."""
         return check_prompts(
-            self.path, field=self.field, template=self.template, limit=self.limit, skip_bad=skip_bad
+            self.path,
+            field=self.field,
+            template=self.template,
+            encoding=self.encoding,
+            limit=self.limit,
+            skip_bad=skip_bad,
         )
 
 

@@ -11,8 +11,12 @@ from specformer_jax.models.mesh import MODEL, MeshShape
 
 # The path of the source whose prompts the model writes itself.
 SELF = "self"
-# These decide how fast a corpus is written. They can only tip a near-tie.
-SPEED_KEYS = ("batch_size", "k", "draft_budget", "head", "draft_model")
+# What a corpus holds does not depend on these, but that its speed settings can tip a near-tie.
+# In the form of pydantic's `exclude`.
+FREE_DATA_KEYS: dict[str, Any] = {
+    **dict.fromkeys(("corpus", "batch_size", "k", "draft_budget", "head", "draft_model"), True),
+    "sources": {"__all__": {"encoding"}},
+}
 
 
 class DataSettings(Settings):

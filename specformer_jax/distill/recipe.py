@@ -2,15 +2,16 @@
 
 import json
 from datetime import datetime
+from typing import Any
 
-from specformer_jax.distill.config import SPEED_KEYS, DistillConfig
+from specformer_jax.distill.config import FREE_DATA_KEYS, DistillConfig
 from specformer_jax.distill.shards import Manifest
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.tokenizer.tokenizer import Tokenizer
 
 # These may change while a corpus grows.
-_NOT_IN_THE_RECIPE = {"corpus", "answer_tokens", "skip_bad", *SPEED_KEYS}
+_NOT_IN_THE_RECIPE: dict[str, Any] = {**FREE_DATA_KEYS, "answer_tokens": True, "skip_bad": True}
 
 
 def manifest_for(config: DistillConfig, model: TargetModel, tokenizer: Tokenizer) -> Manifest:

@@ -1,53 +1,51 @@
 """Text as editors, shells and spreadsheets save it."""
 
+import codecs
 import functools
-import logging
+import io
+import json
 import re
+from typing import IO
 
 from specformer_jax.errors import SpecformerError
 
-log = logging.getLogger(__name__)
-
-_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-# Offered only so that text in other scripts does not pass for Windows-1252.
-_REFUSED = ["cp1251", "cp932", "gb18030"]
-
-
-def detect_encoding(sample: bytes, origin: str) -> str:
-    """Of the file that `sample` is a part of. If none fits, UTF-8 refuses it where it fails."""
-    import chardet  # charset-normalizer takes some valid UTF-8, such as `x→y`, for Windows-1252.
-
-    encoding = chardet.detect(
-        sample,
-        max_bytes=len(sample) + 1,
-        include_encodings=_ENCODINGS + _REFUSED,
-        no_match_encoding="utf-8",
-        compat_names=False,
-    )["encoding"]
-    if encoding == "cp1252":
-        _tell_of_windows_1252(origin)
-    return "utf-8" if encoding in (None, "ascii", *_REFUSED) else str(encoding)
+# Bytes that cannot be decoded become this lone surrogate, so that their line can be named.
+_BAD_BYTES, _MARK_BAD_BYTES = "\udcff", "specformer.mark"
+codecs.register_error(_MARK_BAD_BYTES, lambda error: (_BAD_BYTES, getattr(error, "end", 0)))
+_WITH_BYTE_ORDER_MARK = ("utf-8-sig", "utf-16", "utf-32")
 
 
-@functools.cache  # A file is checked before it is read, and one notice is enough.
-def _tell_of_windows_1252(origin: str) -> None:
-    log.warning(
-        "Took %s as Windows-1252, since it is not UTF-8. If its letters come out wrong, save it "
-        "as UTF-8.",
-        origin,
-    )
+def open_text(stream: IO[bytes], start: bytes, encoding: str | None = None) -> io.TextIOWrapper:
+    """`start` is how the stream begins. A byte-order mark there outranks `encoding`."""
+    unicode = json.detect_encoding(start)
+    if encoding is None or unicode in _WITH_BYTE_ORDER_MARK:
+        encoding = unicode
+    return io.TextIOWrapper(stream, encoding, _MARK_BAD_BYTES)
+
+
+def is_misread(text: str) -> bool:
+    """Whether text from `open_text` shows that its bytes have another encoding."""
+    return _BAD_BYTES in text or "\0" in text
+
+
+def check_encoding(name: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(bytes(4)), name, _MARK_BAD_BYTES).read()
+    except (LookupError, ValueError):
+        raise SpecformerError(
+            f"The encoding {name!r} is unknown, or needs a byte order. Give a name such as cp1252 "
+            "(Windows' ANSI in western Europe and the Americas), cp1250, gbk or utf-16-le."
+        ) from None
+    return name
 
 
 def decode_text(data: bytes, origin: str) -> str:
-    """A whole file's text, without its byte-order mark."""
-    try:
-        return data.decode(detect_encoding(data, origin))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise SpecformerError(
-            f"{origin}, line {line}: this is not Unicode or Windows-1252 text. Save the file as "
-            "UTF-8."
-        ) from None
+    """The text of a JSON or YAML file, which both standards hold to Unicode."""
+    text = data.decode(json.detect_encoding(data), _MARK_BAD_BYTES)
+    if is_misread(text):
+        line = next(n for n, line in enumerate(text.splitlines(), 1) if is_misread(line))
+        raise SpecformerError(f"{origin}, line {line}: this is not UTF-8 text. Save it as UTF-8.")
+    return text
 
 
 def shared_start(first: str, second: str) -> str:

@@ -17,7 +17,7 @@ SYSTEM = {"role": "system", "content": "Be brief."}
 @pytest.fixture
 def chat(on_tiny_model, monkeypatch):
     def run(text, *flags):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text)))
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(text))))
         return on_tiny_model("chat", "--max-new-tokens", 12, *flags)
 
     return run

@@ -183,7 +183,8 @@ def test_skipping_bad_records_gives_what_the_clean_file_gives(decode):
     [
         ("", "either --prompt"),
         ("--prompt hi --input prompts.jsonl", "either --prompt"),
-        ("--prompt hi --field q", "apply to --input"),
+        ("--prompt hi --field q", "applies to --input"),
+        ("--input prompts.jsonl --encoding ansi", "such as cp1252"),
         ("--prompt hi --raw --system A", "--raw leaves out"),
         ("--input [red]missing[/].jsonl", "[red]missing[/].jsonl"),
         ("--input bad.jsonl", "bad.jsonl, line 2"),

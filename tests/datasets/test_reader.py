@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from specformer_jax.datasets.reader import check_prompts, read_prompts
 from specformer_jax.errors import SpecformerError
-from specformer_jax.files.text import decode_text
+from specformer_jax.files.text import check_encoding, decode_text
 from tests.support.prompt_files import parquet_bytes, save, texts
 from tests.support.stand_in_bucket import serve_buckets_from
 
@@ -59,41 +59,76 @@ def test_each_encoding_and_line_end(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "text", ["Où est le café ?", "£5 or ¥6", "„Gruß“ für 5 €", "café", "BMW é", "¿Qué día es?"]
+    ("text", "encoding"),
+    [
+        ("What costs £5?", "cp1252"),
+        ("Zażółć gęślą jaźń", "cp1250"),
+        ("Gökyüzü ışığı", "cp1254"),
+        ("Почему небо голубое?", "cp1251"),
+        ("空はなぜ青い表", "shift_jis"),
+        ("为什么天空是蓝色的", "gbk"),
+    ],
 )
-@pytest.mark.parametrize("plain_rows", [0, 70])
-def test_excels_windows_csv_is_read_with_one_notice(tmp_path, caplog, text, plain_rows):
-    prompts = ["a" * 1000] * plain_rows + [text]
-    path = save(tmp_path / "a.csv", "\r\n".join(["prompt", *prompts]).encode("cp1252"))
-    assert check_prompts(path) == len(prompts)
-    assert texts(path) == prompts
-    assert caplog.text.count(f"{path} as Windows-1252") == 1
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        ("a.csv", "prompt\r\nWhy?\r\n%s"),
+        ("a.txt", "Why?\n\n%s"),
+        ("a.jsonl", '{"prompt": "Why?"}\n\n{"prompt": "%s"}'),
+        ("a.json", '[\n{"prompt": "Why?"},\n{"prompt": "%s"}]'),
+    ],
+)
+def test_a_code_page_is_read_only_when_it_is_named(tmp_path, name, layout, text, encoding):
+    path = save(tmp_path / name, (layout % text).encode(encoding))
+    with pytest.raises(SpecformerError, match=r"line 3: this is not UTF-8.*--encoding.*cp1252"):
+        check_prompts(path)
+    assert texts(path, encoding=encoding) == ["Why?", text]
+
+
+def test_one_stray_byte_spoils_only_its_own_record(tmp_path):
+    content = b"prompt,note\nWhy?,\x92\n" + "über,\n".encode() * 600
+    bad = []
+    assert texts(save(tmp_path / "a.csv", content), on_bad=bad.append) == ["über"] * 600
+    assert ["line 2: this is not UTF-8" in str(error) for error in bad] == [True]
+
+
+@pytest.mark.parametrize("field", ["größe", "prompt"])
+def test_a_header_in_a_code_page_is_blamed_on_its_encoding(tmp_path, field):
+    path = save(tmp_path / "a.csv", "Titel\ngröße;prompt\nS;S\n".encode("cp1252"))
+    with pytest.raises(SpecformerError, match="line 2: this is not UTF-8"):
+        texts(path, field=field)
+    assert texts(path, field=field, encoding="cp1252") == ["S"]
+
+
+def test_a_byte_order_mark_outranks_the_named_encoding(tmp_path):
+    for encoding in ("cp1252", "utf-16", "utf-8-sig"):
+        save(tmp_path / f"{encoding}.txt", "café".encode(encoding))
+    assert texts(tmp_path, encoding="cp1252") == ["café"] * 3
+
+
+def test_unmarked_utf16_that_begins_beyond_ascii_needs_its_name(monkeypatch):
+    pipe_in(monkeypatch, content := "天空 blue?".encode("utf-16-le"))
+    with pytest.raises(SpecformerError, match="--encoding utf-16-le"):
+        texts("-")
+    pipe_in(monkeypatch, content)
+    assert texts("-", encoding="utf-16-le") == ["天空 blue?"]
+
+
+@pytest.mark.parametrize("name", ["ansi", "base64", "utf-16", "idna", "", "a\0"])
+def test_an_encoding_that_cannot_read_a_file_is_refused(name):
+    with pytest.raises(SpecformerError, match="such as cp1252"):
+        check_encoding(name)
+
+
+def test_a_schema_or_config_that_is_not_unicode_is_refused_with_its_line():
+    with pytest.raises(SpecformerError, match="here, line 2: this is not UTF-8"):
+        decode_text('{\r\n"const": "£5"}'.encode("cp1252"), "here")
 
 
 @pytest.mark.parametrize("before", [0, *range(2**16 - 4, 2**16 + 1)])
-def test_utf8_is_never_taken_for_windows_1252(tmp_path, before):
+def test_a_character_may_span_two_blocks(tmp_path, before):
     prompts = ["a" * before + "x→y", "x🙂"]
     assert texts(save(tmp_path / "a.txt", "\n".join(prompts))) == prompts
-
-
-@given(st.text(st.characters(categories=["L", "N", "P", "S"]), min_size=1, max_size=12))
-def test_any_short_utf8_is_read_as_utf8(text):
-    for content in (text, f'<meta charset="windows-1252">{text}'):
-        assert decode_text(content.encode(), "here") == content
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        "Почему небо голубое?".encode("cp1251"),
-        "为什么天空是蓝色的".encode("gbk"),
-        b"\xe9\n\xc3\xa9",
-    ],
-)
-def test_another_code_page_or_damaged_utf8_never_passes_in_silence(tmp_path, caplog, content):
-    refusals = []
-    texts(save(tmp_path / "a.csv", b"prompt\nWhy?\n" + content), on_bad=refusals.append)
-    assert "as UTF-8" in caplog.text + "".join(map(str, refusals))
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.tsv"])

@@ -57,7 +57,7 @@ def load(tmp_path):
         CLEAN,
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
-        f"# Réglages d'été\n{CLEAN}".encode("cp1252"),
+        f"# Réglages d'été\n{CLEAN}".encode("utf-32"),
         CLEAN.encode("utf-16-le"),
         CLEAN.replace("\n", "\r\n\r\n"),
         CLEAN.replace("output_dir", "Output Dir ").replace("train", "TRAIN"),

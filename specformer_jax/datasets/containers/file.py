@@ -1,10 +1,8 @@
-"""One file or stream: its compression, encoding and format, told from how it begins."""
+"""One file or stream: its compression and format, told from how it begins."""
 
 import bz2
-import codecs
 import gzip
 import io
-import itertools
 import lzma
 import re
 import zlib
@@ -14,10 +12,10 @@ from typing import IO, Any, TextIO
 
 from specformer_jax.datasets.containers.json_records import looks_like_json, read_json_records
 from specformer_jax.datasets.containers.parquet import read_parquet_records
-from specformer_jax.datasets.containers.raw_record import RawRecord, read_lines
+from specformer_jax.datasets.containers.raw_record import RawRecord, read_lines, wrong_encoding
 from specformer_jax.datasets.containers.table import Header, find_header, read_table_records
 from specformer_jax.errors import SpecformerError
-from specformer_jax.files.text import detect_encoding
+from specformer_jax.files.text import is_misread, open_text
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _TABLE_SUFFIXES = (".csv", ".tsv")
@@ -39,16 +37,15 @@ _OTHER_FORMATS = {
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull`",
 }
 
-# Bad bytes become a lone surrogate, so that they spoil only their record, which is then named.
-codecs.register_error("specformer.mark", lambda error: ("\udcff", getattr(error, "end", 0)))
-
 
 def format_suffix(name: str) -> str:
     """`.csv` for `a.CSV.gz`."""
     return PurePosixPath(re.sub(r"\.(gz|bz2|xz)$", "", name.lower())).suffix
 
 
-def read_file_records(stream: IO[bytes], name: str, wanted: Collection[str]) -> Iterator[RawRecord]:
+def read_file_records(
+    stream: IO[bytes], name: str, wanted: Collection[str], encoding: str | None = None
+) -> Iterator[RawRecord]:
     """The records in `stream`, which is left open. `wanted` are the fields that mark a record."""
     buffered = io.BufferedReader(_Borrowed(stream), _START_BYTES)
     start = buffered.peek()
@@ -56,7 +53,7 @@ def read_file_records(stream: IO[bytes], name: str, wanted: Collection[str]) -> 
         if re.match(magic, start):
             try:
                 plain = io.BufferedReader(_Borrowed(decompress(buffered)), _START_BYTES)
-                yield from _read_plain(plain, name, wanted)
+                yield from _read_plain(plain, name, wanted, encoding)
             except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
                 raise SpecformerError(
                     f"{name} is cut short or damaged ({error}). Copy it again."
@@ -65,7 +62,7 @@ def read_file_records(stream: IO[bytes], name: str, wanted: Collection[str]) -> 
     if start.startswith(b"PAR1") and stream.seekable():
         yield from read_parquet_records(stream, name, can_seek=True)
     else:
-        yield from _read_plain(buffered, name, wanted)
+        yield from _read_plain(buffered, name, wanted, encoding)
 
 
 class _Borrowed(io.RawIOBase):
@@ -83,33 +80,8 @@ class _Borrowed(io.RawIOBase):
         return len(data)
 
 
-class _AsUtf8(_Borrowed):
-    """Text in any encoding, as UTF-8. Its first accent may come after any amount of ASCII."""
-
-    def __init__(self, stream: IO[bytes], name: str) -> None:
-        super().__init__(io.BytesIO())
-        self._blocks = _utf8_blocks(stream, name)
-
-    def readinto(self, buffer: Any) -> int:
-        if not (count := super().readinto(buffer)):
-            self._stream = io.BytesIO(next(self._blocks, b""))
-        return count or super().readinto(buffer)
-
-
-def _utf8_blocks(stream: IO[bytes], name: str) -> Iterator[bytes]:
-    blocks = iter(lambda: stream.read(_START_BYTES), b"")
-    for block in blocks:
-        if block.isascii() and b"\0" not in block:  # It is UTF-8 already, and tells nothing.
-            yield block
-        else:
-            sample = block + stream.read(4)  # The block may end inside its only accent.
-            rest = itertools.chain([sample], blocks)
-            for text in codecs.iterdecode(rest, detect_encoding(sample, name), "specformer.mark"):
-                yield text.encode(errors="surrogateescape")
-
-
 def _read_plain(
-    stream: "io.BufferedReader[_Borrowed]", name: str, wanted: Collection[str]
+    stream: "io.BufferedReader[_Borrowed]", name: str, wanted: Collection[str], encoding: str | None
 ) -> Iterator[RawRecord]:
     start = stream.peek()
     for magic, advice in _OTHER_FORMATS.items():
@@ -117,11 +89,13 @@ def _read_plain(
             raise SpecformerError(f"{name} is {advice}.")
     if start.startswith(b"PAR1") or format_suffix(name) in _PARQUET_SUFFIXES:
         return read_parquet_records(stream, name, can_seek=False)
-    utf8 = io.BufferedReader(_AsUtf8(stream, name), _START_BYTES)
-    beginning = re.sub("\r\n?", "\n", utf8.peek().decode(errors="replace"))
-    text = io.TextIOWrapper(utf8, "utf-8", errors="specformer.mark")
+    text = open_text(stream, start, encoding)
+    beginning = open_text(io.BytesIO(start), start, encoding).read()
     if "\0" in beginning.partition("\n")[0]:
-        raise SpecformerError(f"{name} is not text. Give JSON, Parquet, CSV, TSV or plain text.")
+        raise SpecformerError(
+            f"{name} is not text, or is UTF-16 with no byte-order mark: line 1 holds a zero byte. "
+            "Give JSON, Parquet, CSV, TSV or plain text, or --encoding utf-16-le."
+        )
     return _read_text(text, name, beginning, wanted)
 
 
@@ -135,6 +109,10 @@ def _read_text(
     if header and (suffix in _TABLE_SUFFIXES or _is_plainly_a_header(header, suffix)):
         return read_table_records(stream, name, header, wanted)
     if suffix in _TABLE_SUFFIXES and start.strip():
+        # The last character may be cut in two.
+        for number, line in enumerate(start[:-1].split("\n"), 1):
+            if is_misread(line):
+                raise SpecformerError(f"{name}, line {number}: {wrong_encoding(stream)}")
         first_line = start.strip().partition("\n")[0][:80]
         raise SpecformerError(
             f"{name} has no header with any of the columns {', '.join(wanted)}. It begins "

@@ -10,10 +10,15 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any, TextIO
 
-from specformer_jax.datasets.containers.raw_record import TOO_LONG, RawRecord, read_lines
+from specformer_jax.datasets.containers.raw_record import (
+    TOO_LONG,
+    RawRecord,
+    read_lines,
+    wrong_encoding,
+)
 from specformer_jax.datasets.fields import MAX_RECORD_CHARS
 from specformer_jax.errors import SpecformerError
-from specformer_jax.files.text import plain_key
+from specformer_jax.files.text import is_misread, plain_key
 
 MAX_DEPTH = 100
 _TOO_DEEP = f"the record is nested over {MAX_DEPTH} levels deep. Check the file."
@@ -130,7 +135,7 @@ def _explain(error: Exception) -> str:
         return "the record is cut short. Complete it or remove it."
     problem = error.msg.removesuffix(" at")
     near = error.doc[error.pos : error.pos + 30]
-    return f"this is not JSON ({problem} at {near!r}). Mend it, or name a plain text file .txt."
+    return f"this is not JSON ({problem} at {near!r}). Correct it, or name a plain text file .txt."
 
 
 class _Document:
@@ -150,7 +155,7 @@ class _Document:
                 count += 1
                 item = f", item {count}" if self._line == last_line else ""
                 last_line = self._line
-                yield RawRecord(f"{self._name}, line {self._line}{item}", self._value())
+                yield self._record(f"{self._name}, line {self._line}{item}")
         if is_open:
             raise self._error("the file ends before its closing ]. Copy it again, or close it.")
 
@@ -160,7 +165,7 @@ class _Document:
             if self._position < len(self._window) or not self._widen():
                 return self._window[self._position : self._position + 1]
 
-    def _value(self) -> Any:
+    def _record(self, origin: str) -> RawRecord:
         while True:
             try:
                 value, end = _decode(self._window, self._position)
@@ -169,13 +174,19 @@ class _Document:
                 at_edge = error.msg.startswith("Unterminated") or error.pos > len(self._window) - 16
                 if at_edge and self._widen():
                     continue
+                rest_of_line = self._window[error.pos :].partition("\n")[0]
+                if is_misread(self._window[self._position : error.pos] + rest_of_line):
+                    raise self._error(wrong_encoding(self._stream)) from None
                 self._advance(error.pos)
                 raise self._error(_explain(error)) from None
             except (ValueError, RecursionError) as error:
                 raise self._error(_explain(error)) from None
             if end < len(self._window) or not self._widen():
+                text = self._window[self._position : end]
                 self._advance(end)
-                return value
+                if is_misread(text):
+                    return RawRecord(origin, fault=wrong_encoding(self._stream))
+                return RawRecord(origin, value)
 
     def _widen(self) -> bool:
         """Doubles what is unread, which keeps the time spent on a long record linear."""

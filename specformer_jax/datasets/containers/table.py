@@ -6,10 +6,10 @@ import re
 from collections.abc import Collection, Iterator
 from typing import TextIO
 
-from specformer_jax.datasets.containers.raw_record import TOO_LONG, RawRecord
+from specformer_jax.datasets.containers.raw_record import TOO_LONG, RawRecord, wrong_encoding
 from specformer_jax.datasets.fields import MAX_RECORD_CHARS
 from specformer_jax.errors import SpecformerError
-from specformer_jax.files.text import plain_key
+from specformer_jax.files.text import is_misread, plain_key
 
 MAX_TITLE_LINES = 50
 DELIMITERS = "\t,;|"
@@ -104,8 +104,9 @@ def _split_rows(
             lines.append(line)
             yield line
 
-    for _ in range(header.line):
-        stream.readline()
+    for number in range(1, first):
+        if is_misread(stream.readline()):
+            raise SpecformerError(f"{name}, line {number}: {wrong_encoding(stream)}")
     reader = csv.reader(
         read_lines(), delimiter=header.delimiter, skipinitialspace=header.is_padded, strict=True
     )
@@ -123,6 +124,8 @@ def _split_rows(
                     f"a quote is out of place by line {first + len(lines) - 1}. Put the whole cell "
                     "in double quotes, and double those inside it."
                 )
+        if any(map(is_misread, lines)):
+            fault = wrong_encoding(stream)
         if fault or len(lines) > 1 or not _is_empty(lines[0]):
             yield first, [cell.strip() for cell in cells] if header.is_padded else cells, fault
         first += len(lines)

@@ -8,7 +8,7 @@ import filelock
 import jax
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from specformer_jax.distill.config import SPEED_KEYS
+from specformer_jax.distill.config import FREE_DATA_KEYS
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.storage import as_path, explain_failure, is_remote
 from specformer_jax.models.pin import Pin
@@ -23,7 +23,7 @@ FREE_KEYS: dict[str, Any] = {
     "format_version": True,
     "output_dir": True,
     "mesh": True,
-    "data": {"corpus", *SPEED_KEYS},
+    "data": FREE_DATA_KEYS,
     "train": {
         "checkpoint_every",
         "validate_every",

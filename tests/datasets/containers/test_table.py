@@ -51,7 +51,7 @@ def test_options_find_their_own_header(tmp_path):
         ('Title\nid,prompt\n1,"a\nb"\n2,c, d', "line 5: the row has 3 cells"),
         ('id,prompt\n1,"a\n2,b\n3,c', "line 2: a quote is out of place by line 4"),
         ("id,prompt\n1,", "line 2: 'prompt' is empty"),
-        ("id,prompt\n1,Привет мир".encode("cp1251"), "line 2: .* Save it as UTF-8"),
+        ("id,prompt\n1,Привет мир".encode("cp1251"), "line 2: .* --encoding"),
     ],
 )
 def test_faults_are_located(tmp_path, content, message):
