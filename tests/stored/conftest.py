@@ -33,8 +33,8 @@ def unpack(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def release(unpack, monkeypatch):
-    """On plain XLA, whose drafts do not depend on the processor's vector units."""
+def on_xla(monkeypatch):
+    """Plain XLA's drafts do not depend on the processor's vector units."""
     compile_well = jax.stages.Lowered.compile
 
     def compile_quickly(lowered, compiler_options=None, **rest):
@@ -45,4 +45,3 @@ def release(unpack, monkeypatch):
 
     monkeypatch.setattr(jax.stages.Lowered, "compile", compile_quickly)
     monkeypatch.setenv("SPECFORMER_BACKEND", "xla")
-    return unpack("release-0445603.zip")

@@ -1,11 +1,31 @@
-"""Comparisons of the files that a command wrote with those that a release wrote."""
+"""Runs a command, and compares the files that it wrote with those that a release wrote."""
+
+import json
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from tests.stored.surface import broken_promises, read_lines, shape_of
+from specformer_jax.cli import main
+
+
+def run(command, status=0):
+    with pytest.raises(SystemExit) as ending:
+        main(command.split())
+    assert (ending.value.code or 0) == status
+
+
+def read_lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def assert_same_shards(found, expected):
+    names = sorted(path.name for path in expected.glob("*.safetensors"))
+    assert sorted(path.name for path in found.glob("*.safetensors")) == names
+    for name in names:
+        np.testing.assert_equal(load_file(found / name), load_file(expected / name))
 
 
 def assert_same_rows(found, expected):
@@ -18,9 +38,8 @@ def assert_same_rows(found, expected):
 def assert_same_training(found, expected):
     """Of two runs' folders, up to rounding."""
     lines, released = (read_lines(folder / "metrics.jsonl") for folder in (found, expected))
-    assert not list(broken_promises(list(map(shape_of, released)), list(map(shape_of, lines))))
+    assert all(old.keys() <= new.keys() for old, new in zip(released, lines, strict=True))
     losses = {line["step"]: line["loss"] for line in lines}
-    assert len(lines) == len(released)
     assert losses == pytest.approx({line["step"]: line["loss"] for line in released}, rel=1e-3)
 
     head, released = (load_file(folder / "head/model.safetensors") for folder in (found, expected))

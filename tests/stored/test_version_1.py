@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.stored.results import assert_same_training
-from tests.stored.surface import run
+from tests.stored.results import assert_same_training, run
 
 
 @pytest.fixture

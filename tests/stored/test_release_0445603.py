@@ -12,17 +12,28 @@ Every kill was a SIGKILL. The one edit: absolute paths in records were made rela
 import json
 from pathlib import Path
 
-import numpy as np
 import pytest
-from safetensors.numpy import load_file
 
-from tests.stored.results import assert_same_rows, assert_same_training
-from tests.stored.surface import ENGINE, SAMPLING, read_lines, run
+from tests.stored.results import (
+    assert_same_rows,
+    assert_same_shards,
+    assert_same_training,
+    read_lines,
+    run,
+)
 
+# One shape for most commands, so that they share their compiled programs.
+ENGINE = "--k 3 --batch-size 1 --max-length 256 --dtype float32"
+SAMPLING = "--max-new-tokens 160 --temperature 2 --seed 5"
 # Each takes over ten seconds to compile, where medusa shares its programs with other tests.
 SLOW_HEADS = ["specformer-plus", "specformer", "hass", "eagle3", "eagle3-copy"]
 HEADS = ["medusa", *(pytest.param(head, marks=pytest.mark.slow) for head in SLOW_HEADS)]
 FILTERS = "--top-k 40 --top-p 0.95 --min-p 0.01 --repetition-penalty 1.1 --stop ~~"
+
+
+@pytest.fixture
+def release(unpack, on_xla):
+    return unpack("release-0445603.zip")
 
 
 @pytest.mark.parametrize("head", HEADS)
@@ -37,10 +48,7 @@ def test_an_unfinished_corpus_gains_only_the_missing_shards(release):
     kept = {path: path.stat().st_mtime_ns for path in corpus.glob("*.safetensors")}
     run(f"distill --config config.yaml data.corpus={corpus} data.batch_size=1")
     assert {path: path.stat().st_mtime_ns for path in kept} == kept
-    shards = sorted(path.name for path in (release / "corpus").glob("*.safetensors"))
-    assert sorted(path.name for path in corpus.glob("*.safetensors")) == shards
-    for name in shards:
-        np.testing.assert_equal(load_file(corpus / name), load_file(release / "corpus" / name))
+    assert_same_shards(corpus, release / "corpus")
 
 
 def test_a_run_killed_in_a_save_resumes_from_the_save_before(release, capsys):
