@@ -1,6 +1,10 @@
 """How long work tells its caller where it stands."""
 
+from contextvars import ContextVar
 from typing import Protocol
+
+# The `tqdm_class` for downloads from the hub. None leaves the hub's client its own bars.
+download_bar: ContextVar[type | None] = ContextVar("download_bar", default=None)
 
 
 class Progress(Protocol):

@@ -1,15 +1,22 @@
 """The moving rows at the foot of a terminal. Whatever else goes to stderr appears above them."""
 
 import contextlib
+import io
 import sys
 from collections.abc import Iterator
-from typing import IO, cast
+from typing import Any
 
 from rich.console import Console
-from rich.file_proxy import FileProxy
+from rich.filesize import decimal
 from rich.progress import BarColumn, Progress, ProgressColumn, SpinnerColumn, Task, TextColumn
 from rich.table import Column
 from rich.text import Text
+from tqdm import tqdm
+
+from specformer_jax.progress import download_bar
+
+# How far back the time left looks. A shard of a corpus can take many minutes.
+PACE_SECONDS = 3600
 
 _shown: list[Progress] = []
 
@@ -28,15 +35,17 @@ def show_bars(transient: bool = False) -> Iterator[Progress]:
         TextColumn("{task.fields[note]}", "dim", markup=False, table_column=Column()),
         console=Console(file=sys.stderr, markup=False, emoji=False, soft_wrap=True),
         refresh_per_second=4,
+        speed_estimate_period=PACE_SECONDS,
         transient=transient,
         redirect_stdout=False,
-        redirect_stderr=False,
     )
     _shown.append(bars)
+    earlier = download_bar.set(_DownloadNote)
     try:
-        with bars, contextlib.redirect_stderr(cast(IO[str], _AboveBars(bars))):
+        with bars:
             yield bars
     finally:
+        download_bar.reset(earlier)
         _shown.clear()
 
 
@@ -58,21 +67,15 @@ class _Position(ProgressColumn):
         return Text(task.fields["position"] or f"{task.elapsed or 0:.0f} s")
 
 
-class _AboveBars(FileProxy):
-    """The hub's client redraws tqdm bars of its own. Their byte count becomes our row's note."""
+class _DownloadNote(tqdm):
+    """Takes the place of the hub client's bars. The bytes so far become the last row's note."""
 
-    def __init__(self, bars: Progress) -> None:
-        super().__init__(bars.console, sys.stderr)
-        self._bars, self._is_in_line = bars, False
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"file": io.StringIO()})
 
-    def write(self, text: str) -> int:
-        if text.startswith("\r"):
-            counts = text.rpartition("|")[2].partition("[")[0].split()
-            if "%|" in text and "B/s" in text and self._bars.task_ids:
-                note = f"downloaded {' '.join(counts)}"
-                with contextlib.suppress(LookupError):  # The row may just have ended.
-                    self._bars.update(self._bars.task_ids[-1], note=note)
-        elif self._is_in_line or text.replace("\x1b[A", "").strip("\n"):  # Not a mere move.
-            self._is_in_line = not text.endswith("\n")
-            super().write(text)
-        return len(text)
+    def display(self, *_: object, **__: object) -> None:
+        # Beside the bytes received, the client counts files, and the bytes that it has written.
+        if self.n and self.total and self.unit == "B" and not self.desc.startswith("Reconstruct"):
+            with contextlib.suppress(LookupError):  # The row may just have ended.
+                note = f"downloaded {decimal(self.n)} of {decimal(self.total)}"
+                _shown[0].update(_shown[0].task_ids[-1], note=note)

@@ -7,7 +7,7 @@ from datetime import timedelta
 
 import rich.progress
 
-from specformer_jax.cli.bars import show_bars
+from specformer_jax.cli.bars import PACE_SECONDS, show_bars
 from specformer_jax.cli.terminal import can_show_bars, say
 from specformer_jax.progress import Progress
 
@@ -23,52 +23,49 @@ def show_progress() -> Iterator[Progress]:
         yield Lines()
 
 
-class _Start:
-    """Where a task stood when we first heard of it.
+class _Bars:
+    def __init__(self, display: rich.progress.Progress) -> None:
+        self._display = display
+        self._rows: dict[str, rich.progress.TaskID] = {}
 
-    Resumed work says nothing about the pace, and neither does the time before the count moves.
-    """
+    def __call__(self, task: str, done: int, total: int | None, note: str = "") -> None:
+        self.update(task, done, total, note)
 
-    def __init__(self, now: float, done: int) -> None:
-        self._began = self._still_at = now
-        self._done = done
-
-    def describe(self, now: float, done: int, total: int | None) -> str:
-        if total is None:
-            return f"{done:,}"
-        if done <= self._done:
-            self._still_at = now
-            return f"{done:,}/{total:,}"
-        if done >= total:
-            return f"{done:,}/{total:,} in {timedelta(seconds=round(now - self._began))}"
-        left = (now - self._still_at) / (done - self._done) * (total - done)
-        return f"{done:,}/{total:,}, {timedelta(seconds=round(left))} left"
+    def update(self, task: str, done: int, total: int | None, note: str) -> str:
+        """Returns the position. Work that was resumed counts for nothing in the time left."""
+        display = self._display
+        if task not in self._rows:
+            self._rows[task] = display.add_task(
+                task, total=total, completed=done, position="", note=""
+            )
+        row = self._rows[task]
+        display.update(row, completed=done, total=total, note=note)
+        position = _position(next(shown for shown in display.tasks if shown.id == row))
+        display.update(row, position=position if done or total else "")
+        return position
 
 
 class Lines:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._starts: dict[str, _Start] = {}
+        self._hidden = _Bars(
+            rich.progress.Progress(disable=True, get_time=clock, speed_estimate_period=PACE_SECONDS)
+        )
         self._due: dict[str, float] = {}
 
     def __call__(self, task: str, done: int, total: int | None, note: str = "") -> None:
-        now = self._clock()
-        position = self._starts.setdefault(task, _Start(now, done)).describe(now, done, total)
+        now, position = self._clock(), self._hidden.update(task, done, total, note)
         if now >= self._due.get(task, now) or done == total:
             self._due[task] = now + SECONDS_BETWEEN_LINES
             say(f"{task}: {position}  {note}".rstrip())
 
 
-class _Bars:
-    def __init__(self, display: rich.progress.Progress) -> None:
-        self._display = display
-        self._tasks: dict[str, tuple[rich.progress.TaskID, _Start]] = {}
-
-    def __call__(self, task: str, done: int, total: int | None, note: str = "") -> None:
-        now = time.monotonic()
-        if task not in self._tasks:
-            bar = self._display.add_task(task, total=total, position="", note="")
-            self._tasks[task] = bar, _Start(now, done)
-        bar, start = self._tasks[task]
-        position = start.describe(now, done, total) if done or total else ""
-        self._display.update(bar, completed=done, total=total, position=position, note=note)
+def _position(task: rich.progress.Task) -> str:
+    if task.total is None:
+        return f"{task.completed:,}"
+    count = f"{task.completed:,}/{task.total:,}"
+    if task.finished_time is not None:
+        return f"{count} in {timedelta(seconds=round(task.finished_time))}"
+    if task.time_remaining is not None:
+        return f"{count}, {timedelta(seconds=task.time_remaining)} left"
+    return count

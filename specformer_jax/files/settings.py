@@ -15,6 +15,8 @@ from specformer_jax.files.text import decode_text, plain_key
 from specformer_jax.files.yaml_text import MAX_DEPTH, parse_word, parse_yaml
 
 MAX_CONFIG_BYTES = 2**20
+# Its keys are a chat template's variables, which are known only as they are written.
+VERBATIM_SECTION = "template_options"
 Schema = TypeVar("Schema", bound=pydantic.BaseModel)
 
 
@@ -64,7 +66,8 @@ def read_settings(
             raise SpecformerError(
                 f"'{override}' is not an override. Write key=value, such as train.steps=100."
             )
-        values = merge(values, {key: parse_word(text.strip(), f"'{override}'")})
+        origin = f"'{override}'"
+        values = merge(values, _with_plain_keys({key: parse_word(text.strip(), origin)}, origin))
     return values
 
 
@@ -82,10 +85,10 @@ def _read_file(path: str | os.PathLike[str], children: tuple[str, ...]) -> dict[
         raise SpecformerError(
             f"{origin} should hold `key: value` lines. Check that it is a config."
         )
-    values = values or {}
+    values = _with_plain_keys(values or {}, origin)
     parent = values.pop("extends", None)
     if parent is None:
-        return merge({}, values)
+        return values
     if not isinstance(parent, str):
         raise SpecformerError(f"{origin}: 'extends' should be the path of one config file.")
     if "://" not in parent and not parent.startswith("~"):
@@ -93,20 +96,49 @@ def _read_file(path: str | os.PathLike[str], children: tuple[str, ...]) -> dict[
     return merge(_read_file(parent, (*children, str(file))), values)
 
 
+def _with_plain_keys(value: Any, origin: str) -> Any:
+    """`Max-Length` means `max_length`, and `a.b: 1` means `a: {b: 1}`."""
+    if isinstance(value, list):
+        return [_with_plain_keys(item, origin) for item in value]
+    if not isinstance(value, dict):
+        return value
+    section: dict[str, Any] = {}
+    written_as: dict[tuple[str, ...], str] = {}
+    for written, item in value.items():
+        first, *rest = written.split(".")
+        if len(rest) > MAX_DEPTH:
+            raise SpecformerError(f"The key {reprlib.repr(written)} has too many dots. Check it.")
+        if plain_key(first) == VERBATIM_SECTION:
+            path = VERBATIM_SECTION, *map(str.strip, rest)
+        else:
+            path, item = tuple(map(plain_key, (first, *rest))), _with_plain_keys(item, origin)
+        if (earlier := written_as.setdefault(path, written)) != written:
+            raise SpecformerError(
+                f"{origin}: '{earlier}' and '{written}' are the same key. Keep one of them."
+            )
+        for key in reversed(path):
+            item = {key: item}
+        _merge_into(section, item)
+    return section
+
+
 def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Sections merge key by key, and all else is replaced. `a.b: 1` means `a: {b: 1}`."""
-    merged = dict(base)
-    for dotted, value in changes.items():
-        if dotted.count(".") > MAX_DEPTH:
-            raise SpecformerError(f"The key {reprlib.repr(dotted)} has too many dots. Check it.")
-        first, _, rest = dotted.partition(".")
-        key, value = plain_key(first), {rest: value} if rest else value
-        old = merged.get(key)
-        if isinstance(value, dict):
-            merged[key] = merge(old if isinstance(old, dict) else {}, value)
-        elif value is not None or not isinstance(old, dict):  # An empty section changes nothing.
-            merged[key] = value
+    """Sections merge key by key, and all else is replaced."""
+    merged: dict[str, Any] = {}
+    for values in (base, changes):
+        _merge_into(merged, values)
     return merged
+
+
+def _merge_into(section: dict[str, Any], changes: Mapping[str, Any]) -> None:
+    for key, value in changes.items():
+        has_section = isinstance(section.get(key), dict)
+        if isinstance(value, dict):
+            if not has_section:
+                section[key] = {}
+            _merge_into(section[key], value)
+        elif value is not None or not has_section:  # An empty section changes nothing.
+            section[key] = value
 
 
 def validate(schema: type[Schema], mapping: object, origin: str, *, prefix: str = "") -> Schema:
@@ -117,7 +149,7 @@ def validate(schema: type[Schema], mapping: object, origin: str, *, prefix: str 
         root = (prefix,) if prefix else ()
         known = list(_known_keys(schema, root))
         problems: dict[str, str] = {}
-        # A misspelt key comes first, since it is often why another is missing.
+        # A mistyped key comes first, since it is often why another is missing.
         for detail in sorted(error.errors(), key=lambda d: d["type"] != "extra_forbidden"):
             location = (*root, *_location(detail, mapping))
             name = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in location)[1:]

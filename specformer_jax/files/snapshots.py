@@ -12,6 +12,7 @@ from pathlib import Path
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.checkpoint import find_fault
 from specformer_jax.files.hub_errors import explain_hub_failure
+from specformer_jax.progress import download_bar
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +91,10 @@ class Repository:
             return frozenset()
 
     def _ask_hub(self, revision: str | None) -> str | None:
-        """The commit that a branch or tag is at. None if the hub does not say so at once."""
+        """The commit that a branch or tag is at. None if the hub does not say so at once.
+
+        The client's own look-up has no deadline, and moves the cache's branch before it downloads.
+        """
         from huggingface_hub import HfApi, constants
 
         hub = HfApi()
@@ -136,6 +140,7 @@ class Repository:
             allow_patterns=list(self.patterns),
             ignore_patterns=IGNORED_FILES,
             local_files_only=local_files_only,
+            tqdm_class=download_bar.get(),
         )
         return Path(folder)
 

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 import yaml
 
 from specformer_jax.errors import SpecformerError
-from specformer_jax.files.text import plain_key
 
 MAX_VALUES = 100_000
 MAX_DEPTH = 32
@@ -14,7 +13,10 @@ _TAG = "tag:yaml.org,2002:"
 
 
 class _Loader(yaml.SafeLoader):
-    """Numbers as in YAML 1.2: `5e-4` is one, while `010`, `12:30` and dates stay text."""
+    """`5e-4` is a number and `no` is false, while `0123456`, `12:30` and dates stay text.
+
+    Neither YAML 1.1 nor 1.2 reads them all so.
+    """
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
         first: [rule for rule in rules if rule[0].removeprefix(_TAG) in ("bool", "null", "merge")]
@@ -31,7 +33,7 @@ _Loader.add_implicit_resolver(
 
 
 def parse_yaml(text: str, origin: str) -> Any:
-    """The value of one YAML document, with its keys in their plain spelling."""
+    """The value of one YAML document. Its keys are text."""
     try:
         loader = _Loader(text)
         root = loader.get_single_node()
@@ -42,8 +44,8 @@ def parse_yaml(text: str, origin: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = ", ".join(filter(None, [error.context, error.problem]))
-        cure = "Indent with spaces." if "\\t" in problem else "Check the indentation and quotes."
-        raise SpecformerError(f"{origin}, line {line}: not YAML ({problem}). {cure}") from None
+        fix = "Indent with spaces." if "\\t" in problem else "Check the indentation and quotes."
+        raise SpecformerError(f"{origin}, line {line}: not YAML ({problem}). {fix}") from None
     except RecursionError:
         raise _too_large(origin) from None
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
@@ -69,7 +71,7 @@ def _check_tree(root: yaml.Node, origin: str) -> None:
         node, depth = pending.pop()
         children = []
         if isinstance(node, yaml.MappingNode):
-            _tidy_keys(node, origin)
+            _check_keys(node, origin)
             children = [value for _, value in node.value]
         elif isinstance(node, yaml.SequenceNode):
             children = node.value
@@ -79,7 +81,7 @@ def _check_tree(root: yaml.Node, origin: str) -> None:
         pending += [(child, depth + 1) for child in children]
 
 
-def _tidy_keys(mapping: yaml.MappingNode, origin: str) -> None:
+def _check_keys(mapping: yaml.MappingNode, origin: str) -> None:
     lines: dict[str, int] = {}
     for key, _ in mapping.value:
         line = key.start_mark.line + 1
@@ -88,7 +90,7 @@ def _tidy_keys(mapping: yaml.MappingNode, origin: str) -> None:
                 f"{origin}, line {line}: a key must be a name. Put text with braces in quotes."
             )
         if key.tag != _TAG + "merge":
-            key.tag, key.value = _TAG + "str", plain_key(key.value)
+            key.tag = _TAG + "str"
         if key.value in lines:
             raise SpecformerError(
                 f"{origin}, line {line}: '{key.value}' is already set on line "

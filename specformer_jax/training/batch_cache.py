@@ -15,9 +15,6 @@ from specformer_jax.errors import SpecformerError
 from specformer_jax.files.storage import as_path, is_remote, write_atomically
 from specformer_jax.training.config import TrainConfig
 
-# Of a training batch's fields, in a cached file.
-STORED_NAMES = ("tokens", "first", "is_answer", "taps", "likely_tokens", "likely_log_probs")
-
 
 class BatchCache:
     """Files are named by their inputs' hash, so runs may share a folder. Any may be deleted."""
@@ -27,12 +24,12 @@ class BatchCache:
         self._room = most_bytes - sum(map(_size, folder.glob("*.safetensors")))
 
     def get(self, key: str) -> TrainingBatch | None:
-        arrays = self._read(key, STORED_NAMES)
-        return TrainingBatch._make(arrays) if arrays else None
+        arrays = self._read(key, TrainingBatch._fields)
+        return TrainingBatch(*arrays) if arrays else None
 
     def put(self, key: str, batch: TrainingBatch, sequences: Sequence[str] = ()) -> None:
         """It takes the place of its `sequences`."""
-        arrays = dict(zip(STORED_NAMES, map(np.asarray, batch), strict=True))
+        arrays = {name: np.asarray(array) for name, array in batch._asdict().items()}
         self._write(key, arrays, replaced=[self._path(sequence) for sequence in sequences])
 
     def get_sequence(self, key: str) -> HiddenStates | None:
@@ -49,8 +46,7 @@ class BatchCache:
         with contextlib.suppress(OSError, KeyError, safetensors.SafetensorError):
             stored = safetensors.numpy.load_file(self._path(key))
             arrays = [stored[name] for name in names]
-            # Version 0.1.0 wrote none.
-            if "checksum" not in stored or stored["checksum"] == _checksum(arrays):
+            if stored["checksum"] == _checksum(arrays):
                 return arrays
         return None
 

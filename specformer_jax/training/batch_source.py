@@ -35,7 +35,9 @@ class BatchSource:
         dtype = jnp.bfloat16 if cache else model.compute.dtype
         self._teacher = Teacher(model.module, model.mesh, aux_layers, dtype, slice_length)
         self._program = self._teacher.program()
-        precision = str(model.compute.precision) + " int8" * isinstance(model, Int8Model)
+        precision = str(model.compute.precision)
+        if isinstance(model, Int8Model):
+            precision += " int8"
         self._identity = repr((model.fingerprint, precision, aux_layers, LIKELY_TOKENS))
 
     @classmethod

@@ -105,6 +105,25 @@ def test_overrides_change_only_their_key(load):
     assert config.sources == ("a.jsonl",)
 
 
+OPTIONS = {"userName": "x", "user_name": "y", "Tools-On": [{"maxItems": 1}], "a": {"b.C": 2}}
+
+
+@pytest.mark.parametrize(
+    ("content", "overrides"),
+    [
+        (f"template_options: {OPTIONS}", []),
+        (f"Template Options: {OPTIONS}", []),
+        ("", [f"template-options={OPTIONS}"]),
+        ("extends: base.yaml", []),
+        ("extends: base.yaml\ntemplateOptions.userName: z", ["template_options.userName=x"]),
+    ],
+)
+def test_a_templates_variables_stay_as_written(tmp_path, content, overrides):
+    save(tmp_path / "base.yaml", f"template_options: {OPTIONS}")
+    file = save(tmp_path / "a.yaml", content)
+    assert read_settings(file, overrides) == {"template_options": OPTIONS}
+
+
 def test_extends_merges_sections_and_replaces_lists(tmp_path):
     save(tmp_path / "base.yaml", CLEAN + "sources: [a, b]")
     save(tmp_path / "sub/middle.yaml", "extends: ../base.yaml\ntrain:\nsources: [c]")
@@ -133,7 +152,8 @@ ALIAS_BOMB = "a0: &a0 {x: 1}\n" + "".join(
         ("items: [{weight: x}]", "'items[0].weight' should be a valid integer, but is 'x'."),
         ("output_dir: 1.10", "put it in quotes"),
         ("train: 3", "should be a section"),
-        ("train:\n  steps: 1\n  Steps: 2", "line 3: 'steps' is already set on line 2"),
+        ("train:\n  steps: 1\n  steps: 2", "line 3: 'steps' is already set on line 2"),
+        ("train:\n  steps: 1\n  Steps: 2", "'steps' and 'Steps' are the same key"),
         ("train:\n\tsteps: 1", "Indent with spaces"),
         ("- a", "should hold `key: value` lines"),
         ("a: !!python/object/apply:os.getcwd []", "line 1: not YAML"),

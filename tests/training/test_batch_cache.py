@@ -1,11 +1,20 @@
 import numpy as np
 import pytest
+import safetensors.numpy
 
 from specformer_jax.drafters.training_batch import TrainingBatch
 from specformer_jax.training.batch_cache import BatchCache
 
 
-@pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data[:-9] + b"damaged!!"])
+def without_checksum(data):
+    arrays = safetensors.numpy.load(data)
+    del arrays["checksum"]
+    return safetensors.numpy.save(arrays)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:-9], lambda data: data[:-9] + b"damaged!!", without_checksum]
+)
 def test_a_damaged_batch_is_a_miss(damage, tmp_path):
     cache, batch = BatchCache(tmp_path, 1e6), TrainingBatch._make(np.arange(60.0).reshape(6, 10))
     cache.put("key", batch)

@@ -13,6 +13,7 @@ from specformer_jax.datasets.containers.raw_record import RawRecord
 from specformer_jax.datasets.containers.splits import choose_split
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.hub_errors import explain_hub_failure
+from specformer_jax.progress import download_bar
 
 # The hub keeps a Parquet copy of data sets that were uploaded in other formats on this branch.
 _BRANCHES = ("main", "refs/convert/parquet")
@@ -31,7 +32,13 @@ def read_hub_records(source: str) -> Iterator[RawRecord]:
     revision, paths = _list_parquet_files(repository)
     for path in _choose_files(source, paths, config, split):
         with explain_hub_failure(repository, "data set"):
-            file = hf_hub_download(repository, path, repo_type="dataset", revision=revision)
+            file = hf_hub_download(
+                repository,
+                path,
+                repo_type="dataset",
+                revision=revision,
+                tqdm_class=download_bar.get(),
+            )
         with Path(file).open("rb") as stream:
             yield from read_parquet_records(stream, f"hf:{repository}/{path}", can_seek=True)
 

@@ -56,6 +56,7 @@ def _prepare(name: str) -> Any:
     """The builder of a data set that is on disk, in a format that needs no TensorFlow."""
     import tensorflow_datasets as tfds
 
+    tfds.disable_progress_bar()  # Its bars would be drawn over ours.
     if (as_path(name) / "dataset_info.json").exists():
         builder = tfds.builder_from_directory(as_path(name))
     elif _CATALOGUE_NAME.fullmatch(name):

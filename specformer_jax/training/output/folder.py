@@ -108,20 +108,13 @@ class RunFolder:
                 )
         return RUN_FORMAT.read(self._record)
 
-    @contextlib.contextmanager
-    def _lock(self) -> Iterator[None]:
+    def _lock(self) -> contextlib.AbstractContextManager[object]:
         """The kernel frees it when its holder dies."""
-        lock = filelock.FileLock(self.path / "run.lock", timeout=0)
         with explain_failure("write to", self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
             try:
-                lock.acquire()
+                return filelock.FileLock(self.path / "run.lock").acquire(blocking=False)
             except filelock.Timeout:
                 raise in_use(self.path) from None
-        try:
-            yield
-        finally:
-            lock.release()
 
 
 def _changes(old: object, new: object, *key: str) -> Iterator[str]:
