@@ -10,6 +10,7 @@ import gguf
 import numpy as np
 
 from specformer_jax.files.cache import cache_dir
+from specformer_jax.models.checkpoint import read_merged
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.rope import Rope
 from specformer_jax.models.weights import weight_table
@@ -63,7 +64,7 @@ def _tensors(model: TargetModel) -> Iterator[tuple[str, np.ndarray]]:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(model.config.layers))
     shapes = {name: shape for w in weight_table(model.config) for name, shape in w.tensors.items()}
     for name, shape in shapes.items():
-        tensor = model.checkpoint.read(name, shape, (slice(None),)).astype(np.float32)
+        tensor = read_merged(model.checkpoint, name, shape, slice(None)).astype(np.float32)
         if "q_proj" in name or "k_proj" in name:
             # RoPE pairs a head's two halves in the checkpoint, and neighbours in llama.cpp.
             halves = tensor.reshape(-1, 2, model.config.layers[0].head_dim // 2, shape[1])

@@ -9,6 +9,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, PyTree
 
+from specformer_jax.models.checkpoint import Checkpoint
 from specformer_jax.models.compute import Compute
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.mesh import MODEL
@@ -52,14 +53,19 @@ def drafter_specs(variables: PyTree[Array]) -> PyTree[P]:
 
 
 def place_weights(
-    model: TargetModel, weights: Iterable[tuple[Weight, np.ndarray]], compute: Compute
+    model: TargetModel, checkpoint: Checkpoint, weights: Iterable[Weight], compute: Compute
 ) -> PyTree[Array]:
-    """Of a checkpoint, read one at a time."""
-    shards = model.compute.shards
-    placed = {
-        weight.path: place_matrix(model, x, compute, shards)
-        if weight.is_kernel
-        else replicate(model, x)
-        for weight, x in weights
-    }
-    return unflatten_dict(placed, sep="/")
+    """Read one at a time. An LM head keeps only the tokens that `model` has."""
+
+    def place(weight: Weight) -> PyTree[Array]:
+        x = weight.read_shard(checkpoint, 0, 1)
+        if not weight.is_kernel:
+            return replicate(model, x)
+        rows = slice(model.config.vocab_size if weight.path == "lm_head/kernel" else None)
+        matrix = place_matrix(model, x[rows], compute, model.compute.shards)
+        if factors := weight.read_factors(checkpoint, 0, 1):
+            a, b = replicate(model, (factors.a, factors.b[rows]))
+            return compute.backend.add_low_rank(matrix, a, b, compute.dtype)
+        return matrix
+
+    return unflatten_dict({weight.path: place(weight) for weight in weights}, sep="/")

@@ -5,10 +5,11 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 from numpy.lib.stride_tricks import sliding_window_view
 from safetensors import SafetensorError, safe_open
 
@@ -21,14 +22,33 @@ EMBEDDING, LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
 FLOAT_TYPES = ("BF16", "F16", "F32")
 
 
+class Factors(NamedTuple):
+    """A LoRA's update `b @ a` of one matrix, in float32. Its scale is in `b`."""
+
+    a: Float[np.ndarray, "rank in"]
+    b: Float[np.ndarray, "out rank"]
+
+
 class Checkpoint(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
     def read(self, name: str, shape: Shape, part: tuple[slice, ...]) -> np.ndarray:
         """A part of the tensor `name`, which must have `shape`, in its stored type."""
 
+    def factors(self, name: str) -> Factors | None:
+        """What a LoRA adds to the matrix `name`, which `read` leaves out."""
+        return None
 
-class SafetensorsCheckpoint:
+
+def read_merged(checkpoint: Checkpoint, name: str, shape: Shape, rows: slice) -> np.ndarray:
+    """Rows of a tensor with its factors added in, if it has any, and then in float32."""
+    values = checkpoint.read(name, shape, (rows,))
+    if factors := checkpoint.factors(name):
+        return values.astype(np.float32) + factors.b[rows] @ factors.a
+    return values
+
+
+class SafetensorsCheckpoint(Checkpoint):
     def __init__(self, folder: Path, files: Sequence[Path] = ()) -> None:
         self._folder = folder
         self._places: dict[str, tuple[Path, str]] = {}
@@ -94,7 +114,7 @@ def _weight_files(folder: Path) -> list[Path]:
     )
 
 
-class RandomCheckpoint:
+class RandomCheckpoint(Checkpoint):
     """bfloat16 weights of any size, for timing. Each tensor repeats one pool of random numbers."""
 
     POOL = 1_000_003  # A prime, so that no two rows of a matrix are equal.

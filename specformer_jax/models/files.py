@@ -22,7 +22,7 @@ from specformer_jax.models.adapter import MERGE_IT, LoraConfig
 from specformer_jax.models.checkpoint import Checkpoint, SafetensorsCheckpoint, fit_config
 from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.families.registry import read_model_config
-from specformer_jax.models.lora import Lora, MergedCheckpoint
+from specformer_jax.models.lora import AdaptedCheckpoint, Lora
 
 _VOCABULARY = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
 _TOKENIZER = (
@@ -58,8 +58,8 @@ class ModelFiles:
         checkpoint = SafetensorsCheckpoint(self.base)
         if self.lora is None:
             return checkpoint, fit_config(self.base_config, checkpoint)
-        merged = MergedCheckpoint(checkpoint, self.base_config, self.lora)
-        return merged, merged.config
+        adapted = AdaptedCheckpoint(checkpoint, self.base_config, self.lora)
+        return adapted, adapted.config
 
 
 def fetch_model(

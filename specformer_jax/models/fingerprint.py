@@ -6,13 +6,13 @@ import jax.numpy as jnp
 
 from specformer_jax.models.checkpoint import Checkpoint
 from specformer_jax.models.config import ModelConfig
-from specformer_jax.models.lora import MergedCheckpoint
+from specformer_jax.models.lora import AdaptedCheckpoint
 from specformer_jax.models.weights import weight_table
 
 
 def fingerprint(checkpoint: Checkpoint, config: ModelConfig) -> str:
     digest = hashlib.sha256()
-    if isinstance(checkpoint, MergedCheckpoint):
+    if isinstance(checkpoint, AdaptedCheckpoint):
         # All of the adapter counts, since it may leave the sampled layers as they were.
         digest.update(fingerprint(checkpoint.base, checkpoint.base_config).encode())
         digest.update(checkpoint.adapter_digest())

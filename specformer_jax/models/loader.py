@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PyTree
 
 from specformer_jax.errors import SpecformerError
-from specformer_jax.models.checkpoint import Checkpoint
+from specformer_jax.models.checkpoint import Checkpoint, read_merged
 from specformer_jax.models.compute import Compute
 from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.files import fetch_model
@@ -94,7 +94,7 @@ class TargetModel:
             base = (
                 "the weights beside it" if beside else files.lora.settings.base_model_name_or_path
             )
-            log.info("Merging the LoRA adapter %s into %s.", name, base)
+            log.info("Applying the LoRA adapter %s to %s.", name, base)
         name = str(Path(name).resolve()) if Path(name).is_dir() else name
         return cls(name, config, checkpoint, placed, compute, files.folder, revision, files.commits)
 
@@ -125,7 +125,7 @@ class TargetModel:
         rows = []
         for block in np.split(tokens, np.flatnonzero(np.diff(tokens // ROWS_A_READ)) + 1):
             span = slice(int(block[0]), int(block[-1]) + 1)
-            rows.append(self.checkpoint.read(name, shape, (span,))[block - span.start])
+            rows.append(read_merged(self.checkpoint, name, shape, span)[block - span.start])
         return np.concatenate(rows)
 
     @property

@@ -1,12 +1,13 @@
-"""A checkpoint with a LoRA merged in as it is read, rounded as peft's `merge_and_unload` rounds."""
+"""A checkpoint with a LoRA, which computes what peft's `PeftModel` does without merging."""
 
 import hashlib
 import json
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TypeGuard
 
 import numpy as np
 from jaxtyping import Float
@@ -18,6 +19,8 @@ from specformer_jax.models.adapter import MERGE_IT, LoraConfig
 from specformer_jax.models.checkpoint import (
     EMBEDDING,
     LM_HEAD,
+    Checkpoint,
+    Factors,
     SafetensorsCheckpoint,
     Shape,
     fit_config,
@@ -25,7 +28,7 @@ from specformer_jax.models.checkpoint import (
 from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.weights import weight_table
 
-# Rows that are merged at once. The same blocks on any mesh give the same rounding.
+# Rows of a table that are compared at once.
 BLOCK = 1024
 _EMBED = EMBEDDING.removesuffix(".weight")
 _TABLES = _EMBED, LM_HEAD.removesuffix(".weight")
@@ -144,22 +147,27 @@ class Lora:
             f"model. {MERGE_IT}"
         )
 
+    def factors(self, update: _LowRank) -> Factors:
+        a, b = self._read(update.a), self._read(update.b) * np.float32(update.scale)
+        return Factors(b.T, a.T) if update.is_embedding else Factors(a, b)
+
     def apply(self, update: _Update, block: np.ndarray, rows: slice) -> None:
-        """Updates `block`, which is those rows of a weight, in its own type."""
+        """Updates `block`, which is those rows of a weight."""
         match update:
-            case _LowRank(a, b, scale, is_embedding=False):
-                delta = self._read(b, rows) @ self._read(a) * np.float32(scale)
-                block[:] = block.astype(np.float32) + delta
-            case _LowRank(a, b, scale):
-                delta = (self._read(b) @ self._read(a, slice(None), rows)).T * np.float32(scale)
-                # peft rounds an embedding's update before it adds it, and a linear layer's after.
-                block += delta.astype(block.dtype)
+            case _LowRank():
+                a, b = self.factors(update)
+                block += b[rows] @ a
             case _BiasUpdate(bias, scale):
-                block[:] = block.astype(np.float32) + self._read(bias, rows) * np.float32(scale)
+                block += self._read(bias, rows) * np.float32(scale)
             case _TrainedTokens(values, tokens):
                 places = np.array(tokens, int) - rows.start
                 inside = (places >= 0) & (places < len(block))
                 block[places[inside]] = self._read(values)[inside]
+
+    def fits_in(self, key: str, dtype: np.dtype) -> bool:
+        """Whether that type holds every value of a tensor exactly."""
+        blocks = (self._read(key, rows) for rows in _blocks(self.tensors.shapes[key][0]))
+        return all(np.array_equal(block, block.astype(dtype)) for block in blocks)
 
     def _read(self, key: str, *part: slice) -> Float[np.ndarray, "..."]:
         values = self.tensors.read(key, self.tensors.shapes[key], part or (slice(None),))
@@ -171,78 +179,110 @@ class Lora:
         return values
 
 
-class MergedCheckpoint:
-    """Nothing is merged until it is read, so no more is in memory than the part asked for."""
+class AdaptedCheckpoint(Checkpoint):
+    """A matrix's update stays beside it, as `factors`. All else is applied as it is read.
+
+    A tensor keeps the base's type if that holds what the adapter made of it, and else is float32.
+    """
 
     def __init__(self, base: SafetensorsCheckpoint, config: ModelConfig, lora: Lora) -> None:
         """`config` is the base model's, as its config.json has it."""
         self.base, self.base_config, self._lora = base, fit_config(config, base), lora
+        self.config = replace(self.base_config, vocab_size=lora.vocab_size, tied=False)
         self._stored, self._updates = dict(lora.saved), dict(lora.updates)
-        self._base_names: dict[str, str] = {}
-        tied = config.tied and self._share_tables()
+        self._is_tied = config.tied and self._has_one_table()
+        self._types: dict[str, np.dtype] = {}
+        if self._is_tied:
+            self._share_tables()
         self._stored |= lora.copies
-        if tied and (copied := lora.copies.keys() & {EMBEDDING, LM_HEAD}):
-            # A trained copy unties the tables, unless peft was told to tie both to one copy.
-            tied = lora.settings.ensure_weight_tying and EMBEDDING in copied
-            self._updates = {k: v for k, v in self._updates.items() if k not in copied}
-        self.config = replace(self.base_config, vocab_size=lora.vocab_size, tied=tied)
         if lora.vocab_size != config.vocab_size and {EMBEDDING, LM_HEAD} - self._stored.keys():
             lora.refuse_misfit(
                 f"it has {config.vocab_size} tokens and the adapter {lora.vocab_size}, but the "
                 "adapter holds only one of embed_tokens and lm_head"
             )
+        if self._is_tied and lora.settings.ensure_weight_tying and EMBEDDING in lora.copies:
+            self._stored[LM_HEAD] = lora.copies[EMBEDDING]
 
-    def _share_tables(self) -> bool:
-        """Tied tables are one tensor to peft, so what it does to either it does to both."""
-        if LM_HEAD in self.base:  # transformers ties a stored LM head only if it is the same.
-            shape = self.base_config.vocab_size, self.base_config.width
-            for start in range(0, shape[0], BLOCK):
-                rows = (slice(start, min(start + BLOCK, shape[0])),)
-                tables = [self.base.read(name, shape, rows) for name in (EMBEDDING, LM_HEAD)]
-                if tables[0].tobytes() != tables[1].tobytes():
-                    return False
-        self._base_names[LM_HEAD] = EMBEDDING
-        updates = [*self._updates.get(EMBEDDING, ()), *self._updates.get(LM_HEAD, ())]
-        self._updates |= {EMBEDDING: updates, LM_HEAD: updates}
+    def _has_one_table(self) -> bool:
+        """transformers ties a stored LM head only if it equals the embedding."""
+        shape = self.base_config.vocab_size, self.base_config.width
+        return LM_HEAD not in self.base or all(
+            np.array_equal(*(self.base.read(name, shape, (rows,)) for name in (EMBEDDING, LM_HEAD)))
+            for rows in _blocks(shape[0])
+        )
+
+    def _share_tables(self) -> None:
+        """Tied tables share saved weights and trained tokens, but each has factors of its own."""
         if saved := self._stored.get(LM_HEAD) or self._stored.get(EMBEDDING):
             self._stored |= {EMBEDDING: saved, LM_HEAD: saved}
-        return True
+        tokens = [u for u in self._updates.get(EMBEDDING, ()) if isinstance(u, _TrainedTokens)]
+        if LM_HEAD not in self._lora.copies:
+            self._updates[LM_HEAD] = [*tokens, *self._updates.get(LM_HEAD, ())]
 
     def __contains__(self, name: str) -> bool:
-        return name in self.base
+        return self._base_name(name) in self.base
+
+    def factors(self, name: str) -> Factors | None:
+        beside = [update for update in self._updates.get(name, ()) if _stays_beside(update)]
+        return self._lora.factors(beside[0]) if beside else None
 
     def read(self, name: str, shape: Shape, part: tuple[slice, ...]) -> np.ndarray:
-        if not (updates := self._updates.get(name)):
-            return self._unmerged(name, shape, part)
-        start, stop, _ = part[0].indices(shape[0])
-        if start >= stop:
-            return self._unmerged(name, shape, part)
-        pieces = []
-        for first in range(start - start % BLOCK, stop, BLOCK):
-            rows = slice(first, min(first + BLOCK, shape[0]))
-            block = self._unmerged(name, shape, (rows,)).copy()
-            for update in updates:
-                self._lora.apply(update, block, rows)
-            pieces.append(block[(slice(max(start - first, 0), stop - first), *part[1:])].copy())
-        return np.concatenate(pieces)
+        updates = [update for update in self._updates.get(name, ()) if not _stays_beside(update)]
+        if name not in self._stored and not updates:
+            return self.base.read(self._base_name(name), shape, part)
+        rows = slice(*part[0].indices(shape[0]))
+        if name in self._stored:
+            values = self._lora.tensors.read(self._stored[name], shape, (rows,))
+        else:
+            values = self.base.read(self._base_name(name), shape, (rows,))
+        if name not in self._types:
+            self._types[name] = self._narrowest_type(name, updates)
+        values = values.astype(self._types[name])
+        for update in updates:
+            self._lora.apply(update, values, rows)
+        return values[:, *part[1:]]
 
-    def _unmerged(self, name: str, shape: Shape, part: tuple[slice, ...]) -> np.ndarray:
-        base_name = self._base_names.get(name, name)
-        if name not in self._stored:
-            return self.base.read(base_name, shape, part)
-        corner = tuple(slice(0, 1) for _ in shape)
-        dtype = self.base.read(base_name, self.base.shapes.get(base_name, shape), corner).dtype
-        return self._lora.tensors.read(self._stored[name], shape, part).astype(dtype)
+    def _base_name(self, name: str) -> str:
+        return EMBEDDING if name == LM_HEAD and self._is_tied else name
+
+    def _narrowest_type(self, name: str, updates: list[_Update]) -> np.dtype:
+        """Of the whole tensor, since its shards must agree."""
+        base_name = self._base_name(name)
+        dtype = self.base.read(base_name, self.base.shapes.get(base_name, ()), (slice(0, 1),)).dtype
+        keys = [update.rows for update in updates if isinstance(update, _TrainedTokens)]
+        has_sums = len(keys) < len(updates)
+        if name in self._stored:
+            keys.append(self._stored[name])
+        if has_sums or not all(self._lora.fits_in(key, dtype) for key in keys):
+            return np.dtype(np.float32)
+        return dtype
 
     def adapter_digest(self) -> bytes:
-        """Of the adapter's tensors and what is done with them, but not of where its base is."""
-        with explain_failure("read", self._lora.path), self._lora.path.open("rb") as file:
+        """Of the adapter's tensors and what merging does with them, wherever its base is."""
+        lora, tied = self._lora, self._is_tied
+        stored, updates = dict(lora.saved), dict(lora.updates)
+        if tied:
+            both = [*updates.get(EMBEDDING, ()), *updates.get(LM_HEAD, ())]
+            updates |= {EMBEDDING: both, LM_HEAD: both}
+            if saved := stored.get(LM_HEAD) or stored.get(EMBEDDING):
+                stored |= {EMBEDDING: saved, LM_HEAD: saved}
+            if copied := lora.copies.keys() & {EMBEDDING, LM_HEAD}:
+                tied = lora.settings.ensure_weight_tying and EMBEDDING in copied
+                updates = {name: some for name, some in updates.items() if name not in copied}
+        plan = {name: [astuple(u) for u in some] for name, some in updates.items() if some}
+        with explain_failure("read", lora.path), lora.path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256")
-        updates = {name: [astuple(u) for u in some] for name, some in self._updates.items() if some}
-        digest.update(
-            json.dumps([self._stored, updates, self.config.tied], sort_keys=True).encode()
-        )
+        digest.update(json.dumps([stored | lora.copies, plan, tied], sort_keys=True).encode())
         return digest.digest()
+
+
+def _stays_beside(update: _Update) -> TypeGuard[_LowRank]:
+    """An embedding is looked up, not multiplied, so in float32 it takes its update at no cost."""
+    return isinstance(update, _LowRank) and not update.is_embedding
+
+
+def _blocks(rows: int) -> Iterator[slice]:
+    return (slice(start, min(start + BLOCK, rows)) for start in range(0, rows, BLOCK))
 
 
 def _whole(keys: dict[str, str], kind: str) -> list[str]:

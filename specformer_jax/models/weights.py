@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, PyTree
 
-from specformer_jax.models.checkpoint import EMBEDDING, LM_HEAD, Checkpoint, Shape
+from specformer_jax.models.checkpoint import EMBEDDING, LM_HEAD, Checkpoint, Factors, Shape
 from specformer_jax.models.compute import Compute
 from specformer_jax.models.config import DeltaNetSpec, LayerSpec, ModelConfig
 from specformer_jax.models.layers.basic import as_table
@@ -61,23 +61,52 @@ class Weight:
     def read_shard(self, checkpoint: Checkpoint, shard: int, shards: int) -> np.ndarray:
         """A matrix comes in its stored type, a table by `as_table`, and all else in float32."""
         axis = 1 if self.split == "in" else 0
-        pieces: list[np.ndarray] = []
-        for name, shape in self.tensors.items():
-            sections = self.sections if self.sections and not pieces else (shape[axis],)
-            for section, end in zip(sections, itertools.accumulate(sections), strict=True):
-                size = -(-section // shards)
-                start = end - section + shard * size
-                part = *[slice(None)] * axis, slice(start, min(start + size, end))
-                piece = checkpoint.read(name, shape, part)
-                if missing := size - piece.shape[axis]:  # Only a vocabulary may divide unevenly.
-                    piece = np.pad(piece, [(0, missing), (0, 0)])
-                pieces.append(piece)
+        pieces = [
+            _padded(checkpoint.read(name, self.tensors[name], part), axis, size)
+            for name, part, size in self._parts(shard, shards)
+        ]
         whole = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
         if self.is_kernel:
             return whole
         if self.is_table:
             return as_table(whole)
         return (whole.astype(np.float32) + self.offset) * self.gain
+
+    def read_factors(self, checkpoint: Checkpoint, shard: int, shards: int) -> Factors | None:
+        """A LoRA's update of a shard. Fused tensors keep their own ranks, side by side."""
+        found = {name: factors for name in self.tensors if (factors := checkpoint.factors(name))}
+        if not found:
+            return None
+        a = np.concatenate([factors.a for factors in found.values()])
+        if self.split == "in":
+            [(name, (_, inputs), _)] = self._parts(shard, shards)
+            return Factors(a[:, inputs], found[name].b)
+        pieces = []
+        for name, part, size in self._parts(shard, shards):
+            blocks = [
+                _padded(b[part], 0, size)
+                if owner == name
+                else np.zeros_like(b, shape=(size, len(a)))
+                for owner, (a, b) in found.items()
+            ]
+            pieces.append(np.hstack(blocks))
+        return Factors(a, np.concatenate(pieces))
+
+    def _parts(self, shard: int, shards: int) -> Iterator[tuple[str, tuple[slice, ...], int]]:
+        """Each piece of a shard: its tensor, where it lies in that, and its padded size."""
+        axis = 1 if self.split == "in" else 0
+        for i, (name, shape) in enumerate(self.tensors.items()):
+            sections = self.sections if self.sections and i == 0 else (shape[axis],)
+            for section, end in zip(sections, itertools.accumulate(sections), strict=True):
+                size = -(-section // shards)
+                start = end - section + shard * size
+                yield name, (*[slice(None)] * axis, slice(start, min(start + size, end))), size
+
+
+def _padded(piece: np.ndarray, axis: int, size: int) -> np.ndarray:
+    """Only a vocabulary may divide unevenly."""
+    missing = size - piece.shape[axis]
+    return np.pad(piece, [(0, missing), (0, 0)]) if missing else piece
 
 
 def weight_table(config: ModelConfig) -> list[Weight]:
@@ -178,9 +207,27 @@ def load_weights(
             return read(((index and index[axis].start) or 0) * shards // shape[axis])
 
         array = jax.make_array_from_callback(shape, NamedSharding(mesh, weight.stored_spec), part)
-        return compute.backend.pack(array, compute.dtype) if weight.is_kernel else array
+        if not weight.is_kernel:
+            return array
+        matrix = compute.backend.pack(array, compute.dtype)
+        if factors := load_factors(checkpoint, weight, shards, mesh):
+            return compute.backend.add_low_rank(matrix, *factors, compute.dtype)
+        return matrix
 
     return unflatten_dict({weight.path: load(weight) for weight in loading_order(config)}, sep="/")
+
+
+def load_factors(
+    checkpoint: Checkpoint, weight: Weight, shards: int, mesh: Mesh
+) -> tuple[Array, ...]:
+    """A LoRA's A and B, if the matrix has them. Both are sharded as the matrix is.
+
+    So the factor that every shard needs whole is repeated along the rank.
+    """
+    parts = [f for shard in range(shards) if (f := weight.read_factors(checkpoint, shard, shards))]
+    sharding = NamedSharding(mesh, weight.stored_spec)
+    joined = (np.concatenate(x, axis=int(weight.split == "in")) for x in zip(*parts, strict=True))
+    return tuple(jax.make_array_from_callback(x.shape, sharding, x.__getitem__) for x in joined)
 
 
 def loading_order(config: ModelConfig) -> list[Weight]:

@@ -49,6 +49,15 @@ class Columns:
     axis: str = struct.field(pytree_node=False)
 
 
+@struct.dataclass
+class Adapted:
+    """A matrix with a LoRA's factors beside it. Added in, a small update would round away."""
+
+    base: Matrix
+    a: Float[Array, "in rank"]
+    b: Float[Array, "rank out"]
+
+
 @dataclass(frozen=True)
 class Backend:
     name: ClassVar[str] = "XLA"
@@ -99,6 +108,16 @@ class Backend:
         """`pack` for a drafter, whose rounding can cost a draft but never change a token."""
         return self.pack(matrix, dtype)
 
+    def add_low_rank(
+        self,
+        matrix: Matrix,
+        a: Float[Array, "rank in"],
+        b: Float[Array, "out rank"],
+        dtype: DTypeLike,
+    ) -> Matrix:
+        """A packed matrix that `linear` takes for `matrix + b @ a`. The factors are float32."""
+        return Adapted(matrix, a.T.astype(dtype), b.T.astype(dtype))
+
     def linear(
         self,
         x: Float[Array, "*rows in"],
@@ -110,6 +129,9 @@ class Backend:
         if isinstance(matrix, Columns):
             part = self.linear(x, matrix.part, dtype)
             return lax.all_gather(part, matrix.axis, axis=part.ndim - 1, tiled=True)
+        if isinstance(matrix, Adapted):
+            update = self.linear(self.linear(x, matrix.a, x.dtype), matrix.b, jnp.float32)
+            return (self.linear(x, matrix.base, jnp.float32) + update).astype(dtype)
         precision = EXACT if x.dtype == jnp.float32 else None
         return jnp.dot(x, matrix.astype(x.dtype), precision=precision, preferred_element_type=dtype)
 

@@ -23,11 +23,10 @@ class Int8Model(TargetModel):
 
     @cached_property
     def params(self) -> PyTree[Array]:
-        weights = ((x, x.read_shard(self.checkpoint, 0, 1)) for x in loading_order(self.config))
         # A target's matrices are sharded on two axes, so their scales need two as well.
         return jax.tree.map_with_path(
             lambda path, x: x[None] if path[-1] == jax.tree_util.GetAttrKey("scales") else x,
-            place_weights(self, weights, self.compute),
+            place_weights(self, self.checkpoint, loading_order(self.config), self.compute),
         )
 
 

@@ -7,15 +7,25 @@ import jax
 import numpy as np
 import pytest
 import safetensors.numpy
+import torch
+import transformers
+from jax.sharding import PartitionSpec as P
 
 from specformer_jax import SpecformerError
+from specformer_jax.drafters.methods.draft_model import DraftModelSource
+from specformer_jax.drafters.placement import drafter_specs
 from specformer_jax.models import lora
+from specformer_jax.models.checkpoint import read_merged
 from specformer_jax.models.loader import TargetModel
+from specformer_jax.models.transformer import Transformer
 from specformer_jax.models.weights import weight_table
+from specformer_jax.ops import AttentionMetadata
 from specformer_jax.tokenizer.prompt import Prompt
 from specformer_jax.tokenizer.tokenizer import Tokenizer
-from tests.support.adapters import merge_with_peft, weights_of, write_adapter
+from tests.models.test_transformer import TOKENS, forward
+from tests.support.adapters import load_with_peft, write_adapter
 from tests.support.checkpoints import files_of, write_tiny_model
+from tests.support.reference import load_reference, states_and_logits
 from tests.support.stand_in_hub import stand_in_hub
 
 TIED = {"tie_word_embeddings": True}
@@ -41,6 +51,13 @@ CASES = {
     ),
     "saved modules": ({}, {"target_modules": Q, "modules_to_save": [*TABLES, "norm", "mlp"]}),
     "tables": ({}, {"target_modules": TABLES}),
+    "Gemma's scaled embedding": ({"family": "gemma3_text", **TIED}, {"target_modules": TABLES}),
+    "saved in float32": ({}, {"dtype": "float32", "modules_to_save": [*TABLES, "norm"]}),
+    "tied, tokens in float32": (TIED, {"dtype": "float32", "trainable_token_indices": [70, 5]}),
+    "tied, tokens and LM head": (
+        TIED,
+        {"target_modules": ["lm_head"], "trainable_token_indices": [70]},
+    ),
     "resized": ({}, {"vocab_size": 264}),
     "resized tables": ({}, {"vocab_size": 264, "target_modules": TABLES}),
     "resized, one saved": ({}, {"vocab_size": 264, "modules_to_save": ["lm_head"]}),
@@ -49,7 +66,10 @@ CASES = {
     "tied embedding": (TIED, {"target_modules": ["embed_tokens"]}),
     "tied LM head": (TIED, {"target_modules": ["lm_head"]}),
     "tied tables": (TIED, {"target_modules": TABLES}),
-    "tied tables, kept tied": (TIED, {"target_modules": TABLES, "ensure_weight_tying": True}),
+    "tied tables, kept tied": (
+        {**TIED, "storage": "float32"},  # peft ties the factors only on a base of their own type.
+        {"target_modules": TABLES, "ensure_weight_tying": True},
+    ),
     "tied, embedding saved": (TIED, {"modules_to_save": ["embed_tokens"]}),
     "tied, LM head saved": (TIED, {"modules_to_save": ["lm_head"]}),
     "tied, both saved": (TIED, {"modules_to_save": TABLES}),
@@ -82,26 +102,73 @@ def fingerprint(name, **options):
     return TargetModel.open(str(name), **options).fingerprint
 
 
-def assert_merges_as_peft(adapter, base, vocab_size=None):
-    model = TargetModel.open(str(adapter))
-    expected = weights_of(merge_with_peft(adapter, base, vocab_size))
+def expected_logits(adapter, base, vocab_size=None):
+    return states_and_logits(load_with_peft(adapter, base, vocab_size), TOKENS)[1]
+
+
+def assert_weights_compute_as_peft(adapter, base, vocab_size=None):
+    """transformers runs our weights, so that no case needs a compilation."""
+    model, weights = TargetModel.open(str(adapter)), {}
     for weight in weight_table(model.config):
         for name, shape in weight.tensors.items():
-            found = model.checkpoint.read(name, shape, (slice(None),))
-            wanted = expected["lm_head.weight" if weight.path == "lm_head/kernel" else name]
-            assert found.dtype == wanted.dtype
-            # On AVX2, torch and NumPy sum a product in different orders, which float32 shows.
-            rounding = 3e-7 if found.dtype == np.float32 else 0
-            found, wanted = found.astype(np.float32), wanted.astype(np.float32)
-            np.testing.assert_allclose(found, wanted, 0, rounding, err_msg=weight.path, strict=True)
+            values = read_merged(model.checkpoint, name, shape, slice(None))
+            weights[name] = torch.tensor(values.astype(np.float32))
+    config = transformers.AutoConfig.from_pretrained(base)
+    config.tie_word_embeddings, config.vocab_size = False, model.config.vocab_size
+    ours = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    ours.load_state_dict(weights)
+    found = states_and_logits(ours, TOKENS)[1]
+    np.testing.assert_allclose(found, expected_logits(adapter, base, vocab_size), atol=3e-4)
 
 
 @pytest.mark.parametrize(("base", "options"), CASES.values(), ids=CASES)
-def test_the_weights_are_pefts(base, options, tmp_path, monkeypatch):
+def test_the_weights_compute_what_peft_does_unmerged(base, options, tmp_path, monkeypatch):
     monkeypatch.setattr(lora, "BLOCK", 80)
     base = write_tiny_model(tmp_path / "base", **base)
     adapter = write_adapter(tmp_path / "adapter", base, **options)
-    assert_merges_as_peft(adapter, base, options.get("vocab_size"))
+    assert_weights_compute_as_peft(adapter, base, options.get("vocab_size"))
+
+
+@pytest.mark.parametrize(
+    ("family", "mesh", "targets"),
+    [
+        ("llama", None, ["q_proj", "v_proj", "down_proj", *TABLES]),
+        ("qwen3_5_text", None, "all-linear"),
+        ("qwen3_5_text", "data=2,model=3", r".*(proj(_qkv|_b)?|lm_head)"),
+    ],
+)
+def test_a_small_update_reaches_the_logits_whole(family, mesh, targets, tmp_path):
+    base = write_tiny_model(tmp_path / "base", family)
+    options = {"r": 3, "rank_pattern": {"v_proj": 6}, "noise": 3e-4, "target_modules": targets}
+    adapter = write_adapter(tmp_path / "adapter", base, **options)
+    model = TargetModel.open(str(adapter), "float32", mesh, jax.devices("cpu") if mesh else None)
+    expected = expected_logits(adapter, base)
+    effect = expected - states_and_logits(load_reference(base), TOKENS)[1]
+    error = forward(model, TOKENS)[1] - expected
+    assert np.linalg.norm(error) < 0.01 * np.linalg.norm(effect)
+
+
+def test_a_draft_model_keeps_its_adapter_on_a_mesh(adapter, tiny_model):
+    target = TargetModel.open(str(tiny_model), "float32", "model=2", jax.devices("cpu")[:2])
+    module, variables = DraftModelSource(TargetModel.open(str(adapter))).bind(target)
+
+    def run(params):
+        model = Transformer(module.config, module.compute)
+        metadata = AttentionMetadata.causal(np.zeros(1, np.int32), TOKENS.shape[1])
+        output = model(params, TOKENS[0], model.new_caches(1, TOKENS.shape[1]), metadata)
+        return model.logits(params, output.final).values
+
+    specs = {"in_specs": (drafter_specs(variables["params"]),), "out_specs": P()}
+    found = jax.jit(jax.shard_map(run, mesh=target.mesh, check_vma=False, **specs))
+    expected = expected_logits(adapter, tiny_model)[0]
+    np.testing.assert_allclose(found(variables["params"]), expected, atol=3e-4)
+
+
+@pytest.mark.parametrize(("options", "kept"), [({}, "float32"), ({"noise": 0}, "bfloat16")])
+def test_a_saved_matrix_is_widened_only_if_it_must_be(options, kept, tiny_model, tmp_path):
+    saved = {"target_modules": Q, "modules_to_save": ["lm_head"], "dtype": "float32"}
+    model = TargetModel.open(str(write_adapter(tmp_path, tiny_model, **saved, **options)))
+    assert model.checkpoint.read("lm_head.weight", (259, 48), (slice(0, 1),)).dtype == kept
 
 
 @pytest.mark.parametrize("factor", [1, 2], ids=["equal", "its own"])
@@ -113,31 +180,19 @@ def test_a_tied_model_that_stores_an_lm_head(factor, tmp_path):
         {**tensors, "lm_head.weight": table * table.dtype.type(factor)}, path
     )
     adapter = write_adapter(tmp_path / "adapter", path.parent, target_modules=["embed_tokens"])
-    assert_merges_as_peft(adapter, path.parent)
+    assert_weights_compute_as_peft(adapter, path.parent)
 
 
 def test_patterns_name_a_multimodal_models_modules_as_peft_saw_them(tiny_model, tmp_path):
     adapter = write_adapter(tmp_path, tiny_model, alpha_pattern={"model.layers.0.mlp.up_proj": 30})
-    expected = weights_of(merge_with_peft(adapter, tiny_model))
+    name = "model.layers.0.mlp.up_proj.weight"
+    expected = TargetModel.open(str(adapter)).checkpoint.factors(name)
     path, nested = adapter / "adapter_model.safetensors", "language_model.layers"
     tensors = safetensors.numpy.load_file(path)
     safetensors.numpy.save_file({k.replace("layers", nested): x for k, x in tensors.items()}, path)
     edit_config(adapter, alpha_pattern={f"model.{nested}.0.mlp.up_proj": 30})
-    name = "model.layers.0.mlp.up_proj.weight"
-    found = TargetModel.open(str(adapter)).checkpoint.read(name, (96, 48), (slice(None),))
-    np.testing.assert_array_equal(found, expected[name])
-
-
-def test_on_a_mesh_the_devices_hold_the_merged_models_weights(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(lora, "BLOCK", 40)
-    targets = [*TABLES, "k_proj", "o_proj", "up_proj", "down_proj"]
-    adapter = write_adapter(tmp_path / "a", tiny_model, vocab_size=263, target_modules=targets)
-    merge_with_peft(adapter, tiny_model, 263).save_pretrained(tmp_path / "merged")
-    found, expected = (
-        TargetModel.open(str(folder), "float32", "data=2,model=3", jax.devices("cpu")).params
-        for folder in (adapter, tmp_path / "merged")
-    )
-    jax.tree.map(np.testing.assert_array_equal, found, expected)
+    found = TargetModel.open(str(adapter)).checkpoint.factors(name)
+    np.testing.assert_array_equal(found.b, expected.b)
 
 
 def test_the_fingerprint_tells_adapters_of_a_middle_layer_apart(tmp_path):

@@ -235,6 +235,20 @@ def test_a_rows_product_has_the_same_bits_in_any_batch(stored, may_round, size):
         np.testing.assert_array_equal(product(kernels, x[-rows:], matrix), together[-rows:])
 
 
+@pytest.mark.parametrize("pack", ["pack", "pack_int8"])
+def test_a_low_rank_update_is_exact_and_the_same_in_any_batch(kernels, pack):
+    x, a, b = normal(13, 44), normal(7, 44, seed=1), normal(150, 7, seed=2)
+    b[:40, 3:] = b[40:110] = b[110:, :3] = 0  # Three fused projections, of which two are adapted.
+    base = getattr(kernels, pack)(jnp.array(normal(150, 44, seed=3), jnp.bfloat16), jnp.float32)
+    matrix = kernels.add_low_rank(base, jnp.array(a), jnp.array(b), jnp.float32)
+    assert matrix.update[1].shape[1] == 4  # Of B's seven rows, no panel reads more.
+    whole = kernels.linear(x, matrix, jnp.float32)
+    expected = kernels.linear(x, base, jnp.float32) + x @ a.T @ b.T
+    np.testing.assert_allclose(whole, expected, atol=3e-5)
+    for rows in (slice(0, 1), slice(1, 2), slice(3, 8)):
+        np.testing.assert_array_equal(kernels.linear(x[rows], matrix, jnp.float32), whole[rows])
+
+
 @pytest.mark.parametrize("window", [None, 40])
 def test_a_query_has_the_same_bits_in_any_batch_and_block(kernels, window):
     start, queries = np.array([3, 90], np.int32), normal(2, 11, 6, 24)

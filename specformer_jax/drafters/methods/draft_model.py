@@ -1,12 +1,10 @@
 """A smaller model with the same tokenizer drafts (Leviathan et al., arXiv:2211.17192)."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, Self
 
 import flax.linen as nn
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
@@ -20,7 +18,7 @@ from specformer_jax.models.loader import TargetModel, choose_compute
 from specformer_jax.models.memory import free_bytes, matrix_itemsize, weight_bytes
 from specformer_jax.models.transformer import ModelOutput, Transformer
 from specformer_jax.models.vocabulary import Logits
-from specformer_jax.models.weights import Weight, loading_order
+from specformer_jax.models.weights import loading_order
 from specformer_jax.ops import AttentionMetadata, KVCache
 from specformer_jax.sampling.sampler import Draft
 from specformer_jax.tokenizer.tokenizer import Tokenizer
@@ -184,13 +182,8 @@ class DraftModelSource:
         config = self.model.config
         compute = choose_compute(config, model.mesh, jnp.dtype(model.compute.precision).name)
         compute = replace(compute, backend=compute.backend.for_drafts(), shards=1)
-        params = place_weights(model, self._read_weights(model.config.vocab_size), compute)
+        params = place_weights(model, self.model.checkpoint, loading_order(config), compute)
         return DraftModel(self.settings, model.config, compute, config), {"params": params}
-
-    def _read_weights(self, vocab_size: int) -> Iterator[tuple[Weight, np.ndarray]]:
-        for weight in loading_order(self.model.config):
-            x = weight.read_shard(self.model.checkpoint, 0, 1)
-            yield weight, x[:vocab_size] if weight.path == "lm_head/kernel" else x
 
     def _check_fits_beside(self, target: TargetModel) -> None:
         own, theirs = (

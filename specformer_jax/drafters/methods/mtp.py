@@ -101,9 +101,9 @@ class _MtpSource:
         if not self.is_in(model):
             raise _missing_from(model.name)
         compute, shards = replace(model.compute, shards=1), model.compute.shards
-        weights = ((w, w.read_shard(model.checkpoint, 0, 1)) for w in _weights(_spec(model.config)))
+        weights = place_weights(model, model.checkpoint, _weights(_spec(model.config)), compute)
         frozen = frozen_embeddings(model, np.arange(model.config.vocab_size), compute, shards)
-        variables = {"params": place_weights(model, weights, compute), "frozen": frozen}
+        variables = {"params": weights, "frozen": frozen}
         return Mtp(self.settings, model.config, compute), variables
 
 

@@ -33,6 +33,8 @@ class Panels:
     columns: int = struct.field(pytree_node=False)
     # Only with 8-bit weights: each column's unit. See int8.h.
     scales: Float[Array, " columns"] | None = None
+    # Only with a LoRA: its A, the panels of its B, and their starts. See low_rank.h.
+    update: tuple[Array, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,22 @@ class CpuBackend(Backend):
         panels = _as_panels(quads, matrix.sharding)
         return replace(panels, scales=jax.device_put(scales, matrix.sharding))
 
+    def add_low_rank(
+        self,
+        matrix: Matrix,
+        a: Float[Array, "rank in"],
+        b: Float[Array, "out rank"],
+        dtype: DTypeLike,
+    ) -> Matrix:
+        rows = np.pad(a, [(0, -len(a) % load_kernels().ranks_at_once()), (0, 0)])
+        bands, starts = _bands(np.asarray(b))
+        update = (
+            jax.device_put(rows, a.sharding),
+            _as_panels(bands, b.sharding).data,
+            jax.device_put(starts, b.sharding),
+        )
+        return replace(matrix, update=update)
+
     def linear(
         self,
         x: Float[Array, "*rows in"],
@@ -99,7 +117,7 @@ class CpuBackend(Backend):
     ) -> Float[Array, "*rows out"]:
         if not isinstance(matrix, Panels):
             return super().linear(x, matrix, dtype)
-        arguments = x, _rows_used(x, used), matrix.data, _or_empty(matrix.scales)
+        arguments = x, _rows_used(x, used), matrix.data, _or_empty(matrix.scales), *matrix.update
         return _call(
             "linear", (*x.shape[:-1], matrix.columns), *arguments, may_round=self.may_round
         )
@@ -187,6 +205,9 @@ class CpuBackend(Backend):
         shapes = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
         call = jax.ffi.ffi_call("specformer_layer", shapes, input_output_aliases={0: 0, 1: 1, 2: 2})
         units = [matrix.scales for matrix in weights.matrices]
+        updates: list[Array] = []
+        if any(matrix.update for matrix in weights.matrices):
+            updates = [x for m in weights.matrices for x in m.update or [_or_empty(None)] * 3]
         keys, values, y = call(
             *arrays,
             *rotation,
@@ -196,6 +217,7 @@ class CpuBackend(Backend):
             metadata.counts,
             *(matrix.data for matrix in weights.matrices),
             *map(_or_empty, units + weights.biases + weights.scales),
+            *updates,
             qkv_width=np.int64(weights.matrices[0].columns),
             epsilon=np.float32(weights.epsilon),
             gelu=weights.activation == "gelu_tanh",
@@ -235,6 +257,19 @@ def _as_panels(words: Shaped[np.ndarray, "columns depth"], sharding: Sharding) -
     pointers = (ctypes.c_void_p(array.ctypes.data) for array in (words, panels))
     load_kernels().pack_panels(*pointers, columns, depth)
     return Panels(jax.device_put(panels, sharding, may_alias=True), columns)
+
+
+def _bands(
+    b: Float[np.ndarray, "out rank"],
+) -> tuple[Float[np.ndarray, "out depth"], Int[np.ndarray, "panel 1"]]:
+    """Of each panel, a run of ranks outside which it is zero, and where that run starts."""
+    (columns, rank), width = b.shape, panel_width()
+    is_used = np.logical_or.reduceat(b != 0, np.arange(0, columns, width))
+    starts, ends = is_used.argmax(axis=1), rank - is_used[:, ::-1].argmax(axis=1)
+    depth = (ends - starts)[is_used.any(axis=1)].max(initial=1)
+    starts = np.minimum(starts, rank - depth).astype(np.int32)[:, None]
+    ranks = starts.repeat(width, axis=0)[:columns] + np.arange(depth)
+    return np.ascontiguousarray(np.take_along_axis(b, ranks, axis=1)), starts
 
 
 def _call(kernel: str, shape: tuple[int, ...], *arguments: Array, **attributes: object) -> Array:

@@ -21,6 +21,8 @@ struct Rest {
   ffi::RemainingArgs operands;
   size_t first;
 
+  size_t size() const { return operands.size() - first; }
+
   template <typename T>
   [[gnu::noinline]] T get(size_t index) const {
     return checked(operands.get<T>(first + index));

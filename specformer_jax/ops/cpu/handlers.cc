@@ -57,6 +57,15 @@ Matrix matrix_of(Any panels, F32 scales, int64_t outputs) {
   return {panels.untyped_data(), per_word, or_null(scales), panels.dimensions()[1] * per_word, outputs};
 }
 
+// A LoRA's A, B and starts are the operands from `first` on, if there are any and they are not empty.
+Matrix with_update(Matrix matrix, Rest operands, size_t first) {
+  if (operands.size() <= first || !operands.get<F32>(first).element_count()) return matrix;
+  const F32 a = operands.get<F32>(first), b = operands.get<F32>(first + 1);
+  matrix.update = {a.typed_data(), b.typed_data(), operands.get<I32>(first + 2).typed_data(),
+                   a.dimensions()[0], b.dimensions()[1], matrix.inputs, matrix.outputs};
+  return matrix;
+}
+
 int64_t rows_used(F32 x, I32 used) {
   return std::clamp<int64_t>(*used.typed_data(), 0, x.element_count() / x.dimensions().back());
 }
@@ -76,8 +85,8 @@ ffi::Error embed_rows(Any table, I32 tokens, ffi::Result<F32> y) {
   return ffi::Error::Success();
 }
 
-ffi::Error linear(F32 x, I32 used, Any panels, F32 scales, ffi::Result<F32> y, bool may_round) {
-  const Matrix matrix = matrix_of(panels, scales, y->dimensions().back());
+ffi::Error linear(F32 x, I32 used, Any panels, F32 scales, Rest update, ffi::Result<F32> y, bool may_round) {
+  const Matrix matrix = with_update(matrix_of(panels, scales, y->dimensions().back()), update, 0);
   if (x.dimensions().back() != matrix.inputs) return ffi::Error::InvalidArgument("the depths differ");
   multiply(*pool, rows_of(x), rows_used(x, used), matrix, rows_of(*y), may_round);
   return ffi::Error::Success();
@@ -165,13 +174,14 @@ ffi::Error attend_cache(F32 queries, Any keys, Any values, I32 slots, I32 start,
 }
 
 // `weights` are the four matrices, their scales, then the vectors in the order of Layer's fields.
-// One that the layer lacks is empty. The results alias the first three arguments.
+// One that the layer lacks is empty. The matrices' updates may follow.
+// The results alias the first three arguments.
 ffi::Error run_layer(Any, Any, F32, F32 cos, F32 sin, I32 slots, I32 start, I32 first, I32 counts,
                      Rest weights, ffi::Result<Any> keys, ffi::Result<Any> values,
                      ffi::Result<F32> y, int64_t qkv_width, float epsilon, bool gelu, bool may_round) {
   const int64_t width = y->dimensions().back();
   const auto matrix = [&](int i, int64_t outputs) {
-    return matrix_of(weights.get<Any>(i), weights.get<F32>(4 + i), outputs);
+    return with_update(matrix_of(weights.get<Any>(i), weights.get<F32>(4 + i), outputs), weights, 18 + 3 * i);
   };
   const auto vector = [&](int i) { return or_null(weights.get<F32>(8 + i)); };
   const Matrix down = matrix(3, width);
@@ -219,6 +229,8 @@ extern "C" void start_threads(int threads) {
 }
 
 extern "C" int panel_width() { return kPanel; }
+
+extern "C" int ranks_at_once() { return kRanksAtOnce; }
 
 extern "C" int byte_weight_offset() { return kWeightOffset; }
 

@@ -1,12 +1,14 @@
 // The product with a packed matrix, whichever kind of word it holds.
 #pragma once
 #include "int8.h"
+#include "low_rank.h"
 
 struct Matrix {
   const void* panels;
   int per_word;         // 1 for floats, 2 for bfloat16, 4 for bytes.
   const float* scales;  // Only with bytes: each column's unit.
   int64_t inputs, outputs;
+  LowRank update;
 };
 
 // `may_round` allows bfloat16 products.

@@ -12,7 +12,7 @@ void multiply_quads(Pool& pool, Rows<Quad> x, int64_t rows, const Quad* matrix, 
 }
 #endif
 
-void multiply(Pool& pool, Rows<> x, int64_t rows, Matrix matrix, Rows<> y, bool may_round) {
+static void multiply_panels(Pool& pool, Rows<> x, int64_t rows, Matrix matrix, Rows<> y, bool may_round) {
   const int64_t depth = matrix.inputs / matrix.per_word;
   const auto over = [&](auto inputs, auto* panels) {
     matmul(pool, inputs, rows, panels, depth, y, matrix.outputs);
@@ -51,6 +51,11 @@ void multiply(Pool& pool, Rows<> x, int64_t rows, Matrix matrix, Rows<> y, bool 
   if (may_round) return over(rounded(), pairs);
 #endif
   over(x, pairs);
+}
+
+void multiply(Pool& pool, Rows<> x, int64_t rows, Matrix matrix, Rows<> y, bool may_round) {
+  multiply_panels(pool, x, rows, matrix, y, may_round);
+  add_low_rank(pool, x, rows, matrix.update, y);
 }
 
 template void attend(Pool&, const Cache<float>&, const Runs&, int64_t, Rows<>, Rows<>);
