@@ -245,7 +245,7 @@ def test_a_low_rank_update_is_exact_and_the_same_in_any_batch(kernels, pack):
     whole = kernels.linear(x, matrix, jnp.float32)
     expected = kernels.linear(x, base, jnp.float32) + x @ a.T @ b.T
     np.testing.assert_allclose(whole, expected, atol=3e-5)
-    for rows in (slice(0, 1), slice(1, 2), slice(3, 8)):
+    for rows in (slice(count, 2 * count) for count in range(1, 7)):
         np.testing.assert_array_equal(kernels.linear(x[rows], matrix, jnp.float32), whole[rows])
 
 

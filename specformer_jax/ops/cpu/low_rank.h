@@ -1,12 +1,11 @@
 // A LoRA's update, y += (x A) B, in floats beside a product with any kind of matrix.
 //
-// Each sum has one order, whatever the number of rows. The factors are too short for a stream of
-// prefetches to get ahead, so each item requests all of its weights as it begins.
+// Each sum has one order, whatever the number of rows.
 #pragma once
-#include "pool.h"
-#include "prefetch.h"
+#include "matmul.h"
 
 constexpr int kRanksAtOnce = 4;
+constexpr int kShrinkRows = kRegisters == 32 ? 6 : 3, kExpandRows = 6;  // Their sums stay in registers.
 
 struct LowRank {
   const float* a = nullptr;  // [rank][inputs], where kRanksAtOnce divides the rank. Null: no update.
@@ -17,53 +16,108 @@ struct LowRank {
   int64_t rank, depth, inputs, outputs;
 };
 
-// The products of two rows with kRanksAtOnce rows of A. Panels of so few columns would be half empty.
-inline void shrink(const float* const (&x)[2], const float* a, int64_t inputs, float* const (&y)[2]) {
-  Floats sums[2][kRanksAtOnce] = {};
-  along(inputs, [&](int64_t d, int n) {
-#pragma GCC unroll 4
-    for (int r = 0; r < kRanksAtOnce; ++r) {
-      const Floats weights = load(a + r * inputs + d, n);
-      sums[0][r] += load(x[0] + d, n) * weights;
-      sums[1][r] += load(x[1] + d, n) * weights;
+// Requests one thread's part of a factor ahead of its use, and nothing past it. The parts are so
+// short that `just_ahead` would read a quarter more than is needed.
+class Stream {
+ public:
+  Stream(const float* begin, const float* end) : next_(uintptr_t(begin)), end_(uintptr_t(end)) {
+    request(kFarBytes);
+  }
+  void request(int64_t bytes) {
+    for (const uintptr_t stop = std::min<uintptr_t>(next_ + bytes, end_); next_ < stop; next_ += 64) {
+      fetch<kIntoL2>(next_, 64);
     }
-  });
+  }
+
+ private:
+  uintptr_t next_, end_;
+};
+
+inline float sum_by_quarters(Floats v) {
+  using Quarter = float __attribute__((vector_size(16)));
+  Quarter parts[kLanes / 4], total{};
+  std::memcpy(parts, &v, sizeof v);
 #pragma GCC unroll 4
-  for (int r = 0; r < kRanksAtOnce; ++r) y[0][r] = sum_lanes(sums[0][r]), y[1][r] = sum_lanes(sums[1][r]);
+  for (Quarter part : parts) total += part;
+  return (total[0] + total[2]) + (total[1] + total[3]);
 }
 
-// Adds the product of one row with a panel of B.
-inline void expand(const float* x, const float* panel, int64_t depth, float* y, int columns) {
-  Floats left{}, right{};
-  for (int64_t k = 0; k < depth; ++k, panel += kPanel) {
-    left += x[k] * load(panel);
-    right += x[k] * load(panel + kLanes);
+// The products of some rows with kRanksAtOnce rows of A. Panels of so few columns would be half empty.
+template <int kRows = kShrinkRows>
+void shrink(int rows, Rows<> x, const float* a, int64_t inputs, Rows<> y, Stream& stream) {
+  if constexpr (kRows > 1) {
+    if (rows < kRows) return shrink<kRows - 1>(rows, x, a, inputs, y, stream);
   }
-  along(columns, [&](int64_t c, int n) { store(y + c, load(y + c, n) + (c ? right : left), n); });
+  Floats sums[kRows][kRanksAtOnce] = {};
+  int64_t whole = 0;
+  for (; whole + kLanes <= inputs; whole += kLanes) {
+    stream.request(kRanksAtOnce * sizeof(Floats));
+#pragma GCC unroll 4
+    for (int r = 0; r < kRanksAtOnce; ++r) {
+#pragma GCC unroll 8
+      for (int row = 0; row < kRows; ++row) sums[row][r] += load(x[row] + whole) * load(a + r * inputs + whole);
+    }
+  }
+#pragma GCC unroll 32
+  for (int i = 0; i < kRows * kRanksAtOnce; ++i) {
+    y[i / kRanksAtOnce][i % kRanksAtOnce] = sum_by_quarters(sums[i / kRanksAtOnce][i % kRanksAtOnce]);
+  }
+  for (int64_t d = whole; d < inputs; ++d) {
+    for (int row = 0; row < kRows; ++row) {
+      for (int r = 0; r < kRanksAtOnce; ++r) y[row][r] = std::fma(x[row][d], a[r * inputs + d], y[row][r]);
+    }
+  }
+}
+
+// Adds the products of some rows with a panel of B.
+template <int kRows = kExpandRows>
+void expand(int rows, Rows<> x, const float* panel, int64_t depth, Rows<> y, int columns) {
+  if constexpr (kRows > 1) {
+    if (rows < kRows) return expand<kRows - 1>(rows, x, panel, depth, y, columns);
+  }
+  Sums<kRows> sums = {};
+  for (int64_t k = 0; k < depth; ++k) add_line(sums, x, k, panel + k * kPanel);
+#pragma GCC unroll 8
+  for (int row = 0; row < kRows; ++row) {
+    if (columns == kPanel) {
+      store(y[row], load(y[row]) + sums[row][0]);
+      store(y[row] + kLanes, load(y[row] + kLanes) + sums[row][1]);
+    } else {
+      const Floats line[] = {sums[row][0], sums[row][1]};
+      for (int c = 0; c < columns; ++c) y[row][c] += line[c / kLanes][c % kLanes];
+    }
+  }
+}
+
+// Calls `body(begin, end)` once for each thread's share.
+template <typename Body>
+void for_each_share(Pool& pool, int64_t count, const Body& body) {
+  const int64_t shares = std::min(pool.size(), count);
+  pool.for_each(shares, [&](int64_t i) { body(count * i / shares, count * (i + 1) / shares); });
 }
 
 inline void add_low_rank(Pool& pool, Rows<> x, int64_t rows, const LowRank& update, Rows<> y) {
   if (!update.a) return;
   thread_local Scratch scratch;
-  const Rows<> shrunk = scratch.rows(rows + 1, update.rank);  // The last is for an odd row's partner.
-  pool.for_each(update.rank / kRanksAtOnce, [&](int64_t item) {
-    const int64_t first = item * kRanksAtOnce;
-    const float* a = update.a + first * update.inputs;
-    fetch<kIntoL2>(uintptr_t(a), 4 * kRanksAtOnce * update.inputs);
-    for (int64_t row = 0; row < rows; row += 2) {
-      shrink({x[row], x[std::min(row + 1, rows - 1)]}, a, update.inputs,
-             {shrunk[row] + first, shrunk[row + 1] + first});
+  const Rows<> shrunk = scratch.rows(rows, update.rank);
+  for_each_share(pool, update.rank / kRanksAtOnce, [&](int64_t begin, int64_t end) {
+    const int64_t size = kRanksAtOnce * update.inputs;
+    Stream stream(update.a + begin * size, update.a + end * size);
+    for (int64_t block = begin; block < end; ++block) {
+      for (int64_t row = 0; row < rows; row += kShrinkRows) {
+        shrink(rows - row, x.from(row), update.a + block * size, update.inputs,
+               shrunk.from(row, block * kRanksAtOnce), stream);
+      }
     }
   });
-  constexpr int kPanelsAtOnce = 4;
-  const int64_t panels = ceil_div(update.outputs, kPanel), size = update.depth * kPanel;
-  pool.for_each(ceil_div(panels, kPanelsAtOnce), [&](int64_t item) {
-    const int64_t begin = item * kPanelsAtOnce, end = std::min(begin + kPanelsAtOnce, panels);
-    fetch<kIntoL2>(uintptr_t(update.b + begin * size), 4 * (end - begin) * size);
-    for (int64_t row = 0; row < rows; ++row) {
-      for (int64_t panel = begin; panel < end; ++panel) {
-        expand(shrunk[row] + update.starts[panel], update.b + panel * size, update.depth,
-               y[row] + panel * kPanel, std::min<int64_t>(kPanel, update.outputs - panel * kPanel));
+  for_each_share(pool, ceil_div(update.outputs, kPanel), [&](int64_t begin, int64_t end) {
+    const int64_t size = update.depth * kPanel;
+    Stream stream(update.b + begin * size, update.b + end * size);
+    for (int64_t panel = begin; panel < end; ++panel) {
+      stream.request(size * sizeof(float));
+      for (int64_t row = 0; row < rows; row += kExpandRows) {
+        expand(rows - row, shrunk.from(row, update.starts[panel]), update.b + panel * size, update.depth,
+               y.from(row, panel * kPanel), std::min<int64_t>(kPanel, update.outputs - panel * kPanel));
       }
     }
   });
