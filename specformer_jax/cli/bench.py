@@ -130,7 +130,7 @@ def _plan(
     ]
     unused = UnusedFields(engine.tokenizer, subject.raw)
     requests = {
-        name: list(subject.requests(part, engine, sampling, unused, skips))
+        name: [task.request for task in subject.tasks(part, engine, sampling, unused, skips)]
         for name, part in sets.items()
     }
     skips.report()

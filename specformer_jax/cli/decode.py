@@ -1,33 +1,32 @@
 """`specformer decode`."""
 
 import contextlib
+import functools
 import signal
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from specformer_jax.cli.answer_file import AnswerFile
 from specformer_jax.cli.failures import stop
 from specformer_jax.cli.flags import ModelFlags, SamplingFlags, flag, with_flag_groups
 from specformer_jax.cli.inputs import InputFlags, Skips, ignore
-from specformer_jax.cli.journal import JobStart
-from specformer_jax.cli.outputs import STDOUT, InOrder, OutputFlags, local_path
+from specformer_jax.cli.outputs import OutputFlags
 from specformer_jax.cli.streaming import Streaming
 from specformer_jax.cli.terminal import count, explain_wait, say
-from specformer_jax.engine.stats import Stats
 from specformer_jax.files.storage import explain_failure
+from specformer_jax.jobs.journal import JobSettings, holds_answers
+from specformer_jax.jobs.output_paths import STDOUT, local_path
 from specformer_jax.progress import Progress, no_progress
-from specformer_jax.tokenizer.prompt import Prompt
-from specformer_jax.tokenizer.tool_calls import ToolChoice
 
 if TYPE_CHECKING:
     from specformer_jax.datasets.reader import OnBad
     from specformer_jax.engine.sequence import Delta
-    from specformer_jax.protocol.request import Request
+    from specformer_jax.jobs.tasks import Task
 
 
 @dataclass(frozen=True)
@@ -56,79 +55,69 @@ def decode(
     with explain_wait("Checking the prompts."):
         can_reread = inputs.check()
     outputs.check(inputs.input, sampling_flags.json_schema)
-    start = JobStart.read(outputs.file if outputs.resume else None)
-    engine = model_flags.load(start.pin(model_flags))
-    engine.tokenizer.date = start.date if engine.tokenizer.prints_date else None
+    begun = None
+    if outputs.resume and outputs.file and holds_answers(outputs.file):
+        begun = JobSettings.read(outputs.file)
+    asked = model_flags.model, model_flags.revision, model_flags.template_options
+    engine = model_flags.load(begun.pin(*asked) if begun else None)
+    date = begun.date if begun else datetime.now()
+    engine.tokenizer.date = date if engine.tokenizer.prints_date else None
 
-    from specformer_jax.cli.compare import Comparison
+    from specformer_jax.cli.decode_report import report_comparison, report_speed, report_truncations
     from specformer_jax.datasets.unused_fields import UnusedFields
+    from specformer_jax.jobs.job import Job
+    from specformer_jax.jobs.tasks import survey
 
-    skips, comparison, unused = Skips(), Comparison(), UnusedFields(engine.tokenizer, inputs.raw)
+    skips, unused = Skips(), UnusedFields(engine.tokenizer, inputs.raw)
 
-    def read(on_skip: "OnBad" = ignore) -> Iterator["Request"]:
+    def read(on_skip: "OnBad" = ignore) -> Iterator["Task"]:
         prompts = inputs.prompts(inputs.input, on_skip)
-        if not start.uses_line_settings:
-            prompts = map(_without_line_settings, prompts)
-        return inputs.requests(prompts, engine, sampling, unused, on_skip)
+        if begun:
+            prompts = map(begun.as_begun, prompts)
+        return inputs.tasks(prompts, engine, sampling, unused, on_skip)
 
     total, longest = None, 0
     if can_reread:
         with explain_wait("Measuring the prompts."):
-            total, longest = _survey(read())
-    requests = read(skips)
+            total, longest = survey(read())
+    job = Job(engine, read(skips), compare)
     with contextlib.ExitStack() as stack:
         streaming = Streaming()
         if outputs.file:
             stack.enter_context(_point_to_resume(outputs.file))
-            file = stack.enter_context(
-                AnswerFile(outputs.file, engine, sampling, start.uses_line_settings)
+            write = stack.enter_context(
+                job.open_file(outputs.file, sampling, begun, raw=inputs.raw, resume=outputs.resume)
             )
-            requests, write, done = file.start(requests, outputs.resume), file.write, file.kept
-            if done:
-                say(f"Resuming {outputs.output}, which has {count(done, 'finished row')}.")
+            if job.done:
+                say(f"Resuming {outputs.output}, which has {count(job.done, 'finished row')}.")
         else:
-            write, done = _open_stream(outputs.output, streaming, stack), 0
+            write = _open_stream(outputs.output, streaming, stack)
         progress = _open_progress(outputs, stack)
         stack.enter_context(streaming)
-        if total is not None and total > done:
-            engine.reserve(total - done, longest, lazily=True)
-        compile_seconds = engine.stats.compile_seconds  # `run` starts its stats anew.
-        progress("Decoding", done, total)
-        is_watched = outputs.output is None and sys.stdout.isatty()
-        noted = comparison.note_requests(requests) if compare else requests
-        for delta in engine.run(noted, is_streamed=is_watched):
+        if total is not None and total > job.done:
+            engine.reserve(total - job.done, longest, lazily=True)
+        progress("Decoding", job.done, total)
+        for delta in job.run(is_streamed=outputs.output is None and sys.stdout.isatty()):
             write(delta)
             if delta.completion:
                 streaming.end_wait()
-                done += 1
-                progress("Decoding", done, total)
-                if compare:
-                    comparison.tokens[delta.index] = delta.completion.token_ids
-    engine.stats.compile_seconds += compile_seconds
+                progress("Decoding", job.done, total)
 
     skips.report()
-    say(_summary(engine.stats))
-    device = engine.model.describe_devices()
-    stats = {**engine.stats.as_dict(), "skipped": skips.total, "device": device}
-    if comparison.requests:
-        stats["compare"] = comparison.run(engine)
-    outputs.write_stats(stats)
-    comparison.raise_if_lossy()
-
-
-def _without_line_settings(prompt: Prompt) -> Prompt:
-    """So that a job ends as it began. They are named among the fields that were not used."""
-    ignored = (*prompt.sampling, *["tool_choice"] * prompt.tool_choice.is_required)
-    unused = (*prompt.unused_fields, *ignored)
-    return replace(prompt, sampling={}, tool_choice=ToolChoice(), unused_fields=unused)
-
-
-def _survey(requests: Iterator["Request"]) -> tuple[int, int]:
-    """How many there are and the most tokens that one needs. A bad one raises before any work."""
-    total = longest = 0
-    for request in requests:
-        total, longest = total + 1, max(longest, request.limit)
-    return total, longest
+    report_speed(engine.stats)
+    stats = engine.stats.as_dict() | {
+        "skipped": skips.total,
+        "truncated": job.truncations.total,
+        "device": engine.model.describe_devices(),
+    }
+    comparison = None
+    if compare:
+        with explain_wait("Decoding again without drafts.", seconds=0):
+            comparison = job.compare()
+    outputs.write_stats(stats | {"compare": comparison.as_dict()} if comparison else stats)
+    if comparison:
+        report_comparison(comparison)
+    report_truncations(job.truncations, job.done)
 
 
 @contextlib.contextmanager
@@ -142,8 +131,11 @@ def _point_to_resume(path: Path) -> Iterator[None]:
 def _open_stream(
     output: str | None, streaming: Streaming, stack: contextlib.ExitStack
 ) -> Callable[["Delta"], None]:
+    from specformer_jax.jobs.rows import InOrder
+
     if output is None:
-        return InOrder(streaming.write).add_text
+        ending = "\n\n" if sys.stdout.isatty() else "\n"  # A blank line sets answers apart.
+        return functools.partial(InOrder(streaming.write).add_text, ending=ending)
     if output == STDOUT:
         return InOrder(streaming.write).add_row
     with explain_failure("write", output):
@@ -157,14 +149,3 @@ def _open_progress(outputs: OutputFlags, stack: contextlib.ExitStack) -> Progres
     from specformer_jax.cli.progress import show_progress
 
     return stack.enter_context(show_progress())
-
-
-def _summary(stats: Stats) -> str:
-    if not stats.steps:
-        return f"Decoded {count(stats.rows, 'row')}."
-    return (
-        f"Decoded {count(stats.rows, 'row')} at {stats.decode_tokens_per_second:,.1f} tokens/s, "
-        f"{stats.tokens_per_step:.2f} tokens a step.\n"
-        f"Decoding took {stats.decode_seconds:.1f} s, prompts {stats.prompt_seconds:.1f} s and "
-        f"compiling {stats.compile_seconds:.1f} s."
-    )

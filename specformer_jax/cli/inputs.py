@@ -1,7 +1,7 @@
-"""The flags that say where prompts come from, and the requests that they give."""
+"""The flags that say where prompts come from, and the tasks that they give."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -11,13 +11,13 @@ from specformer_jax.cli.terminal import count, say
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.text import check_encoding
 from specformer_jax.sampling.params import Sampling
-from specformer_jax.tokenizer.prompt import Message, Prompt
+from specformer_jax.tokenizer.prompt import Prompt
 
 if TYPE_CHECKING:
     from specformer_jax.datasets.reader import OnBad
     from specformer_jax.datasets.unused_fields import UnusedFields
     from specformer_jax.engine.engine import Engine
-    from specformer_jax.protocol.request import Request
+    from specformer_jax.jobs.tasks import Task
 
 SKIPS_NAMED = 10
 
@@ -67,48 +67,20 @@ class PromptFlags:
             source, field=self.field, template=self.template, encoding=self.encoding, on_bad=on_bad
         )
 
-    def requests(
+    def tasks(
         self,
         prompts: Iterable[Prompt],
         engine: "Engine",
         sampling: Sampling,
         unused: "UnusedFields",
         on_skip: "OnBad" = ignore,
-    ) -> Iterator["Request"]:
-        """Numbered without the skipped records, so the good ones give what a clean file would."""
-        index, first_fault = 0, ""
-        for prompt in prompts:
-            try:
-                request = engine.request(
-                    self._with_system(prompt, engine), sampling, self.raw, index
-                )
-            except SpecformerError as error:
-                if not self.skip_bad:
-                    raise
-                first_fault = first_fault or str(error)
-                on_skip(error)
-            else:
-                index += 1
-                unused.note(prompt)
-                yield request
-        if not index:
-            raise SpecformerError(f"Every prompt was skipped. {first_fault}")
-        unused.report()
+    ) -> Iterator["Task"]:
+        from specformer_jax.jobs.tasks import make_tasks
 
-    def _with_system(self, prompt: Prompt, engine: "Engine") -> Prompt:
-        if self.system is None:
-            return prompt
-        if not engine.tokenizer.uses_template(prompt, self.raw):
-            raise SpecformerError(
-                f"{prompt.origin}: --system needs a chat template, and this prompt is read without "
-                "one. Leave --system out, or give text or messages to a chat model."
-            )
-        if prompt.conversation[0].role == "system":
-            return prompt
-        system = Message("system", self.system)
-        if prompt.messages:
-            return replace(prompt, messages=(system, *prompt.messages))
-        return replace(prompt, history=(system, *prompt.history))
+        on_bad = on_skip if self.skip_bad else None
+        return make_tasks(
+            prompts, engine, sampling, unused, system=self.system, raw=self.raw, on_bad=on_bad
+        )
 
 
 @dataclass(frozen=True)

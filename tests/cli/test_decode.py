@@ -66,12 +66,42 @@ def test_a_job_resumes_only_with_the_schema_and_penalties_that_it_began_with(dec
     Path("b.json").write_text(json.dumps(SCHEMA | {"required": ["a"]}))
     job = "--prompt", "Hi", "--max-new-tokens", 3, "--output", "out.jsonl"
     decode(*job)
-    assert "presence" not in Path(".out.jsonl.resume").read_text()
     assert "-penalty 0.0, not 1.0" in decode(*job, "--presence-penalty", 1, "--resume").last_line
     decode(*job, "--json-schema", "a.json", "--overwrite")
     assert "begun with --json-schema" in decode(*job, "--resume").last_line
     assert "--json-schema" in decode(*job, "--json-schema", "b.json", "--resume").last_line
-    assert decode(*job, "--json-schema", "a.json", "--resume").code == 0
+    assert decode(*job, "--json-schema", "a.json", "--resume").code == 3
+
+
+def test_answers_that_are_cut_are_counted_and_said(decode, engine, prompts):
+    cut = sum(answer.finish_reason == "length" for answer in engine.generate(prompts))
+    result = decode("--input", "prompts.jsonl", "--stats", "stats.json")
+    assert result.code == 0 and f"cut {cut} answers of 10 short" in result.last_line
+    assert json.loads(Path("stats.json").read_text())["truncated"] == cut
+
+
+@pytest.mark.parametrize("output", [(), ("--output", "-"), ("--output", "out.jsonl", "--resume")])
+def test_json_that_is_cut_fails_the_job_once_every_row_is_written(decode, output):
+    form = {
+        "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}
+    }
+    job = batch_file(form | {"max_tokens": 3}, {"max_tokens": 2}, form | {"max_tokens": 60})[:2]
+    for _ in range(2):  # A finished job that is resumed is still broken.
+        result = decode(*job, *output)
+        assert result.code == 3
+        assert "cut 2 answers of 3 short, which leaves 1 with incomplete JSON" in result.last_line
+    assert len((result.stdout or Path("out.jsonl").read_text()).splitlines()) == 3
+
+
+def test_stats_replace_only_an_empty_file_or_earlier_stats(decode):
+    job = "--prompt", "Hi", "--max-new-tokens", 2, "--stats", "stats.json"
+    Path("stats.json").touch()
+    assert decode(*job).code == decode(*job, "--prompt", "Ho").code == 0
+    assert json.loads(Path("stats.json").read_text())["rows"] == 2
+    for foreign in (b'{"rows": 3}', b"[1]", b"\xff\0", b"[" * 10**5):
+        Path("stats.json").write_bytes(foreign)
+        assert "neither a new file" in decode(*job, "--overwrite").last_line
+        assert Path("stats.json").read_bytes() == foreign
 
 
 def test_stdout_holds_only_the_text_in_input_order(decode, engine, prompts):
@@ -204,6 +234,8 @@ def test_skipping_bad_records_gives_what_the_clean_file_gives(decode):
         ("--prompt hi --output out.jsonl --stats ./out.jsonl", "same file"),
         ("--input prompts.jsonl --output prompts.jsonl --overwrite", "both read"),
         ("--input prompts.jsonl --stats prompts.jsonl", "both read"),
+        ("--prompt hi --stats bad.jsonl", "neither a new file"),
+        ("--prompt hi --output a --stats .a.resume", "same file"),
         ("--input p*.jsonl --output predictions.jsonl", "both read"),
     ],
 )

@@ -79,7 +79,7 @@ def test_a_job(hub, run):
     resume()  # By its record, with nothing cached.
     hub.add(NAME, hub.newer, "v2")
     plain = DECODE.replace("--head run/head", "--head lookup")
-    assert "it was begun with the model" in run(f"{plain} --resume --revision v2", code=1)
+    assert "it was begun with another model" in run(f"{plain} --resume --revision v2", code=1)
 
 
 def test_a_run_and_its_corpus(hub, run):

@@ -1,11 +1,11 @@
-import fcntl
 import json
 from pathlib import Path
 
+import filelock
 import pytest
 
 from specformer_jax import Engine
-from specformer_jax.cli.answer_file import AnswerFile
+from specformer_jax.jobs.answer_file import AnswerFile
 
 JOB = ("--input", "prompts.jsonl", "--temperature", 0.8, "--seed", 3, "--output", "out.jsonl")
 OUTPUT, JOURNAL = Path("out.jsonl"), Path(".out.jsonl.resume")
@@ -60,7 +60,7 @@ def test_resume_decodes_only_the_unfinished_rows(decode, whole, interrupted, sub
 
 def test_resuming_a_finished_file_changes_nothing(decode, whole, submitted):
     assert decode(*JOB, "--resume").code == 0
-    assert JOURNAL.stat().st_size < 500
+    assert len(JOURNAL.read_text().splitlines()) == 2
     assert decode(*JOB, "--resume").code == 0
     assert (OUTPUT.read_text(), submitted) == (whole, list(range(10)))
 
@@ -85,10 +85,23 @@ def test_resume_refuses_another_job_and_touches_nothing(decode, interrupted, cha
     assert (OUTPUT.read_bytes(), JOURNAL.read_bytes()) == before
 
 
-def test_a_file_that_was_moved_without_its_journal_resumes_with_a_warning(decode, whole):
-    OUTPUT.write_text(whole[: len(whole) * 2 // 3])
+def test_a_file_without_its_journal_is_refused_unless_it_is_finished(decode, whole):
+    OUTPUT.write_text(part := whole[: len(whole) * 2 // 3])
     result = decode(*JOB, "--resume")
-    assert "settings cannot be checked" in result.stderr
+    assert result.code == 1 and f"{JOURNAL} is missing" in result.last_line
+    assert OUTPUT.read_text() == part
+    OUTPUT.write_text(whole)
+    assert decode(*JOB, "--resume").code == 0
+    assert "another input" in decode(*JOB, "--resume", "--raw").last_line
+    # A new journal would vouch for settings that nobody knows.
+    assert sorted(path.name for path in Path().iterdir()) == [OUTPUT.name, "prompts.jsonl"]
+    assert OUTPUT.read_text() == whole
+
+
+def test_a_last_row_that_has_lost_its_newline_is_decoded_again(decode, whole):
+    decode(*JOB)
+    OUTPUT.write_text(whole.rstrip())
+    assert decode(*JOB, "--resume").code == 0
     assert OUTPUT.read_text() == whole
 
 
@@ -103,7 +116,7 @@ def test_resume_leaves_a_file_that_is_not_ours_alone(decode, prompts, text):
 def test_resume_refuses_a_damaged_journal(decode, prompts, header):
     OUTPUT.write_text('{"id": ')
     JOURNAL.write_text(f"{header}\n")
-    assert "its journal is damaged" in decode(*JOB, "--resume").last_line
+    assert f"{JOURNAL} is damaged" in decode(*JOB, "--resume").last_line
 
 
 def test_overwrite_is_needed_even_when_all_finished_rows_are_in_the_journal(
@@ -121,9 +134,7 @@ def test_a_name_too_long_for_its_journal_is_one_line(specformer):
 
 
 def test_a_second_run_cannot_write_to_the_same_file(decode, prompts):
-    with OUTPUT.open("w") as first_run:
-        first_run.write(json.dumps({"id": 0}))
-        first_run.flush()
-        fcntl.flock(first_run, fcntl.LOCK_EX)
+    OUTPUT.write_text(json.dumps({"id": 0}))
+    with filelock.FileLock(".out.jsonl.lock"):
         assert "Another run" in decode(*JOB, "--overwrite").last_line
     assert OUTPUT.read_text() == '{"id": 0}'
