@@ -14,13 +14,15 @@ import typer
 
 from specformer_jax.cli import app
 from specformer_jax.cli.failures import explain_failures
+from specformer_jax.errors import naming_flags
 
 __all__ = ["main"]
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
-        with explain_failures():  # The top-level help is printed before any command's own guard.
+        # The top-level help is printed before any command's own guard.
+        with explain_failures(), naming_flags():
             app.main(arguments)
     except typer.Exit as ending:
         raise SystemExit(ending.exit_code) from None
