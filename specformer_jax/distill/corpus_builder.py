@@ -118,6 +118,8 @@ class CorpusBuilder:
                 f"Another run has taken over the corpus in {self._folder.path}. Give each recipe "
                 "its own data.corpus."
             )
+        if found != self._folder.manifest:
+            self._folder.manifest.write(self._folder.path)
         self._folder.write(index, shard)
 
     def _check_unchanged(self, index: int, dealt: ShardPrompts) -> None:

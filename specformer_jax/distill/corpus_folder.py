@@ -73,6 +73,9 @@ def ensure_corpus(
             )
         _check_has_end(config)
         tokenizer.date = folder.began() if tokenizer.prints_date else None
+        # An older manifest gets today's fingerprint with its next shard.
+        date = tokenizer.date.isoformat() if tokenizer.date else None
+        folder.manifest = replace(folder.manifest, model_fingerprint=model.fingerprint, date=date)
         with (
             _sole_writer(path),
             contextlib.closing(ShardMaker(model, tokenizer, data, config.seed, recording)) as maker,

@@ -17,8 +17,8 @@ _NOT_IN_THE_RECIPE: dict[str, Any] = {**FREE_DATA_KEYS, "answer_tokens": True, "
 def manifest_for(config: DistillConfig, model: TargetModel, tokenizer: Tokenizer) -> Manifest:
     settings = config.data.model_dump(mode="json", exclude=_NOT_IN_THE_RECIPE)
     recipe = {"seed": config.seed, **{f"data.{key}": value for key, value in settings.items()}}
-    if config.quantization == "int8":  # Left out otherwise, as the first release's tags imply.
-        recipe["quantization"] = config.quantization
+    # "int8-head" does not touch distillation.
+    recipe["quantization"] = "int8" if config.quantization == "int8" else None
     fingerprints = model.fingerprint, tokenizer.fingerprint
     date = datetime.now().isoformat() if tokenizer.prints_date else None
     return Manifest(model.name, *fingerprints, recipe, model.revision, dict(model.commits), date)
@@ -59,6 +59,6 @@ def _describe_changes(found: Manifest, wanted: Manifest) -> str:
     """Empty where the recipes are the same."""
     return "; ".join(
         f"{key} was {json.dumps(found.recipe.get(key))} and is now {json.dumps(value)}"
-        for key, value in ({"quantization": None} | wanted.recipe).items()
+        for key, value in wanted.recipe.items()
         if found.recipe.get(key) != value
     )

@@ -4,9 +4,9 @@ import contextlib
 import hashlib
 import json
 import os
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Self, TypeVar
+from typing import Annotated, Any
 
 import numpy as np
 import pydantic
@@ -15,12 +15,12 @@ from etils import epath
 
 from specformer_jax.distill.corpus import Sequences
 from specformer_jax.errors import SpecformerError
-from specformer_jax.files.storage import as_path, explain_failure, read_json, write_atomically
+from specformer_jax.files.storage import as_path, explain_failure, write_atomically
+from specformer_jax.files.versioned import Format, Values
+from specformer_jax.protocol.corrections import PROMPT_FORMAT
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "corpus.json"
-
-Record = TypeVar("Record")
 
 
 @dataclass(frozen=True)
@@ -36,19 +36,35 @@ class Manifest:
     commits: dict[str, str] = field(default_factory=dict)
     # When it began, in ISO 8601, if the chat template prints the date.
     date: str | None = None
+    # Part of every file's name, so that even racing runs cannot mix two recipes. By default a
+    # digest of the fingerprints and the recipe.
+    tag: Annotated[str, pydantic.Field(pattern="^[0-9a-f]{8}$")] = ""
 
-    @property
-    def tag(self) -> str:
-        """Part of every file's name, so that even racing runs cannot mix two recipes."""
-        parts = [self.model_fingerprint, self.tokenizer_fingerprint, self.recipe]
-        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:8]
+    def __post_init__(self) -> None:
+        if not self.tag:
+            tag = _tag_of(self.model_fingerprint, self.tokenizer_fingerprint, self.recipe)
+            object.__setattr__(self, "tag", tag)
 
-    @classmethod
-    def read(cls, folder: str | os.PathLike[str]) -> Self | None:
-        return _read_record(cls, as_path(folder) / MANIFEST)
+    @staticmethod
+    def read(folder: str | os.PathLike[str]) -> "Manifest | None":
+        file = as_path(folder) / MANIFEST
+        return _MANIFEST_FORMAT.read(file) if _exists(file) else None
 
     def write(self, folder: str | os.PathLike[str]) -> None:
-        _write_record(self, as_path(folder) / MANIFEST)
+        _MANIFEST_FORMAT.write(as_path(folder) / MANIFEST, self)
+
+
+def upgrade(values: Values, version: int) -> Values:
+    """Version 1 did not store its tag, and left a quantization of none out of the recipe."""
+    if version > 1:
+        return values
+    recipe = values["recipe"]
+    tag = _tag_of(values["model_fingerprint"], values["tokenizer_fingerprint"], recipe)
+    return values | {"tag": tag, "recipe": {"quantization": None} | recipe}
+
+
+def _tag_of(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:8]
 
 
 @dataclass(frozen=True)
@@ -64,6 +80,12 @@ class Shard:
     sequences: Sequences
     # Of the prompts that it was made from, to notice a source that has changed since.
     prompts_digest: str
+    prompt_format: int = PROMPT_FORMAT
+
+
+_REMEDY = "Copy it again, or make the corpus anew in another folder."
+_MANIFEST_FORMAT = Format(Manifest, FORMAT_VERSION, upgrade, _REMEDY)
+_ENDING_FORMAT = Format(Ending, 1, remedy=_REMEDY)
 
 
 class ShardFolder:
@@ -90,7 +112,8 @@ class ShardFolder:
             arrays = safetensors.numpy.load(data)
             sequences = Sequences(arrays["tokens"], arrays["is_answer"], arrays["offsets"])
             if arrays["digest"].tobytes().hex() == sequences.digest:
-                return Shard(sequences, arrays["prompts_digest"].tobytes().hex())
+                prompts_digest = arrays["prompts_digest"].tobytes().hex()
+                return Shard(sequences, prompts_digest, int(arrays.get("prompt_format", 1)))
         except (safetensors.SafetensorError, KeyError):
             pass
         raise SpecformerError(
@@ -106,15 +129,16 @@ class ShardFolder:
             "offsets": sequences.offsets,
             "digest": np.frombuffer(bytes.fromhex(sequences.digest), np.uint8),
             "prompts_digest": np.frombuffer(bytes.fromhex(shard.prompts_digest), np.uint8),
+            "prompt_format": np.array(shard.prompt_format, np.int32),
         }
         data = safetensors.numpy.save(arrays, {"format_version": str(FORMAT_VERSION)})
         write_atomically(self._file(index), data)
 
     def read_ending(self) -> Ending | None:
-        return _read_record(Ending, self._ending_file)
+        return _ENDING_FORMAT.read(self._ending_file) if _exists(self._ending_file) else None
 
     def write_ending(self, ending: Ending) -> None:
-        _write_record(ending, self._ending_file)
+        _ENDING_FORMAT.write(self._ending_file, ending)
 
     def _file(self, index: int) -> epath.Path:
         return self.path / f"{self.manifest.tag}-{index:05d}.safetensors"
@@ -127,25 +151,3 @@ class ShardFolder:
 def _exists(file: epath.Path) -> bool:
     with explain_failure("read", file):
         return file.exists()
-
-
-def _read_record(kind: type[Record], file: epath.Path) -> Record | None:
-    if not _exists(file):
-        return None
-    values = read_json(file)
-    if (version := values.pop("format_version", None)) != FORMAT_VERSION:
-        raise SpecformerError(
-            f"{file} has the format version {version}, and this release reads {FORMAT_VERSION}. "
-            "Upgrade specformer-jax, or make the corpus anew in another folder."
-        )
-    try:
-        return pydantic.TypeAdapter(kind).validate_python(values)
-    except pydantic.ValidationError:
-        raise SpecformerError(
-            f"{file} is damaged. Copy it again, or make the corpus anew in another folder."
-        ) from None
-
-
-def _write_record(record: Manifest | Ending, file: epath.Path) -> None:
-    values = {"format_version": FORMAT_VERSION, **asdict(record)}
-    write_atomically(file, json.dumps(values, indent=2).encode() + b"\n")

@@ -33,7 +33,7 @@ def test_a_damaged_shard_is_named(tmp_path, damage):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"format_version": 2}, "version 2"), ({"recipe": 1}, "is damaged")]
+    ("change", "message"), [({"format_version": 3}, "version 3"), ({"recipe": 1}, "is damaged")]
 )
 def test_a_manifest_is_checked(tmp_path, change, message):
     assert Manifest.read(tmp_path) is None
