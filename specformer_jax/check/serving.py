@@ -54,13 +54,14 @@ def _numerals(size: int) -> Tokenizer:
 
 
 def _ask(engine: Engine, body: dict[str, Any]) -> tuple[int, str]:
+    from specformer_jax.serve.access import Access
     from specformer_jax.serve.engine_thread import EngineThread
     from specformer_jax.serve.server import Server, bind
 
     key = secrets.token_hex()
     headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
     with bind("127.0.0.1", 0) as listener:
-        server = Server(EngineThread(engine, max_queue=0), listener, key)
+        server = Server(EngineThread(engine, max_queue=0), listener, Access(key))
         thread = threading.Thread(target=server.run, daemon=True)
         thread.start()
         host, port = listener.getsockname()

@@ -1,4 +1,4 @@
-"""Turns, tools and template options as OpenAI, ShareGPT and TRL write them."""
+"""Turns and tools as ShareGPT, TRL and others write them, brought into OpenAI's form."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -7,15 +7,15 @@ from typing import Any
 from specformer_jax.datasets.fields import (
     BadRecordError,
     Fields,
-    as_flag,
     as_list,
     as_mapping,
     as_structure,
     as_text,
     show,
 )
-from specformer_jax.tokenizer.prompt import ChatOptions, Message
-from specformer_jax.tokenizer.tool_calls import ToolChoice, parse_arguments
+from specformer_jax.protocol.errors import RequestError
+from specformer_jax.protocol.messages import ChatMessage
+from specformer_jax.tokenizer.prompt import Message
 
 _CALLER = "function_call"  # ShareGPT's role for a turn whose words are calls.
 _ROLES = {
@@ -44,41 +44,8 @@ def read_history(value: Any) -> list[Message] | None:
         items = [{"role": r, "content": c} for p in pairs for r, c in zip(roles, p, strict=True)]
     try:
         return read_messages(items)
-    except BadRecordError:
+    except (BadRecordError, RequestError):
         return None
-
-
-def read_chat_options(fields: Fields, *, continues: bool, has_bare_tools: bool) -> ChatOptions:
-    """`continues` is the layout's default. `has_bare_tools`: it leaves out OpenAI's wrapper."""
-    given = fields.optional(as_mapping, "chat_template_kwargs") or {}
-    variables = {str(name): value for name, value in given.items() if value is not None}
-    if tools := fields.optional(_as_tools, "tools"):
-        variables["tools"] = [_wrapped(tool) for tool in tools] if has_bare_tools else tools
-    elif functions := fields.optional(_as_tools, "functions"):
-        variables["tools"] = [_wrapped(function) for function in functions]
-    if documents := fields.optional(_as_objects, "documents"):
-        variables["documents"] = documents
-    if effort := fields.first("reasoning_effort")[1]:
-        variables["reasoning_effort"] = effort
-    flags = {"add_generation_prompt": True, "continue_final_message": continues}
-    for name, default in flags.items():
-        stated = fields.optional(as_flag, name)
-        in_variables = as_flag(variables.pop(name, default))
-        flags[name] = bool(in_variables) if stated is None else stated
-    return ChatOptions(variables, **flags)
-
-
-def read_tool_choice(fields: Fields) -> ToolChoice:
-    """Only a forced call changes an answer, so any other choice stays an unused field."""
-    match as_structure(fields.values.get("tool_choice")):
-        case "required":
-            name = None
-        case {"function": {"name": str() as name}}:
-            pass
-        case _:
-            return ToolChoice()
-    fields.first("tool_choice")
-    return ToolChoice(True, name, fields.optional(as_flag, "parallel_tool_calls") is not False)
 
 
 def _message(item: Any, number: int) -> Message:
@@ -107,12 +74,13 @@ def _message(item: Any, number: int) -> Message:
     parts = content if isinstance(content, list | tuple) else [content]
     text = "\n".join(_part_text(part, name) for part in parts if part is not None)
     is_plain = calls is None and len(fields.values) == len(fields.used)
-    return Message(role, text, {} if is_plain else _details(fields, calls, name))
+    details = {} if is_plain else _details(fields, calls, name)
+    return ChatMessage.from_values({**details, "role": role, "content": text}).for_template()
 
 
 def _details(fields: Fields, calls: Any, name: str) -> dict[str, Any]:
     calls = fields.first("tool_calls", "function_call")[1] if calls is None else calls
-    details = {key: v for key, v in fields.unused().items() if key not in ("role", "content")}
+    details = fields.unused()
     if calls is not None and as_structure(calls) != []:
         details["tool_calls"] = _tool_calls(calls, name)
     return details
@@ -120,28 +88,28 @@ def _details(fields: Fields, calls: Any, name: str) -> dict[str, Any]:
 
 def _tool_calls(value: Any, name: str) -> list[dict[str, Any]]:
     calls = []
-    for call in map(_wrapped, _as_objects(value) or [{}]):
+    for call in map(wrapped, as_objects(value) or [{}]):
         function = as_mapping(call["function"])
         if not (function and function.get("name")):
             raise BadRecordError(
                 f"{name} should hold tool calls, each with a name and arguments, but has "
                 f"{show(value)}."
             )
-        arguments = parse_arguments(function.get("arguments") or function.get("parameters"))
+        arguments = function.get("arguments") or function.get("parameters")
         calls.append({**call, "function": {**function, "arguments": arguments}})
     return calls
 
 
-def _wrapped(function: Mapping[str, Any]) -> Mapping[str, Any]:
+def wrapped(function: Mapping[str, Any]) -> Mapping[str, Any]:
     return function if "function" in function else {"type": "function", "function": function}
 
 
-def _as_tools(value: Any) -> list[Mapping[str, Any]] | None:
-    tools = _as_objects(value)
+def as_tools(value: Any) -> list[Mapping[str, Any]] | None:
+    tools = as_objects(value)
     return tools if all(_TOOL_KEYS & tool.keys() for tool in tools or ()) else None
 
 
-def _as_objects(value: Any) -> list[Mapping[str, Any]] | None:
+def as_objects(value: Any) -> list[Mapping[str, Any]] | None:
     items = as_structure(value)
     objects = [as_mapping(item) for item in (items if isinstance(items, list) else [items])]
     found = [item for item in objects if item is not None]

@@ -2,7 +2,7 @@
 
 import numbers
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from specformer_jax.datasets.fields import (
@@ -10,23 +10,21 @@ from specformer_jax.datasets.fields import (
     Fields,
     as_list,
     as_mapping,
-    as_structure,
     as_text,
     as_token_ids,
-    as_whole_number,
     is_blank,
     show,
 )
 from specformer_jax.datasets.messages import (
-    read_chat_options,
     read_history,
     read_messages,
-    read_tool_choice,
 )
-from specformer_jax.datasets.response_format import response_schema
+from specformer_jax.datasets.settings import read_settings
 from specformer_jax.datasets.tokenized import split_token_ids
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.text import plain_key
+from specformer_jax.protocol.errors import RequestError
+from specformer_jax.protocol.schema import ChatFields, SamplingFields
 from specformer_jax.tokenizer.prompt import ChatOptions, Message, Prompt
 
 # Where a record's prompt may be. The first that it has is taken.
@@ -45,9 +43,12 @@ PROMPT_FIELDS = (
 _LIST_FIELDS = PROMPT_FIELDS[:5]
 _ID_FIELDS = ("id", "custom_id", "question_id", "prompt_id", "task_id")
 _ANSWER_FIELDS = ("answer", "response", "output", "completion", "chosen")
-_CAP_FIELDS = ("max_new_tokens", "max_completion_tokens", "max_tokens")
-_PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
-_SAMPLING_NUMBERS = ("temperature", "top_k", "top_p", "min_p", *_PENALTIES)
+# What a task is about. It follows the task after a blank line.
+_PASSAGE_FIELDS = {
+    "instruction": ("input", "context"),
+    "question": ("input", "context", "passage", "article"),
+    "prompt": ("context",),
+}
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(\w[^{}\n]*)\}")
 
 
@@ -67,33 +68,10 @@ def parse_record(
             return _from_mapping(Fields({"text": record}), origin, None, template)
         if field is not None:
             raise BadRecordError(f"there is no field '{field}' in {show(record)}. Check the name.")
+        _refuse_several_texts(record, "the list")
         return Prompt(origin, **_content(record, "the prompt", ChatOptions()))
-    except BadRecordError as error:
+    except (BadRecordError, RequestError) as error:
         raise SpecformerError(f"{origin}: {error}") from None
-
-
-def each_prompt(given: Any) -> Iterator[object]:
-    """A caller's prompts. One text, record, conversation or list of token ids is one prompt."""
-    if isinstance(given, str | bytes | Mapping | Prompt):
-        yield given
-        return
-    items = iter(given.tolist() if hasattr(given, "tolist") else given)
-    for index, item in enumerate(items):
-        is_part = isinstance(item, numbers.Number) or _is_message(item)
-        if is_part and index:
-            raise SpecformerError(
-                f"Prompt {index} is only {show(item)}. Put the token ids or the messages of each "
-                "prompt in a list of their own."
-            )
-        yield [item, *items] if is_part else item
-
-
-def _is_message(item: Any) -> bool:
-    return isinstance(item, Message) or (
-        isinstance(item, Mapping)
-        and {"role", "content"} <= item.keys()
-        and item.keys().isdisjoint(PROMPT_FIELDS)
-    )
 
 
 def wanted_fields(field: str | None, template: str | None) -> tuple[str, ...]:
@@ -114,7 +92,7 @@ def _template_fields(template: str) -> list[str]:
 
 def _from_mapping(fields: Fields, origin: str, field: str | None, template: str | None) -> Prompt:
     identifier = _identifier(fields.first(*_ID_FIELDS)[1])
-    request: dict[str, Any] = {}
+    is_batch_line = is_completion = False
     value: Any
     if template is not None:
         name, value = "", _fill(template, fields)
@@ -122,21 +100,31 @@ def _from_mapping(fields: Fields, origin: str, field: str | None, template: str 
         name, value = plain_key(field), fields.named(field)
     else:
         if (body := fields.optional(_as_request, "body")) is not None:
-            fields, request = _batch_line(fields, body)
+            fields.first("method")
+            is_completion = str(fields.first("url")[1]).rstrip("/").endswith("v1/completions")
+            fields, is_batch_line = Fields({**fields.unused(), **body}), True
+            fields.used.add("body")
         name, value = _find_prompt(fields)
     if name in _LIST_FIELDS or (name in ("prompt", "chosen") and _is_chat(as_list(value))):
         value = _list_field(name, value)
+    if field is None and name not in _LIST_FIELDS:
+        _refuse_several_texts(value, f"'{name}'")
 
-    # TRL continues a `prompt` that ends with the assistant's words.
-    continues = name == "prompt" and _ends_with_assistant(value)
-    is_llama_factory = name in ("conversations", "instruction")
-    options = read_chat_options(fields, continues=continues, has_bare_tools=is_llama_factory)
+    settings = read_settings(
+        fields,
+        SamplingFields if is_completion else ChatFields,
+        is_request=is_batch_line,
+        # TRL continues a `prompt` that ends with the assistant's words.
+        continues=name == "prompt" and _ends_with_assistant(value),
+        has_bare_tools=name in ("conversations", "instruction"),  # As in LLaMA-Factory.
+    )
     if name == "input_ids":
         content: dict[str, Any] = {"input_ids": as_token_ids(value)}
+    elif is_batch_line and name == "messages":  # As in the server, it has no stored answer.
+        content = {"messages": tuple(read_messages(value))}
     else:
+        options = settings.options if isinstance(settings, ChatFields) else ChatOptions()
         content = _content(value, f"'{name}'" if name else "the filled template", options)
-    if request.get("raw") and content.get("follow_ups"):
-        raise BadRecordError("'prompt' holds several prompts. Give each a line of its own.")
     if "input_ids" in content:
         content["input_ids"], content["answer"] = split_token_ids(content["input_ids"], fields)
     else:
@@ -144,16 +132,25 @@ def _from_mapping(fields: Fields, origin: str, field: str | None, template: str 
     stored = fields.optional(_as_answer, *_ANSWER_FIELDS)
     # A number comes last, since beside a text it is as a rule the index of a choice.
     stored = stored or fields.optional(_as_numeric_answer, *_ANSWER_FIELDS)
-    return Prompt(
+    content["answer"] = content.get("answer") or stored
+    return settings.prompt_with(
         origin,
-        **{"options": options, **content, "answer": content.get("answer") or stored},
-        **request,
-        tool_choice=read_tool_choice(fields),
+        **content,
         id=identifier,
-        seed=as_whole_number(*fields.first("seed"), least=0, most=2**63 - 1),
-        max_new_tokens=as_whole_number(*fields.first(*_CAP_FIELDS), least=1, most=2**31 - 1),
+        raw=is_completion,
+        used_fields=frozenset(fields.used),
         unused_fields=tuple(fields.unused()),
     )
+
+
+def _refuse_several_texts(value: Any, name: str) -> None:
+    """They could be prompts, of which only the first would be answered, or a user's turns."""
+    texts = [] if isinstance(value, str | bytes) else as_list(value) or []
+    if len(texts) > 1 and isinstance(texts[0], str | bytes):
+        raise BadRecordError(
+            f"{name} holds several prompts. Give each a record of its own. If they are the turns "
+            "of one conversation, call them 'turns', or name their field with the `field` option."
+        )
 
 
 def _identifier(value: Any) -> str | int | None:
@@ -170,42 +167,13 @@ def _as_request(value: Any) -> Mapping[str, Any] | None:
     return body if is_request else None
 
 
-def _batch_line(line: Fields, body: Mapping[str, Any]) -> tuple[Fields, dict[str, Any]]:
-    """The fields of an OpenAI batch line and of its body, and what only such a line may set."""
-    line.first("method")
-    url, inner = str(line.first("url")[1]), Fields(body)
-    sampling = {name: _as_number(inner.first(name)[1]) for name in _SAMPLING_NUMBERS}
-    stops = inner.values.get("stop")  # A line break is no blank here.
-    stops = [stops] if isinstance(stops, str) else stops
-    sampling["stop"] = [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
-    if sampling["top_k"] == -1:  # Other servers' spelling of "no limit".
-        sampling["top_k"] = 0
-    sampling = {name: value for name, value in sampling.items() if not is_blank(value)}
-    if (schema := response_schema(as_structure(inner.first("response_format")[1]))) is not None:
-        sampling["json_schema"] = schema
-    if (logprobs := inner.first("logprobs")[1]) is True:  # As a chat request asks for them.
-        sampling["logprobs"] = _as_number(inner.first("top_logprobs")[1]) or 0
-    elif logprobs is not None and logprobs is not False:
-        sampling["logprobs"] = _as_number(logprobs)
-    fields = Fields({**line.unused(), **body})
-    fields.used |= inner.used | sampling.keys()
-    return fields, {"sampling": sampling, "raw": url.rstrip("/").endswith("v1/completions")}
-
-
-def _as_number(value: Any) -> Any:
-    """Also from text, and 40 from 40.0. `Sampling` refuses what is none."""
-    number = as_structure(value)
-    return int(number) if isinstance(number, float) and number.is_integer() else number
-
-
 def _find_prompt(fields: Fields) -> tuple[str, Any]:
     name, value = fields.first(*PROMPT_FIELDS)
-    if name == "instruction" or (not name and "instruction" in fields.values):
-        # Alpaca calls the passage `input`, and Dolly `context`.
-        parts = (name, value), fields.first("input", *(["context"] if name else []))
-        if parts[1][0]:
-            texts = (as_text(text, key) for key, text in parts if key)
-            return "instruction", "\n\n".join(texts)
+    if not name and "instruction" in fields.values and (task := fields.first("input"))[0]:
+        return "instruction", as_text(task[1], "input")
+    is_text = isinstance(value, str | int | float) and not _is_chat(as_list(value))
+    if name in _PASSAGE_FIELDS and is_text:
+        return name, _with_passages(as_text(value, f"'{name}'"), name, fields)
     if not name and _is_chat(as_list(fields.values.get("chosen"))):  # TRL's implicit prompt.
         return fields.first("chosen")
     if not name:
@@ -216,6 +184,24 @@ def _find_prompt(fields: Fields) -> tuple[str, Any]:
             "or call it 'prompt'."
         )
     return name, value
+
+
+def _with_passages(task: str, name: str, fields: Fields) -> str:
+    parts = [task]
+    for key in _PASSAGE_FIELDS[name]:
+        if (value := fields.first(key)[1]) is None:
+            continue
+        paragraphs = [value] if isinstance(value, str) else as_list(value) or [value]
+        try:
+            passage = "\n\n".join(as_text(text, f"'{key}'") for text in paragraphs)
+        except BadRecordError as error:
+            raise BadRecordError(
+                f"{error} To read only the {name}, name it with the `field` option."
+            ) from None
+        # A question or a prompt may have been built from its passage already.
+        if name == "instruction" or passage not in task:
+            parts.append(passage)
+    return "\n\n".join(parts)
 
 
 def _list_field(name: str, value: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Tells the user what their records say that has no effect."""
+"""Tells the user what their records or requests say that has no effect."""
 
 import logging
 
@@ -8,6 +8,9 @@ from specformer_jax.tokenizer.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 MOST_NAMES = 30
+# A server's clients could send new names without end.
+MOST_REMEMBERED = 1000
+_THINKING_VARIABLES = {"reasoning_effort", "enable_thinking"}
 
 
 class UnusedFields:
@@ -16,9 +19,16 @@ class UnusedFields:
         self._is_told: dict[str, bool] = {}
 
     def note(self, prompt: Prompt) -> None:
-        for name in (*self._tokenizer.ignored_fields(prompt, self._raw), *prompt.unused_fields):
-            if len(self._is_told) <= MOST_NAMES:
-                self._is_told.setdefault(" ".join(name[:40].split()), False)
+        ignored = self._tokenizer.ignored_fields(prompt, self._raw)
+        if "reasoning_effort" in prompt.options.variables:  # It sets both, and one is enough.
+            is_read = not set(ignored) >= _THINKING_VARIABLES
+            ignored = [name for name in ignored if name not in _THINKING_VARIABLES]
+            ignored += [] if is_read else ["reasoning_effort"]
+        for name in (*ignored, *prompt.unused_fields):
+            if len(self._is_told) < MOST_REMEMBERED:
+                self._is_told.setdefault(
+                    name[:40] if name.isprintable() else ascii(name[:40]), False
+                )
 
     def report(self) -> None:
         """One line, which names no field a second time."""

@@ -121,7 +121,9 @@ class Answerer:
         """The prompt of the first answer, and every exchange. Without a template there is one."""
         tokenizer = self.tokenizer
         if tokenizer.uses_template(prompt, self.raw):
-            first, *_ = exchanges = exchanges_of(prompt)
+            if not (exchanges := exchanges_of(prompt)):
+                raise SpecformerError(f"{prompt.origin}: there is no user turn to answer. Add one.")
+            first = exchanges[0]
             return Prompt(prompt.origin, messages=first.turns, options=first.options), exchanges
         parts = None if self.raw else tokenizer.split_templated(prompt)
         stored = Message("assistant", parts[1]) if parts and parts[1] else prompt.answer

@@ -4,14 +4,14 @@ import itertools
 import json
 import logging
 import os
-import secrets
 import shlex
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from specformer_jax.datasets.records import each_prompt, parse_record
+from specformer_jax.datasets.in_memory import each_prompt
+from specformer_jax.datasets.records import parse_record
 from specformer_jax.datasets.unused_fields import UnusedFields
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.drafters.methods.draft_model import DraftModelSource
@@ -22,18 +22,15 @@ from specformer_jax.engine.config import DraftLength, EngineConfig, check_limits
 from specformer_jax.engine.core import EngineCore
 from specformer_jax.engine.fork import refuse_forked_child
 from specformer_jax.engine.sequence import Completion, Delta
-from specformer_jax.errors import SpecformerError
+from specformer_jax.errors import SpecformerError, setting
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.mesh import MeshShape
 from specformer_jax.models.pin import Revision
+from specformer_jax.protocol.builder import RequestBuilder
 from specformer_jax.protocol.request import Request
-from specformer_jax.sampling.answer_grammar import answer_grammar
-from specformer_jax.sampling.grammar import Grammar
 from specformer_jax.sampling.params import Sampling
 from specformer_jax.tokenizer.prompt import Prompt
-from specformer_jax.tokenizer.thinking import Thinking, check_only_thinking_is_begun
 from specformer_jax.tokenizer.tokenizer import PromptTooLongError, Tokenizer
-from specformer_jax.tokenizer.tool_calls import Schema
 
 log = logging.getLogger(__name__)
 
@@ -130,29 +127,18 @@ class Engine(EngineCore):
         unused.report()
 
     def request(self, given: PromptLike, sampling: Sampling, raw: bool, index: int) -> Request:
-        prompt, longest = parse_record(given, f"Prompt {index}"), self.longest
+        prompt = parse_record(given, f"Prompt {index}")
         try:
-            ids = self.tokenizer.encode_prompt(prompt, raw, longest)
+            return self.builder.build(replace(prompt, raw=True) if raw else prompt, sampling, index)
         except PromptTooLongError as error:
-            cure = ", or raise --max-length" if longest < self.model.config.context else ""
-            raise SpecformerError(f"{error} Shorten it{cure}.") from None
-        if max(ids) >= self.model.config.vocab_size:
-            raise SpecformerError(
-                f"{prompt.origin}: token {max(ids)} is beyond the model's vocabulary of "
-                f"{self.model.config.vocab_size}. Encode the prompt with this model's tokenizer."
-            )
-        seed = prompt.seed
-        if seed is None:
-            seed = secrets.randbits(62) if sampling.seed is None else sampling.seed + index
-        cap = min(prompt.max_new_tokens or sampling.max_new_tokens, longest - len(ids))
-        try:
-            own = replace(sampling, **prompt.sampling, seed=seed, max_new_tokens=cap)
-            grammar = self._grammar(prompt, ids, own.json_schema)
-            if own.logprobs is not None:
-                self.grammars.token_text(0)  # Refuses now a tokenizer that it could not spell.
-        except SpecformerError as error:
-            raise SpecformerError(f"{prompt.origin}: {error}") from None
-        return Request(index, index if prompt.id is None else prompt.id, ids, own, grammar)
+            can_grow = self.longest < self.model.config.context
+            advice = f", or raise {setting('max_length')}" if can_grow else ""
+            raise SpecformerError(f"{error} Shorten it{advice}.") from None
+
+    @property
+    def builder(self) -> RequestBuilder:
+        config = self.model.config
+        return RequestBuilder(self.tokenizer, config, self.longest, lambda: self.grammars)
 
     def run(self, requests: Iterable[Request], is_streamed: bool = False) -> Iterator[Delta]:
         refuse_forked_child()
@@ -190,15 +176,6 @@ class Engine(EngineCore):
             while awaited and awaited.index in finished:
                 yield finished.pop(awaited.index)
                 awaited = next(order, None)
-
-    def _grammar(self, prompt: Prompt, ids: list[int], schema: Schema | None) -> Grammar | None:
-        is_forced = prompt.tool_choice.is_required and prompt.input_ids is None
-        if schema is None and not is_forced:
-            return None
-        if prompt.input_ids is None:
-            check_only_thinking_is_begun(prompt)
-        tools = self.tokenizer.callable_tools(prompt) if is_forced else None
-        return answer_grammar(self.grammars, Thinking.after(ids, self.tokenizer), schema, tools)
 
 
 def _report_other_template_options(head: Head, tokenizer: Tokenizer) -> None:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from specformer_jax.sampling.grammar import Grammar
 from specformer_jax.sampling.params import Sampling
+from specformer_jax.tokenizer.thinking import Thinking
+from specformer_jax.tokenizer.tool_calls import Tools
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,9 @@ class Request:
     prompt: abc.Sequence[int]
     sampling: Sampling
     grammar: Grammar | None = None
+    # Those that its answer may call.
+    tools: Tools | None = None
+    thinking: Thinking = Thinking.NONE
     # Whether the prompt's tokens get log probabilities too.
     scores_prompt: bool = False
     # Requests share cached prefixes only with those of the same salt.
@@ -32,6 +37,11 @@ class Request:
     @property
     def ignore_eos(self) -> bool:
         return self.sampling.ignore_eos
+
+    @property
+    def needs_grammar(self) -> bool:
+        has_rules = self.tools is not None and (self.tools.is_required or bool(self.tools.strict))
+        return has_rules or self.sampling.json_schema is not None
 
     @property
     def limit(self) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 from specformer_jax.engine.engine import Engine
 from specformer_jax.engine.sequence import Delta, Sequence, TokenLogprob
 from specformer_jax.protocol.request import Request
-from specformer_jax.serve.bodies import CompletionBody
+from specformer_jax.protocol.schema import CompletionBody
 from specformer_jax.serve.message_parser import Json, MessageParser
 
 

@@ -3,16 +3,18 @@
 import asyncio
 import contextlib
 import logging
+import math
 import queue
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from specformer_jax.engine.engine import Engine
 from specformer_jax.engine.sequence import Delta, Sequence, SequenceError
 from specformer_jax.errors import SpecformerError
+from specformer_jax.protocol.model_defaults import serving_defaults
 from specformer_jax.protocol.request import Request
 from specformer_jax.serve.errors import ApiError
 from specformer_jax.serve.metrics import Metrics
@@ -20,6 +22,9 @@ from specformer_jax.serve.metrics import Metrics
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_RECOVERIES = 1.0
+# A step takes a second or less, and a few for a large model's prefill on a CPU.
+SECONDS_UNTIL_STUCK = 60.0
+SECONDS_FOR_THE_LAST_STEP = 3.0
 
 
 class Update(NamedTuple):
@@ -48,13 +53,16 @@ class EngineThread:
     """Making one compiles everything. `submit` and `cancel` are for the event loop."""
 
     def __init__(self, engine: Engine, max_queue: int) -> None:
-        self.metrics = Metrics(engine)  # First, so that it counts the compilations.
+        self.defaults = serving_defaults(engine.model.folder, engine.model.config.context)
+        self.metrics = Metrics(engine)  # Early, so that it counts the compilations.
         engine.reserve_for_serving()
         with contextlib.suppress(SpecformerError):  # Then a request that needs it is told.
             engine.grammars  # noqa: B018
         self.engine, self.rows, self.max_length = engine, engine.most_rows, engine.longest
-        self.healthy = True
-        self._capacity, self._taken = self.rows + max_queue, 0
+        self._healthy = True
+        self._step_began = math.inf  # While the engine waits for work.
+        self._thread = threading.Thread(target=self._work, name="engine", daemon=True)
+        self.capacity, self._taken = self.rows + max_queue, 0
         self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._stopping = False
         self._tickets: dict[Sequence, Ticket] = {}  # Only the engine's thread uses this.
@@ -62,17 +70,26 @@ class EngineThread:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         self._loop = asyncio.get_running_loop()
-        thread = threading.Thread(target=self._work, name="engine")
-        thread.start()
+        self._thread.start()
         try:
             yield
         finally:
             self._orders.put(partial(setattr, self, "_stopping", True))
-            thread.join()
+            self._thread.join(SECONDS_FOR_THE_LAST_STEP)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._thread.is_alive()
+
+    @property
+    def status(self) -> Literal["ok", "recovering", "stuck"]:
+        if time.monotonic() - self._step_began > SECONDS_UNTIL_STUCK:
+            return "stuck"
+        return "ok" if self._healthy else "recovering"
 
     def submit(self, requests: list[Request], arrival: float) -> Ticket:
-        if len(requests) > self._capacity:
-            raise ApiError(400, f"'n' is too large: {self._capacity} choices fit in all.", "n")
+        if len(requests) > self.capacity:
+            raise ApiError(400, f"'n' is too large: {self.capacity} choices fit in all.", "n")
         self.check_room(len(requests))
         self._taken += len(requests)
         ticket = Ticket(requests, arrival)
@@ -80,7 +97,9 @@ class EngineThread:
         return ticket
 
     def check_room(self, rows: int) -> None:
-        if self._taken + rows > self._capacity:
+        if self.status == "stuck":
+            raise ApiError(503, "The engine is stuck in a step. Restart the server.")
+        if self._taken + rows > self.capacity:
             raise ApiError(429, "The queue is full. Try again shortly.", code="queue_full")
 
     def cancel(self, ticket: Ticket) -> None:
@@ -118,10 +137,12 @@ class EngineThread:
     def _work(self) -> None:
         while not self._stopping:
             try:
+                self._step_began = math.inf
                 self._obey_orders()
-                if not self.healthy and not self._stopping:
+                self._step_began = time.monotonic()
+                if not self._healthy and not self._stopping:
                     self.engine.reserve(self.rows, self.max_length)
-                    self.healthy = True
+                    self._healthy = True
                 gained = self.engine.step()
                 self._send([(self._tickets[row], Update(row, row.delta())) for row in gained])
                 for sequence in gained:
@@ -139,7 +160,7 @@ class EngineThread:
 
     def _obey_orders(self) -> None:
         """Waits for one if there is nothing else to do."""
-        timeout = None if self.healthy else SECONDS_BETWEEN_RECOVERIES
+        timeout = None if self._healthy else SECONDS_BETWEEN_RECOVERIES
         with contextlib.suppress(queue.Empty):
             self._orders.get(block=not self.engine.busy, timeout=timeout)()
             while True:
@@ -155,7 +176,7 @@ class EngineThread:
             del self._tickets[sequence]
 
     def _fail_all(self) -> None:
-        self.healthy = False
+        self._healthy = False
         self.engine.abort_all()
         self.engine.release()
         message = "The engine failed. The server's log says why."

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterable, AsyncIterator
 from specformer_jax.engine.engine import Engine
 from specformer_jax.engine.sequence import Completion
 from specformer_jax.protocol.request import Request
-from specformer_jax.serve.bodies import Body, CompletionBody, Prepared
+from specformer_jax.protocol.schema import Body, CompletionBody
 from specformer_jax.serve.choices import ChatChoice, TextChoice, without_tokens
 from specformer_jax.serve.engine_thread import Update
 from specformer_jax.serve.errors import ApiError
@@ -19,14 +19,13 @@ class Reply:
     """`moves_thinking`: from a chat answer's `content` to its `reasoning_content`."""
 
     def __init__(
-        self, body: Body, prepared: Prepared, engine: Engine, moves_thinking: bool
+        self, body: Body, requests: list[Request], engine: Engine, moves_thinking: bool
     ) -> None:
-        requests, tools, thinking = prepared
-
         def choice(request: Request) -> ChatChoice | TextChoice:
             if isinstance(body, CompletionBody):
                 return TextChoice(request, engine, body)
-            return ChatChoice(engine, MessageParser(tools, thinking, moves_thinking))
+            parser = MessageParser(request.tools, request.thinking, moves_thinking)
+            return ChatChoice(engine, parser)
 
         self._body, self._choices = body, [choice(request) for request in requests]
         self._answers: list[Completion] = []

@@ -1,31 +1,39 @@
 """The HTTP routes, and the checks that come before any work."""
 
 import asyncio
-import secrets
+import re
 import time
-from typing import Any
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from specformer_jax.serve.bodies import Body, ChatBody, CompletionBody
-from specformer_jax.serve.engine_thread import EngineThread, Ticket
+from specformer_jax.protocol.errors import RequestError
+from specformer_jax.protocol.schema import Body, ChatBody, CompletionBody
+from specformer_jax.serve.access import Access
+from specformer_jax.serve.engine_thread import EngineThread
 from specformer_jax.serve.errors import ApiError
+from specformer_jax.serve.preparation import Preparer
 from specformer_jax.serve.replies import Reply
 from specformer_jax.serve.tokenizing import detokenize, tokenize
-from specformer_jax.serve.validation import read_object
 from specformer_jax.tokenizer.tokenizer import MAX_CHARACTERS_PER_TOKEN
 
 LEAST_BODY_LIMIT = 2**20
 SECONDS_FOR_A_BODY = 30
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
+Result = TypeVar("Result")
 
-def make_app(thread: EngineThread, api_key: str | None, moves_thinking: bool) -> FastAPI:
-    routes, app = _Routes(thread, api_key, moves_thinking), FastAPI(openapi_url=None)
+
+def make_app(thread: EngineThread, access: Access, moves_thinking: bool) -> ASGIApp:
+    routes, app = _Routes(thread, access, moves_thinking), FastAPI(openapi_url=None)
     app.add_route("/v1/chat/completions", routes.chat, ["POST"])
     app.add_route("/v1/completions", routes.completions, ["POST"])
     app.add_route("/tokenize", routes.tokenize, ["POST"])
@@ -36,12 +44,26 @@ def make_app(thread: EngineThread, api_key: str | None, moves_thinking: bool) ->
     app.add_route("/metrics", routes.metrics)
     app.exception_handler(ApiError)(routes.refuse)
     app.exception_handler(HTTPException)(routes.refuse_route)
-    return app
+    app.exception_handler(RequestError)(routes.refuse_field)
+    with_cors = CORSMiddleware(app, access.allowed_origins, ["GET", "POST"], allow_headers=["*"])
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope)
+        try:
+            access.check_sender(request.headers)
+        except ApiError as error:
+            await (await routes.refuse(request, error))(scope, receive, send)
+        else:
+            await with_cors(scope, receive, send)
+
+    return guarded
 
 
 class _Routes:
-    def __init__(self, thread: EngineThread, api_key: str | None, moves_thinking: bool) -> None:
-        self._thread, self._api_key, self._moves_thinking = thread, api_key, moves_thinking
+    def __init__(self, thread: EngineThread, access: Access, moves_thinking: bool) -> None:
+        self._thread, self._access, self._moves_thinking = thread, access, moves_thinking
+        self._preparer = Preparer(thread.engine, thread.defaults)
+        self._preparing = 0
         self._name = thread.engine.model.name
         self._card = {
             "id": self._name,
@@ -61,30 +83,29 @@ class _Routes:
         return await self._answer(request, CompletionBody)
 
     async def tokenize(self, request: Request) -> Response:
-        values = await self._read_object(request)
-        return JSONResponse(await asyncio.to_thread(tokenize, values, self._thread.engine))
+        result, _ = await self._prepare(request, partial(self._preparer.apply, route=tokenize))
+        return JSONResponse(result)
 
     async def detokenize(self, request: Request) -> Response:
-        values = await self._read_object(request)
-        return JSONResponse(await asyncio.to_thread(detokenize, values, self._thread.engine))
+        result, _ = await self._prepare(request, partial(self._preparer.apply, route=detokenize))
+        return JSONResponse(result)
 
     async def models(self, request: Request) -> Response:
-        self._authorize(request)
+        self._access.check_key(request.headers)
         return JSONResponse({"object": "list", "data": [self._card]})
 
     async def model(self, request: Request) -> Response:
-        self._authorize(request)
+        self._access.check_key(request.headers)
         if request.path_params["name"] != self._name:
             raise ApiError(404, f"This server has only {self._name}.", "model", "model_not_found")
         return JSONResponse(self._card)
 
     async def health(self, request: Request) -> Response:
-        if self._thread.healthy:
-            return JSONResponse({"status": "ok"})
-        return JSONResponse({"status": "recovering"}, 503)
+        status = self._thread.status
+        return JSONResponse({"status": status}, 200 if status == "ok" else 503)
 
     async def metrics(self, request: Request) -> Response:
-        self._authorize(request)
+        self._access.check_key(request.headers)
         text = generate_latest(self._thread.metrics.registry)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
@@ -96,17 +117,16 @@ class _Routes:
         message = f"{error.detail}. POST to /v1/chat/completions or /v1/completions."
         return await self.refuse(request, ApiError(error.status_code, message))
 
+    async def refuse_field(self, request: Request, error: RequestError) -> Response:
+        param = re.split(r"[.\[]", error.field)[0]
+        return await self.refuse(request, ApiError(400, str(error), param, error.code))
+
     async def _answer(self, request: Request, kind: type[Body]) -> Response:
-        arrival, engine = time.monotonic(), self._thread.engine
-        # Off the event loop, so that no long prompt or schema holds up other clients' streams.
-        body = await asyncio.to_thread(kind.from_values, await self._read_object(request))
-        self._thread.check_room(1)
-        prepared = await asyncio.to_thread(body.prepare, engine)
-        reply = Reply(body, prepared, engine, self._moves_thinking)
-        ticket = self._thread.submit(prepared.requests, arrival)
-        watcher = asyncio.create_task(self._cancel_on_leaving(request, ticket))
-        self._watchers.add(watcher)
-        watcher.add_done_callback(self._watchers.discard)
+        arrival, prepare = time.monotonic(), partial(self._preparer.requests, kind=kind)
+        (body, choices), leaving = await self._prepare(request, prepare)
+        reply = Reply(body, choices, self._thread.engine, self._moves_thinking)
+        ticket = self._thread.submit(choices, arrival)
+        leaving.add_done_callback(lambda _: self._thread.cancel(ticket))
         if body.stream:
             unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
             return StreamingResponse(reply.events(ticket), 200, unbuffered, "text/event-stream")
@@ -115,24 +135,27 @@ class _Routes:
         except ApiError as error:  # The engine's thread has counted it.
             return JSONResponse(error.body, error.status)
 
-    async def _cancel_on_leaving(self, request: Request, ticket: Ticket) -> None:
-        """The server reports a disconnection at the end of a reply too, so this always ends."""
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
-        self._thread.cancel(ticket)
-
-    def _authorize(self, request: Request) -> None:
-        if self._api_key is None:
-            return
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        is_right = secrets.compare_digest(key.strip().encode(), self._api_key.encode())
-        if scheme.lower() != "bearer" or not is_right:
-            message = "The API key is wrong or missing. Send it as 'Authorization: Bearer KEY'."
-            raise ApiError(401, message, code="invalid_api_key")
-
-    async def _read_object(self, request: Request) -> dict[str, Any]:
-        self._authorize(request)
-        return await asyncio.to_thread(read_object, await self._read_body(request))
+    async def _prepare(
+        self, request: Request, work: Callable[[bytes], Coroutine[None, None, Result]]
+    ) -> tuple[Result, asyncio.Task[None]]:
+        """What `work` makes of the body, and a task that ends when the client is gone."""
+        self._access.check_key(request.headers)
+        data = await self._read_body(request)
+        self._thread.check_room(self._preparing + 1)
+        leaving, result = (
+            asyncio.create_task(_disconnection(request)),
+            asyncio.create_task(work(data)),
+        )
+        self._watchers.add(leaving)
+        leaving.add_done_callback(self._watchers.discard)
+        self._preparing += 1
+        try:
+            await asyncio.wait([leaving, result], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            self._preparing -= 1
+        if result.cancel():
+            raise ApiError(499, "The client has left.")
+        return result.result(), leaving
 
     async def _read_body(self, request: Request) -> bytes:
         self._check_size(int(request.headers.get("content-length", 0)))
@@ -151,3 +174,9 @@ class _Routes:
     def _check_size(self, size: int) -> None:
         if size > self._body_limit:
             raise ApiError(413, f"The body is over {self._body_limit:,} bytes. Shorten it.")
+
+
+async def _disconnection(request: Request) -> None:
+    """The server reports one at the end of a reply too, so this always ends."""
+    while (await request.receive())["type"] != "http.disconnect":
+        pass

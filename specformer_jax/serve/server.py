@@ -1,14 +1,19 @@
 """The socket and the life of the server."""
 
+import asyncio
 import logging
+import os
 import resource
 import signal
 import socket
+from collections.abc import Callable
 from types import FrameType
 
 import uvicorn
 
 from specformer_jax.errors import SpecformerError
+from specformer_jax.serve.access import Access
+from specformer_jax.serve.connection import Connection
 from specformer_jax.serve.engine_thread import EngineThread
 from specformer_jax.serve.routes import make_app
 
@@ -16,6 +21,22 @@ log = logging.getLogger(__name__)
 
 # For the model's files, and for connections that are refused or idle.
 SPARE_DESCRIPTORS = 2048
+# Kubernetes kills a process 30 seconds after its SIGTERM.
+SECONDS_TO_FINISH = 25
+
+
+def run_server(
+    start_engine: Callable[[], EngineThread], port: int, access: Access, moves_thinking: bool
+) -> None:
+    """Until a signal ends it. A bad address is refused before the model loads."""
+    with bind(access.host, port) as listener:
+        access.check_address(listener.getsockname()[0])
+        thread = start_engine()
+        _allow_connections(thread.capacity)
+        Server(thread, listener, access, moves_thinking).run()
+    if thread.is_alive:
+        log.error("The engine did not finish its step, so the server stops without it.")
+        os._exit(1)  # An orderly exit would wait for the device.
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -31,7 +52,7 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def allow_connections(count: int) -> None:
+def _allow_connections(count: int) -> None:
     """Each takes a file descriptor, and many systems start a process with 1,024 or fewer."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = count + SPARE_DESCRIPTORS
@@ -46,12 +67,14 @@ class Server(uvicorn.Server):
         self,
         thread: EngineThread,
         listener: socket.socket,
-        api_key: str | None,
-        moves_thinking: bool = False,
+        access: Access,
+        moves_thinking: bool = True,
     ) -> None:
         # No access log: a URL can hold a user's text.
-        app = make_app(thread, api_key, moves_thinking)
-        config = uvicorn.Config(app, lifespan="off", log_config=None, access_log=False, ws="none")
+        app = make_app(thread, access, moves_thinking)
+        config = uvicorn.Config(
+            app, http=Connection, lifespan="off", log_config=None, access_log=False, ws="none"
+        )
         super().__init__(config)
         self._thread, self._listener = thread, listener
         host, port = listener.getsockname()[:2]
@@ -71,13 +94,23 @@ class Server(uvicorn.Server):
         log.info("Serving %s/v1: %d rows at once, of up to %d tokens.", self.url, rows, length)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        log.info("Stopping once the requests in flight are done. Ctrl-C stops now.")
+        log.info(
+            "Stopping once the requests in flight are done, or in %d seconds. Ctrl-C stops now.",
+            SECONDS_TO_FINISH,
+        )
+        asyncio.get_running_loop().call_later(SECONDS_TO_FINISH, self._cut_connections)
         await super().shutdown(sockets)
+
+    def _cut_connections(self) -> None:
+        log.warning("Cutting off the requests that are not done.")
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's, this does not raise the signal again: an orderly stop is a success."""
         self.should_exit = True
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # There is nothing to save.
+        for second in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(second, signal.SIG_DFL)  # There is nothing to save.
 
 
 def _cannot_listen(host: str, port: int, error: Exception) -> SpecformerError:

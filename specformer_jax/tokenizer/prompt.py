@@ -44,11 +44,16 @@ class Prompt:
     options: ChatOptions = ChatOptions()
     # The record itself leaves the chat template out.
     raw: bool = False
-    # Fields of `Sampling` that the record sets, not yet checked.
+    # Fields of `Sampling` that the request sets.
     sampling: Mapping[str, Any] = field(default_factory=dict, hash=False)
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    # Whether the prompt's tokens get log probabilities too.
+    scores_prompt: bool = False
+    cache_salt: str | None = None
     # The record's own answer, which only training without self-distillation reads.
     answer: Message | tuple[int, ...] | None = field(default=None, compare=False)
+    # The record's keys that were read, and those that were not.
+    used_fields: frozenset[str] = field(default=frozenset(), compare=False)
     unused_fields: tuple[str, ...] = field(default=(), compare=False)
 
     def encoded_as(self, ids: Iterable[int]) -> Self:

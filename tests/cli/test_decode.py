@@ -151,16 +151,16 @@ def test_a_batch_line_has_its_own_sampling(decode, engine):
     [greedy] = engine.generate("Hi", Sampling(12))
     [sampled] = engine.generate("Hi", Sampling(12, 1.5, top_p=0.9, seed=4))
     stop = greedy.text[3:5]
-    job = batch_file({"n": 2}, {"temperature": 1.5, "top_p": 0.9, "n": 2}, {"stop": [stop]})
+    job = batch_file({"x": 2}, {"temperature": 1.5, "top_p": 0.9, "x": 2}, {"stop": [stop]})
     result = decode(*job)
     expected = [greedy.text, sampled.text, greedy.text.partition(stop)[0]]
     assert [row["text"] for row in read_rows()] == expected and sampled.text != greedy.text
-    assert result.stderr.count("not used") == 1 and "not used: n.\n" in result.stderr
+    assert result.stderr.count("not used") == 1 and "not used: x.\n" in result.stderr
 
 
 def test_a_batch_lines_sampling_is_checked_at_the_start_and_on_resuming(decode):
     result = decode(*batch_file({}, {"temperature": "hot"}))
-    assert "line 2: temperature is 'hot'" in result.last_line and not Path("out.jsonl").exists()
+    assert "line 2: Invalid 'temperature'" in result.last_line and not Path("out.jsonl").exists()
     decode(*batch_file({}))
     assert decode(*batch_file({"temperature": 0, "top_p": 0.5}), "--resume").code == 0
     assert "another input" in decode(*batch_file({"temperature": 1}), "--resume").last_line

@@ -7,13 +7,15 @@ import json
 import shutil
 
 import numpy as np
+import pyarrow
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
+from specformer_jax.datasets.in_memory import each_prompt
 from specformer_jax.datasets.reader import read_prompts
-from specformer_jax.datasets.records import each_prompt, parse_record
+from specformer_jax.datasets.records import parse_record
 from specformer_jax.datasets.unused_fields import UnusedFields
 from specformer_jax.errors import SpecformerError
 from specformer_jax.tokenizer.prompt import Message
@@ -288,13 +290,21 @@ def test_a_batch_line_may_ask_for_a_schema_penalties_and_logprobs(body, sampling
     assert (line.sampling, line.unused_fields) == (sampling, ())
 
 
-def test_only_a_batch_lines_body_sets_sampling():
+def test_a_record_sets_its_own_sampling_as_a_batch_line_does():
     body = {"messages": [ASK], "temperature": "1.5", "top_k": -1.0, "top_p": None, "stop": "\n"}
-    line = parse_record({"custom_id": "a", "min_p": 0.5, "body": body}, "here")
-    assert line.sampling == {"temperature": 1.5, "top_k": 0, "stop": ["\n"]}
-    assert line.unused_fields == ("min_p",)
-    plain = parse_record(body, "here")
-    assert (plain.sampling, plain.unused_fields) == ({}, ("temperature", "top_k"))
+    for record in (body, {"custom_id": "a", "body": body}):
+        prompt = parse_record(record, "here")
+        assert prompt.sampling == {"temperature": 1.5, "top_k": 0, "stop": ["\n"]}
+        assert prompt.unused_fields == ()
+
+
+def test_settings_in_a_tables_cells_mean_what_they_do_in_json(tmp_path):
+    record = {"prompt": "Hi", "temperature": 0.5, "stop": ["a", "1"], "logit_bias": {"7": -1}}
+    record |= {"ignore_eos": True, "logprobs": 1, "response_format": {"type": "json_object"}}
+    expected = parse_record(record, "here").sampling
+    for name, data in {"a.csv": csv_bytes(record), "a.parquet": parquet_bytes([record])}.items():
+        [prompt] = read_prompts(save(tmp_path / name, data))
+        assert prompt.sampling == expected and len(expected) == 6
 
 
 def test_a_batch_line_for_completions_has_no_template(full):
@@ -333,18 +343,50 @@ def test_unused_fields_are_named_once_in_one_line(with_template, caplog):
     records = [
         {"id": 1, "instruction": "a", "input": "b", "output": "c", "system": "d", "note": None},
         {"messages": [ASK, calling(CITY), RESULT], "tools": TOOLS, "source": "web"},
-        {"method": "POST", "url": "/v1/chat/completions", "body": {"messages": [ASK], "n": 2}},
+        {"method": "POST", "url": "/v1/chat/completions", "body": {"messages": [ASK], "user": "u"}},
     ]
     for _ in range(2):
         for record in records:
             unused.note(parse_record(record, "here"))
         unused.report()
-    assert caplog.messages == ["Fields that were not used: tools, tool_calls, source, n."]
+    assert caplog.messages == ["Fields that were not used: tools, tool_calls, source, user."]
 
 
 @pytest.mark.parametrize("ids", [[101, 102], (101, 102), np.array([101, 102]), iter([101, 102])])
 def test_token_ids_alone_are_one_prompt(ids):
     assert list(each_prompt(ids)) == [[101, 102]]
+
+
+class DataFrame:
+    """As with pandas, iterating it gives the names of its columns."""
+
+    iterrows = None
+
+    def __init__(self, columns):
+        self.columns = columns
+
+    def __iter__(self):
+        return iter(self.columns)
+
+    def to_dict(self, orient):
+        assert orient == "records"
+        return pyarrow.table(self.columns).to_pylist()
+
+
+@pytest.mark.parametrize("table", [dict, pyarrow.table, DataFrame])
+@pytest.mark.parametrize(
+    "column",
+    [{"question": ["a", "b"]}, {"input_ids": [[1], [2, 3]]}, {"messages": [[ASK], [AGAIN]]}],
+)
+def test_a_table_or_a_batch_of_columns_gives_a_prompt_for_each_row(table, column):
+    [(name, cells)] = column.items()
+    rows = [{name: cell, "id": number} for number, cell in enumerate(cells)]
+    assert list(each_prompt(table({**column, "id": [0, 1]}))) == rows
+
+
+@pytest.mark.parametrize("record", [{"turns": ["a", "b"]}, {"messages": [ASK]}, {"input_ids": [1]}])
+def test_a_record_of_lists_is_no_batch_of_columns(record):
+    assert list(each_prompt(record)) == [record]
 
 
 def test_other_single_prompts_and_a_stray_number():

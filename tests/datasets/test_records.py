@@ -76,6 +76,22 @@ def test_alpaca_joins_its_input_and_keeps_a_system_field():
     assert prompt.conversation == (Message(**SYSTEM), Message("user", "Add.\n\n1, 2"))
 
 
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"context": "Oslo.\n\nBergen.", "question": "Where?"},
+        {"passage": "Oslo.\n\nBergen.", "Question": "Where?"},
+        {"article": "Oslo.\n\nBergen.", "question": "Where?"},
+        {"context": ["Oslo.", "Bergen."], "prompt": "Where?"},
+        {"context": "Bergen.", "input": "Oslo.", "instruction": "Where?"},
+        {"context": "Bergen.", "prompt": "Where?\n\nOslo.\n\nBergen."},
+    ],
+)
+def test_a_passage_follows_its_question(record):
+    prompt = parse(record)
+    assert (prompt.text, prompt.unused_fields) == ("Where?\n\nOslo.\n\nBergen.", ())
+
+
 def test_decoding_keeps_earlier_answers_and_distillation_keeps_none():
     prompt = parse([SYSTEM, HI, ANSWER, HI, ANSWER])
     assert [turn.role for turn in prompt.conversation] == ["system", "user", "assistant", "user"]
@@ -104,6 +120,12 @@ def test_a_named_field_and_a_template():
         ({"prompt": " "}, "'prompt' is empty"),
         ({"prompt": "a", "Prompt": "b"}, "two fields"),
         ({"prompt": {"a": 1}}, "should be text"),
+        ({"prompt": ["a", "b"]}, "several prompts"),
+        ({"text": ["a", "b"], "id": 1}, "several prompts"),
+        (["a", "b"], "several prompts"),
+        ({"question": "a", "context": {"title": "b"}}, "'context' should be text.*`field`"),
+        ({"prompt": "a", "temperature": "hot"}, "'temperature'"),
+        ({"body": {"prompt": "a", "n": 2}}, "'n'"),
         ({"prompt": "a\ud800"}, "not valid text"),
         ({"prompt": "a", "max_new_tokens": 0}, "from 1 to"),
         ({"prompt": "a", "max_new_tokens": "1.000"}, "whole number"),

@@ -206,7 +206,7 @@ def test_auto_changes_no_token(tiny_model, plain, tmp_path):
 
 @pytest.mark.parametrize(
     ("prompt", "message"),
-    [([1] * 160, "160 tokens.*--max-length"), ([259], "vocabulary of 259"), ([-1], ""), ([], "")],
+    [([1] * 160, "160 tokens.*max_length"), ([259], "vocabulary of 259"), ([-1], ""), ([], "")],
 )
 def test_a_bad_prompt_is_refused_before_any_work(prompt, message, plain):
     before = plain.stats

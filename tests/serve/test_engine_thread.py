@@ -5,6 +5,8 @@ import openai
 import pytest
 
 from specformer_jax import Engine, Sampling
+from specformer_jax.protocol.builder import RequestBuilder
+from specformer_jax.serve import engine_thread
 from tests.support.checkpoints import spoil_token, write_tiny_model
 from tests.support.engines import watch_compiler
 from tests.support.server import fetch, read_metrics, serving, wait_until
@@ -91,6 +93,44 @@ def test_an_engine_failure_fails_the_requests_in_flight_and_no_later_one(
     wait_until(lambda: fetch(client, "/health")[0] == 200)
     assert complete(client).choices == expected
     assert "The device is gone." in caplog.text
+
+
+def test_health_fails_while_a_step_does_not_end(client, engine, monkeypatch):
+    is_free, step = threading.Event(), engine.step
+    monkeypatch.setattr(engine, "step", lambda: is_free.wait(60) and step())
+    monkeypatch.setattr(engine_thread, "SECONDS_UNTIL_STUCK", 0)
+    try:
+        wait_until(lambda: fetch(client, "/health")[0] == 200)  # To wait for work is not stuck.
+        with complete(client, stream=True):
+            wait_until(lambda: fetch(client, "/health") == (503, '{"status":"stuck"}'))
+            with pytest.raises(openai.InternalServerError, match="stuck"):
+                complete(client)
+    finally:
+        is_free.set()
+    wait_until(lambda: fetch(client, "/health")[0] == 200)
+
+
+def test_slow_schemas_hold_up_no_other_request_and_go_with_their_clients(client, monkeypatch):
+    is_free, begun = threading.Event(), []
+
+    def compile_slowly(builder, request):
+        begun.append(request)
+        return is_free.wait(60) and request
+
+    def ask_and_leave(_):
+        with pytest.raises(openai.APITimeoutError):
+            complete(client, timeout=0.5, extra_body={"response_format": {"type": "json_object"}})
+
+    monkeypatch.setattr(RequestBuilder, "constrain", compile_slowly)
+    before = read_metrics(client).get("requests_total 499", 0)
+    try:
+        with ThreadPoolExecutor(7) as pool:
+            list(pool.map(ask_and_leave, range(7)))
+        wait_until(lambda: read_metrics(client).get("requests_total 499", 0) == before + 7)
+        assert complete(client).choices[0].text
+    finally:
+        is_free.set()
+    assert complete(client).choices[0].text and 0 < len(begun) < 7
 
 
 def test_logits_that_are_not_finite_fail_that_request_alone(offline, tmp_path):

@@ -1,15 +1,14 @@
 import json
 import re
-import typing
 
 import openai
 import pytest
-from openai.types import Completion, Model, completion_create_params
+from openai.types import Completion, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
-from openai.types.chat import completion_create_params as chat_create_params
 
 from specformer_jax import Sampling
-from specformer_jax.serve import validation
+from specformer_jax.protocol.unsupported import UNSUPPORTED
+from tests.support.checkpoints import TURN_END
 from tests.support.server import fetch, read_metrics
 
 HELLO = [{"role": "user", "content": "Hello there"}]
@@ -106,22 +105,26 @@ def test_an_answer_ends_where_the_context_does(client):
 
 
 def test_values_that_ask_for_nothing_are_accepted(client):
-    neutral = {name: values[-1] for name, values in validation.NEUTRAL.items()}
+    neutral = {name: field.neutral[0] for name, field in UNSUPPORTED.items() if field.neutral}
+    neutral["add_special_tokens"] = False
     extras = {**neutral, "user": "u", "audio": None, "top_k": -1, "stop": None, "n": None}
     plain, dressed = (chat(client, seed=2, max_tokens=9, extra_body=e) for e in ({}, extras))
     assert plain.choices == dressed.choices
 
 
-def test_what_we_ignore_or_call_neutral_is_a_parameter_of_the_official_client():
-    official = {
-        name
-        for module in (completion_create_params, chat_create_params)
-        for name in typing.get_type_hints(module.CompletionCreateParamsBase)
-    }
-    assert {*validation.IGNORED, *validation.NEUTRAL} <= official | {
-        "skip_special_tokens",
-        "stop_token_ids",
-    }
+def test_an_unknown_field_is_ignored_and_logged_once(client, caplog):
+    extras = {"verbosity": "low", "keep_alive": "5m", "cache_prompt": True, "chat_id": "a"}
+    replies = [chat(client, seed=2, max_tokens=9, extra_body=e) for e in ({}, extras, extras)]
+    assert replies[0].choices == replies[1].choices == replies[2].choices
+    assert caplog.messages == [f"Fields that were not used: {', '.join(extras)}."]
+
+
+def test_a_batch_line_and_a_record_get_the_servers_answer(client, offline):
+    body = {"messages": HELLO, "temperature": 1.5, "seed": 3, "max_tokens": 12, "min_tokens": 3}
+    body |= {"logit_bias": {"65": 6, str(TURN_END): 7}, "ignore_eos": True, "stop": "AAA"}
+    text = chat(client, extra_body=body).choices[0].message.content
+    assert [answer.text for answer in offline.generate([body, {"body": body}])] == [text] * 2
+    assert "A" in text
 
 
 @pytest.mark.parametrize(
@@ -137,12 +140,13 @@ def test_what_we_ignore_or_call_neutral_is_a_parameter_of_the_official_client():
         ("tool_choice", "required"),
         ("tools", [{"type": "function", "function": {"parameters": {}}}]),
         ("tools", [{"type": "web_search"}]),
-        ("logprobs", 0),
+        ("logprobs", 21),
         ("tools", [{"type": "function", "function": {"name": "f"}}]),
         ("response_format", {"type": "json_schema"}),
         ("response_format", {"type": "json_schema", "json_schema": {"schema": {"type": "text"}}}),
         ("reasoning_effort", "great"),
-        ("temprature", 1),
+        ("stop_token_ids", [5]),
+        ("cache_salt", ""),
         ("temperature", -1),
         ("temperature", "hot"),
         ("top_p", 1.5),
@@ -158,7 +162,6 @@ def test_what_we_ignore_or_call_neutral_is_a_parameter_of_the_official_client():
         ("messages", ["Hi"]),
         ("messages", [{"role": "user"}]),
         ("messages", [{"role": "tool", "content": "4"}, *HELLO]),
-        ("messages", [*HELLO, {"role": "assistant", "content": "The start of"}]),
         ("messages", [{"role": "assistant", "content": "", "tool_calls": [{"id": "1"}]}, *HELLO]),
         ("messages", [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]),
     ],

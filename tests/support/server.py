@@ -8,6 +8,7 @@ import urllib.request
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from specformer_jax.serve.access import Access
 from specformer_jax.serve.engine_thread import EngineThread
 from specformer_jax.serve.server import Server, bind
 
@@ -18,7 +19,7 @@ API_KEY = "test-key"
 def serving(engine, max_queue):
     """Yields an official client."""
     with bind("127.0.0.1", 0) as listener:
-        server = Server(EngineThread(engine, max_queue), listener, API_KEY)
+        server = Server(EngineThread(engine, max_queue), listener, Access(API_KEY))
         thread = threading.Thread(target=server.run)
         thread.start()
         try:

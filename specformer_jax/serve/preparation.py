@@ -1,0 +1,80 @@
+"""From a body's bytes to the engine's requests, off the event loop.
+
+Each kind of costly work has its own threads, so that a queue of it holds up no other request.
+"""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import pydantic_core
+
+from specformer_jax.datasets.unused_fields import UnusedFields
+from specformer_jax.engine.engine import Engine
+from specformer_jax.protocol.builder import RequestBuilder, choices_of
+from specformer_jax.protocol.request import Request
+from specformer_jax.protocol.schema import Body
+from specformer_jax.sampling.params import Sampling
+from specformer_jax.serve.errors import ApiError
+from specformer_jax.tokenizer.prompt import Prompt
+from specformer_jax.tokenizer.tokenizer import PromptTooLongError
+
+Json = dict[str, Any]
+Result = TypeVar("Result")
+
+
+class Preparer:
+    """For the event loop. Cancelling a call drops its work, unless that has begun."""
+
+    def __init__(self, engine: Engine, defaults: Sampling) -> None:
+        self._engine, self._defaults = engine, defaults
+        self._unused = UnusedFields(engine.tokenizer, raw=False)
+        self._parsing = ThreadPoolExecutor(4, "parsing")
+        self._compiling = ThreadPoolExecutor(4, "grammars")
+        self._tokenizing = ThreadPoolExecutor(1, "tokenizing")
+
+    async def requests(self, data: bytes, kind: type[Body]) -> tuple[Body, list[Request]]:
+        """The checked body, and a request for each of its choices."""
+        builder = replace(self._engine.builder, parses_calls=True)
+        body, prompt, requests = await _run(self._parsing, self._encode, data, kind, builder)
+        self._unused.note(prompt)
+        self._unused.report()
+        if requests[0].needs_grammar:
+            requests = [await _run(self._compiling, builder.constrain, each) for each in requests]
+        return body, choices_of(requests, body.n)
+
+    async def apply(self, data: bytes, route: Callable[[Json, RequestBuilder], Json]) -> Json:
+        """For the routes that need only the tokenizer, whose texts no context limits."""
+        return await _run(self._tokenizing, lambda: route(_read_object(data), self._engine.builder))
+
+    def _encode(
+        self, data: bytes, kind: type[Body], builder: RequestBuilder
+    ) -> tuple[Body, Prompt, list[Request]]:
+        body = kind.from_values(_read_object(data))
+        prompts = body.prompts()
+        try:
+            return body, prompts[0], [builder.encode(each, self._defaults) for each in prompts]
+        except PromptTooLongError as error:
+            raise ApiError(  # LiteLLM knows this error by its words.
+                400,
+                f"The prompt has at least {error.tokens} tokens, and this model's maximum context "
+                f"length is {builder.max_length} tokens, the answer included. Shorten it.",
+                "messages" if prompts[0].messages else "prompt",
+                "context_length_exceeded",
+            ) from None
+
+
+async def _run(threads: ThreadPoolExecutor, work: Callable[..., Result], *args: Any) -> Result:
+    return await asyncio.wrap_future(threads.submit(work, *args))
+
+
+def _read_object(data: bytes) -> Json:
+    try:
+        values = pydantic_core.from_json(data, allow_inf_nan=False, cache_strings="keys")
+    except ValueError as error:
+        raise ApiError(400, f"The body is not JSON in UTF-8: {error}.") from None
+    if not isinstance(values, dict):
+        raise ApiError(400, "The body should be a JSON object.")
+    return values
