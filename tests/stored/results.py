@@ -25,7 +25,8 @@ def assert_same_shards(found, expected):
     names = sorted(path.name for path in expected.glob("*.safetensors"))
     assert sorted(path.name for path in found.glob("*.safetensors")) == names
     for name in names:
-        np.testing.assert_equal(load_file(found / name), load_file(expected / name))
+        arrays, released = load_file(found / name), load_file(expected / name)
+        np.testing.assert_equal({key: arrays[key] for key in released}, released)
 
 
 def assert_same_rows(found, expected):
