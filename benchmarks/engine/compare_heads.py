@@ -35,7 +35,7 @@ class TeacherForcedHead:
     """A head that drafts from batches with more hidden states than its own."""
 
     def __init__(self, head: Head, model: TargetModel, tokenizer: Tokenizer) -> None:
-        drafter, variables = as_in_training(head.carried_over(model, tokenizer), model)
+        drafter, variables = as_in_training(head.for_model(model, tokenizer), model)
         self.aux_layers = drafter.aux_layers
         self._params, self._frozen = variables["params"], variables["frozen"]
         student = Student(drafter, optax.identity(), model.mesh, SLICE_LENGTH)

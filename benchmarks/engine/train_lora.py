@@ -18,7 +18,7 @@ import transformers
 from jaxtyping import Int
 
 from specformer_jax.datasets.reader import read_prompts
-from specformer_jax.engine.loading import DEFAULT_MODEL
+from specformer_jax.models.loader import DEFAULT_MODEL
 from specformer_jax.tokenizer.prompt import Message
 
 LONGEST = 320  # Tokens of a prompt and its answer.

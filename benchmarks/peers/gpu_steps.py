@@ -100,7 +100,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
 
-    model = random_model(PRESETS[options.model])
+    model = random_model(PRESETS[options.model]).load()
     head = timed_head(max(options.k))
     timer = StepTimer(model, head, options.k, options.context)
     reference = make_reference(model.config)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specformer_jax.models.loader import TargetModel
+from specformer_jax.models.loader import ModelSource
 from specformer_jax.models.memory import matrix_itemsize
 from specformer_jax.models.mesh import DATA
 
@@ -30,7 +30,7 @@ class Limits:
 
 
 def roofline_speedup(
-    limits: Limits, model: TargetModel, batch_size: int, k: float, tokens_per_step: float
+    limits: Limits, model: ModelSource, batch_size: int, k: float, tokens_per_step: float
 ) -> float:
     """If drafts and attention were free, and every pass ran at the device's limits.
 
@@ -41,7 +41,7 @@ def roofline_speedup(
     return tokens_per_step * max(reading, multiplying) / max(reading, (k + 1) * multiplying)
 
 
-def measure_limits(model: TargetModel) -> Limits:
+def measure_limits(model: ModelSource) -> Limits:
     """From a matrix-vector product and a square one."""
     device, dtype = model.mesh.local_devices[0], model.compute.precision
     if device.platform != "cpu":

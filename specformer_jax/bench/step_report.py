@@ -10,7 +10,7 @@ from specformer_jax.bench.plots import Point, plot_speedup
 from specformer_jax.bench.report import JSON, MARKDOWN, SPEEDUP_PLOT, as_json, as_markdown
 from specformer_jax.bench.step_timer import StepCost
 from specformer_jax.bench.timing import Spread
-from specformer_jax.models.loader import TargetModel
+from specformer_jax.models.loader import ModelSource
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +24,7 @@ class StepResult:
     modelled_roofline_speedup: float
 
     @classmethod
-    def of(cls, cost: StepCost, acceptance: float, limits: Limits, model: TargetModel) -> Self:
+    def of(cls, cost: StepCost, acceptance: float, limits: Limits, model: ModelSource) -> Self:
         """`acceptance` is the chance that a draft is right, given that those before it are."""
         tokens = sum(acceptance**j for j in range(cost.k + 1))
         return cls(

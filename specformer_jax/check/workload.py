@@ -91,4 +91,4 @@ class Workload:
 
     def load(self, model: ModelConfig, devices: Sequence[jax.Device] | None = None) -> TargetModel:
         """On this host's devices, unless others are named."""
-        return random_model(model, self.config.dtype, self.config.mesh, devices)
+        return random_model(model, self.config.dtype, self.config.mesh, devices).load()

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from specformer_jax.drafters.base import DrafterSource
     from specformer_jax.engine.config import DraftLength
     from specformer_jax.engine.engine import Engine
-    from specformer_jax.models.loader import TargetModel
+    from specformer_jax.models.loader import ModelSource
 
 AnyReport = TypeVar("AnyReport", "SweepReport", "StepReport")
 
@@ -142,19 +142,21 @@ def _load(
 ) -> tuple["Engine", dict[str, "DrafterSource"]]:
     """A plain engine, and the drafters by their names in the report."""
     from specformer_jax.bench.metrics import PLAIN
+    from specformer_jax.drafters import resolve
     from specformer_jax.drafters.formats.head import Head
     from specformer_jax.drafters.methods.draft_model import DraftModelSource
-    from specformer_jax.engine import loading
     from specformer_jax.engine.config import EngineConfig
 
     names = [name for name in subject.head or () if name != "none"]
     if subject.head and not (names or subject.draft_model):
         raise SpecformerError("--head none is plain decoding, the baseline. Add a head to try.")
-    heads = {f"./{name}" if name == PLAIN else name: loading.open_head(name) for name in names}
-    for head, k in itertools.product(heads.values(), lengths):
-        EngineConfig(head, k)  # Refuses a k beyond its depth.
+    heads = {
+        f"./{name}" if name == PLAIN else name: resolve.NamedDrafter.open(name) for name in names
+    }
+    for named, k in itertools.product(heads.values(), lengths):
+        EngineConfig(named.head, k)  # Refuses a k beyond its depth.
     # Only a trained head names a model.
-    trained = [name for name, head in heads.items() if isinstance(head, Head)]
+    trained = [name for name, named in heads.items() if isinstance(named.head, Head)]
     engine = ModelFlags(
         model=subject.model,
         head=next(iter(trained or names), None),
@@ -165,16 +167,12 @@ def _load(
         revision=subject.revision,
     ).load()
     model, tokenizer = engine.model, engine.tokenizer
-    drafters = {
-        name: head.carried_over(model, tokenizer) if isinstance(head, Head) else head
-        for name, head in heads.items()
-        if head
-    }
-    for name in subject.draft_model or ():
-        drafters[name] = DraftModelSource.open(name, model, tokenizer)
+    smaller = {x: resolve.NamedDrafter.open(draft_model=x) for x in subject.draft_model or ()}
+    fitted = ((name, x.for_model(model, tokenizer)) for name, x in (heads | smaller).items())
+    drafters = {name: drafter for name, drafter in fitted if drafter}
     if not drafters:
         longest: DraftLength = max((k for k in lengths if k != "auto"), default="auto")
-        default = loading.default_drafter(model, tokenizer, longest)
+        default = resolve.default_drafter(model, tokenizer, longest)
         kind = "shipped" if isinstance(default, Head) else default.settings.kind
         drafters = {default.model.name if isinstance(default, DraftModelSource) else kind: default}
     return engine, drafters
@@ -223,7 +221,7 @@ def _time_random_weights(
     setup |= {"rounds": grid.rounds, "limits": limits}
     results: list[StepResult] = []
     with explain_wait("Making the weights, which takes minutes."):
-        timer = StepTimer(model, head, lengths, flags.context)
+        timer = StepTimer(model.load(), head, lengths, flags.context)
     for size in sizes:
         with explain_wait(f"Compiling and timing batch {size}."):
             costs = timer.measure(size, grid.rounds)
@@ -232,7 +230,7 @@ def _time_random_weights(
         yield StepReport(title, setup, results)
 
 
-def _machine(model: "TargetModel") -> dict[str, object]:
+def _machine(model: "ModelSource") -> dict[str, object]:
     from specformer_jax.platform.machine import thread_count
 
     versions = {name: importlib.metadata.version(name) for name in ("specformer-jax", "jax")}

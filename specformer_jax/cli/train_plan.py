@@ -6,7 +6,7 @@ from specformer_jax.bench.limits import measure_limits
 from specformer_jax.cli.terminal import count, explain_wait
 from specformer_jax.distill.config import SELF
 from specformer_jax.distill.corpus_folder import corpus_folder, is_started
-from specformer_jax.models.loader import TargetModel
+from specformer_jax.models.loader import ModelSource
 from specformer_jax.models.memory import free_bytes
 from specformer_jax.training.config import TrainConfig
 from specformer_jax.training.hosts import join_other_hosts
@@ -61,7 +61,7 @@ def _training(costs: CostModel) -> str:
     return f"{length}, with {count(train.batch_size, 'pack')} a step and {train.optimizer}"
 
 
-def _time(costs: CostModel, model: TargetModel) -> str:
+def _time(costs: CostModel, model: ModelSource) -> str:
     if (answers := costs.config.data.answer_tokens) is None:
         return "cannot be modelled without data.answer_tokens"
     limits = measure_limits(model)

@@ -5,8 +5,8 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from specformer_jax.datasets.sources import Source
-from specformer_jax.engine.loading import DEFAULT_MODEL
 from specformer_jax.files.settings import Settings
+from specformer_jax.models.loader import DEFAULT_MODEL
 from specformer_jax.models.mesh import MODEL, MeshShape
 
 # The path of the source whose prompts the model writes itself.

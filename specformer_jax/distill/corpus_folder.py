@@ -19,7 +19,7 @@ from specformer_jax.distill.shard_maker import ShardMaker
 from specformer_jax.distill.shards import Manifest, ShardFolder
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.storage import as_path, explain_failure, is_remote
-from specformer_jax.models.loader import TargetModel
+from specformer_jax.models.loader import ModelSource
 from specformer_jax.models.pin import Pin
 from specformer_jax.progress import Progress
 from specformer_jax.tokenizer.tokenizer import Tokenizer
@@ -52,7 +52,7 @@ def corpus_pin(config: DistillConfig) -> Pin | None:
 
 def ensure_corpus(
     config: DistillConfig,
-    model: TargetModel,
+    model: ModelSource,
     progress: Progress,
     recording: Recording | None = None,
 ) -> Corpus:
@@ -61,6 +61,9 @@ def ensure_corpus(
     tokenizer = Tokenizer.load(model.folder, config.template_options)
     wanted = manifest_for(config, model, tokenizer)
     folder = _open(config, wanted)
+    stored = folder.manifest.model_fingerprint
+    if model.has_fingerprint(stored):  # An earlier release's has another value.
+        wanted = replace(wanted, model_fingerprint=stored)
     changes = check_usable(folder.manifest, wanted, path, is_named=data.corpus is not None)
 
     reader = ShardReader(folder, data.answer_tokens)
@@ -70,6 +73,12 @@ def ensure_corpus(
                 f"The corpus in {path} is unfinished or too small, at {reader.answer_tokens:,} "
                 f"answer tokens, and other settings cannot extend it: {changes}. Restore them, "
                 "set data.answer_tokens to what it holds, or set data.corpus to a new folder."
+            )
+        if cause := model.why_answers_differ(stored):
+            raise SpecformerError(
+                f"The corpus in {path} cannot be extended past its {reader.answer_tokens:,} answer "
+                f"tokens: {cause}. Set data.answer_tokens to what it holds, or set data.corpus to "
+                "a new folder."
             )
         _check_has_end(config)
         tokenizer.date = folder.began() if tokenizer.prints_date else None

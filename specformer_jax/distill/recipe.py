@@ -7,14 +7,14 @@ from typing import Any
 from specformer_jax.distill.config import FREE_DATA_KEYS, DistillConfig
 from specformer_jax.distill.shards import Manifest
 from specformer_jax.errors import SpecformerError
-from specformer_jax.models.loader import TargetModel
+from specformer_jax.models.loader import ModelSource
 from specformer_jax.tokenizer.tokenizer import Tokenizer
 
 # These may change while a corpus grows.
 _NOT_IN_THE_RECIPE: dict[str, Any] = {**FREE_DATA_KEYS, "answer_tokens": True, "skip_bad": True}
 
 
-def manifest_for(config: DistillConfig, model: TargetModel, tokenizer: Tokenizer) -> Manifest:
+def manifest_for(config: DistillConfig, model: ModelSource, tokenizer: Tokenizer) -> Manifest:
     settings = config.data.model_dump(mode="json", exclude=_NOT_IN_THE_RECIPE)
     recipe = {"seed": config.seed, **{f"data.{key}": value for key, value in settings.items()}}
     # "int8-head" does not touch distillation.

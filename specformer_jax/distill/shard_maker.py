@@ -12,12 +12,10 @@ from specformer_jax.distill.recording import Recording
 from specformer_jax.distill.shards import Shard
 from specformer_jax.distill.turns import Answerer, Transcript
 from specformer_jax.drafters.base import DrafterSource
-from specformer_jax.drafters.formats.head import Head
-from specformer_jax.drafters.methods.draft_model import DraftModelSource
+from specformer_jax.drafters.resolve import NamedDrafter
 from specformer_jax.engine.config import EngineConfig
-from specformer_jax.engine.loading import open_head
 from specformer_jax.errors import SpecformerError
-from specformer_jax.models.loader import TargetModel
+from specformer_jax.models.loader import ModelSource
 from specformer_jax.sampling.params import Sampling
 from specformer_jax.tokenizer.prompt import Prompt
 from specformer_jax.tokenizer.tokenizer import Tokenizer
@@ -31,7 +29,7 @@ class ShardMaker:
 
     def __init__(
         self,
-        model: TargetModel,
+        model: ModelSource,
         tokenizer: Tokenizer,
         data: DataSettings,
         seed: int,
@@ -102,12 +100,10 @@ class ShardMaker:
 
 
 def _open_drafter(
-    data: DataSettings, model: TargetModel, tokenizer: Tokenizer
+    data: DataSettings, model: ModelSource, tokenizer: Tokenizer
 ) -> DrafterSource | None:
-    if data.draft_model:
-        return DraftModelSource.open(data.draft_model, model, tokenizer)
-    drafter = open_head(data.head or "lookup")
-    return drafter.carried_over(model, tokenizer) if isinstance(drafter, Head) else drafter
+    head = None if data.draft_model else data.head or "lookup"
+    return NamedDrafter.open(head, data.draft_model).for_model(model, tokenizer)
 
 
 def _tokens_to_write(prompt: Prompt) -> int:

@@ -10,7 +10,7 @@ from specformer_jax.distill.recording import HiddenStates, Recording, hidden_sta
 from specformer_jax.engine.config import EngineConfig
 from specformer_jax.engine.engine import Engine
 from specformer_jax.errors import SpecformerError
-from specformer_jax.models.loader import TargetModel
+from specformer_jax.models.loader import ModelSource
 from specformer_jax.protocol.request import Request
 from specformer_jax.sampling.params import Sampling
 from specformer_jax.tokenizer.prompt import ChatOptions, Message, Prompt
@@ -42,7 +42,7 @@ class AnsweredPrompt:
 
 @dataclass(frozen=True)
 class Answerer:
-    model: TargetModel
+    model: ModelSource
     tokenizer: Tokenizer
     config: EngineConfig
     sampling: Sampling
@@ -53,7 +53,7 @@ class Answerer:
     @cached_property
     def engine(self) -> Engine:
         """It reads the weights, so a prompt's length is checked without it."""
-        return Engine(self.model, self.tokenizer, self.config)
+        return Engine(self.model.load(), self.tokenizer, self.config)
 
     @property
     def longest(self) -> int:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from specformer_jax.models.loader import TargetModel
+from specformer_jax.models.loader import ModelSource
 
 
 class KnownModel(NamedTuple):
@@ -36,7 +36,7 @@ KNOWN_MODELS = [
 ]
 
 
-def find_known(model: TargetModel) -> KnownModel | None:
+def find_known(model: ModelSource) -> KnownModel | None:
     config = model.config
     shape = len(config.layers), config.width, config.vocab_size
     return next((known for known in KNOWN_MODELS if known.shape == shape), None)

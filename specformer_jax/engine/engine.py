@@ -13,17 +13,15 @@ from typing import Any
 from specformer_jax.datasets.in_memory import each_prompt
 from specformer_jax.datasets.records import parse_record
 from specformer_jax.datasets.unused_fields import UnusedFields
+from specformer_jax.drafters import resolve
 from specformer_jax.drafters.formats.head import Head
-from specformer_jax.drafters.methods.draft_model import DraftModelSource
 from specformer_jax.drafters.methods.lookup import LOOKUP
-from specformer_jax.drafters.methods.mtp import MTP
-from specformer_jax.engine import loading
 from specformer_jax.engine.config import DraftLength, EngineConfig, check_limits
 from specformer_jax.engine.core import EngineCore
 from specformer_jax.engine.fork import refuse_forked_child
 from specformer_jax.engine.sequence import Completion, Delta
 from specformer_jax.errors import SpecformerError, setting
-from specformer_jax.models.loader import TargetModel
+from specformer_jax.models.loader import ModelSource
 from specformer_jax.models.mesh import MeshShape
 from specformer_jax.models.pin import Revision
 from specformer_jax.protocol.builder import RequestBuilder
@@ -81,27 +79,22 @@ class Engine(EngineCore):
         """
         refuse_forked_child()
         check_limits(k, draft_budget, batch_size)
-        if head is not None and draft_model is not None:
-            raise SpecformerError("Both a head and a draft model are named. Give one of them.")
-        drafter = None if head is None else loading.open_head(head)
+        named = resolve.NamedDrafter.open(head, draft_model)
         if head is not None:
-            EngineConfig(drafter, k, draft_budget)  # Refuses a `k` that it cannot give.
-        if model is None:
-            model = drafter.base_model if isinstance(drafter, Head) else loading.DEFAULT_MODEL
-        check = MTP.check_family if drafter is MTP else None
-        target = TargetModel.open(os.fspath(model), dtype, mesh, revision=revision, check=check)
+            EngineConfig(named.head, k, draft_budget)  # Refuses a `k` that it cannot give.
+        name = named.default_model if model is None else os.fspath(model)
+        target = ModelSource.open(name, dtype, mesh, revision=revision, check=named.check_family)
         tokenizer = Tokenizer.load(target.folder, template_options)
+        drafter, fallback = named.head, None
         if isinstance(drafter, Head):
             _report_other_template_options(drafter, tokenizer)
-        fallback = None
-        if draft_model is not None:
-            drafter = DraftModelSource.open(os.fspath(draft_model), target, tokenizer)
-        elif head is None and k != 0 and draft_budget != 0:
-            drafter, fallback = loading.default_drafter(target, tokenizer, k), LOOKUP
-        elif isinstance(drafter, Head) and k != 0:
-            drafter = drafter.carried_over(target, tokenizer)
+        if head is None and draft_model is None and k != 0 and draft_budget != 0:
+            drafter, fallback = resolve.default_drafter(target, tokenizer, k), LOOKUP
+        elif k != 0 or draft_model is not None:
+            drafter = named.for_model(target, tokenizer)
         config = EngineConfig(drafter, k, draft_budget, batch_size, max_length, fallback)
-        return cls(target, tokenizer, config)
+        config.check_length(target.config.context)
+        return cls(target.load(), tokenizer, config)
 
     def generate(
         self, prompts: Iterable[PromptLike], sampling: Sampling = _GREEDY, *, raw: bool = False

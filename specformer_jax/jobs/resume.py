@@ -62,8 +62,9 @@ class Recovery:
 
     def _compare_settings(self, begun: JobSettings) -> None:
         now, model = self._settings, self._engine.model
-        if begun.model_fingerprint != model.fingerprint:
+        if not model.has_fingerprint(begun.model_fingerprint):
             self._refuse_other_files("another model")
+        self._obstacle = model.why_answers_differ(begun.model_fingerprint)
         if begun.tokenizer_fingerprint != now.tokenizer_fingerprint:
             self._correction = self._options_from_head(begun)
             if self._correction is None:

@@ -1,26 +1,94 @@
-"""What tells fine-tunes of one architecture apart, whatever their name, folder or sharding."""
+"""What tells models apart, whatever their name, folder or sharding."""
 
 import hashlib
+import json
+from dataclasses import dataclass, fields, is_dataclass
+from functools import cached_property
 
 import jax.numpy as jnp
+import numpy as np
 
-from specformer_jax.models.checkpoint import Checkpoint
+from specformer_jax.models.checkpoint import Checkpoint, SafetensorsCheckpoint
 from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.lora import AdaptedCheckpoint
 from specformer_jax.models.weights import weight_table
 
+# Of each matrix, evenly spaced from the first to the last. A vector counts whole.
+SAMPLED_ROWS = 16
+# Version 1 had no prefix.
+_PREFIX = "2-"
 
-def fingerprint(checkpoint: Checkpoint, config: ModelConfig) -> str:
-    digest = hashlib.sha256()
-    if isinstance(checkpoint, AdaptedCheckpoint):
-        # All of the adapter counts, since it may leave the sampled layers as they were.
-        digest.update(fingerprint(checkpoint.base, checkpoint.base_config).encode())
-        digest.update(checkpoint.adapter_digest())
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """Each version is computed when it is first asked for."""
+
+    checkpoint: Checkpoint
+    config: ModelConfig
+
+    @cached_property
+    def current(self) -> str:
+        """Of the config and of every tensor. Its cost does not grow with a tensor's height."""
+        checkpoint, config = self.checkpoint, self.config
+        if isinstance(checkpoint, AdaptedCheckpoint):
+            base = Fingerprint(checkpoint.base, checkpoint.base_config).current
+            return _PREFIX + _with_adapter(base, checkpoint)
+        sizes = config.vocab_size, config.context, config.embedding_scale
+        described = [*sizes, sorted(config.end_tokens), config.layers]
+        digest = hashlib.sha256(json.dumps(described, default=_set_fields, sort_keys=True).encode())
+        if isinstance(checkpoint, SafetensorsCheckpoint):  # Random weights follow from the config.
+            for weight in weight_table(config):
+                for name, shape in weight.tensors.items():
+                    parts = checkpoint.read_parts(name, shape, _sampled_parts(shape))
+                    # Widened, so that a copy saved in a wider type is the same model.
+                    digest.update(np.concatenate(parts).astype("<f4").tobytes())
+        return _PREFIX + digest.hexdigest()[:32]
+
+    @cached_property
+    def version_1(self) -> str:
+        """Of two rows of the first and last layers' matrices. Stored records still hold it."""
+        checkpoint = self.checkpoint
+        if isinstance(checkpoint, AdaptedCheckpoint):
+            base = Fingerprint(checkpoint.base, checkpoint.base_config).version_1
+            return _with_adapter(base, checkpoint)
+        digest = hashlib.sha256()
+        kernels = [weight for weight in weight_table(self.config) if weight.is_kernel]
+        for weight in (*kernels[:4], *kernels[-5:]):
+            for name, shape in weight.tensors.items():
+                sample = checkpoint.read(name, shape, (slice(0, 2),))
+                digest.update(repr(shape).encode() + sample.astype(jnp.bfloat16).tobytes())
         return digest.hexdigest()[:32]
-    kernels = [weight for weight in weight_table(config) if weight.is_kernel]
-    for weight in (*kernels[:4], *kernels[-5:]):
-        for name, shape in weight.tensors.items():
-            sample = checkpoint.read(name, shape, (slice(0, 2),))
-            # Rounded, so that a copy saved in a wider type is the same model.
-            digest.update(repr(shape).encode() + sample.astype(jnp.bfloat16).tobytes())
-    return digest.hexdigest()[:32]
+
+    def matches(self, stored: object) -> bool:
+        if not (stored and isinstance(stored, str)):
+            return False
+        return stored == (self.current if stored.startswith(_PREFIX) else self.version_1)
+
+    def why_answers_differ(self, stored: str) -> str | None:
+        """Releases that stored version 1 merged an adapter into its base."""
+        if stored.startswith(_PREFIX) or not isinstance(self.checkpoint, AdaptedCheckpoint):
+            return None
+        if self.checkpoint.differs_if_merged():
+            return (
+                "it was begun with the adapter merged into the base's weights, which changed its "
+                "effect, and the adapter now applies as it was trained"
+            )
+        return None
+
+
+def _sampled_parts(shape: tuple[int, ...]) -> list[tuple[slice]]:
+    if len(shape) == 1:
+        return [(slice(None),)]
+    rows = sorted({(shape[0] - 1) * i // (SAMPLED_ROWS - 1) for i in range(SAMPLED_ROWS)})
+    return [(slice(row, row + 1),) for row in rows]
+
+
+def _set_fields(spec: object) -> dict[str, object]:
+    """Without the fields at their defaults, so that a new one changes no stored fingerprint."""
+    assert is_dataclass(spec)
+    values = ((field, getattr(spec, field.name)) for field in fields(spec))
+    return {field.name: value for field, value in values if value != field.default}
+
+
+def _with_adapter(base: str, checkpoint: AdaptedCheckpoint) -> str:
+    return hashlib.sha256(base.encode() + checkpoint.adapter_digest()).hexdigest()[:32]

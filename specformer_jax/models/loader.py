@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from pathlib import Path
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path, PurePosixPath
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +14,12 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PyTree
 
 from specformer_jax.errors import SpecformerError
-from specformer_jax.models.checkpoint import Checkpoint, read_merged
+from specformer_jax.files.hub import is_hub_name
+from specformer_jax.models.checkpoint import Checkpoint, RandomCheckpoint, read_merged
 from specformer_jax.models.compute import Compute
 from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.files import fetch_model
-from specformer_jax.models.fingerprint import fingerprint
+from specformer_jax.models.fingerprint import Fingerprint
 from specformer_jax.models.memory import check_weights_fit
 from specformer_jax.models.mesh import MODEL, MeshShape, make_mesh
 from specformer_jax.models.pin import Pin, Revision
@@ -29,13 +30,14 @@ from specformer_jax.tokenizer.tokenizer_files import prepare_tokenizer
 
 log = logging.getLogger(__name__)
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DTYPES = ("float32", "bfloat16")
 ROWS_A_READ = 16_384
 
 
 @dataclass(frozen=True)
-class TargetModel:
-    """Opening one is quick. Its weights are read when `params` is first used."""
+class ModelSource:
+    """A model without its weights: all that can be known and checked before `load` reads them."""
 
     name: str
     config: ModelConfig
@@ -44,13 +46,16 @@ class TargetModel:
     compute: Compute
     # Where its tokenizer is, if it has one.
     folder: Path
+    # Of the model as it was opened, whatever end tokens it is given later.
+    _fingerprint: Fingerprint
     # What it was asked for by, and the commit of each hub repository that it was read from.
     revision: str | None = None
     commits: Mapping[str, str] = field(default_factory=dict)
+    # Training may round the matrices as they load. Decoding never does.
+    in_int8: bool = False
 
-    @classmethod
+    @staticmethod
     def open(
-        cls,
         name: str,
         dtype: str | None = None,
         mesh: MeshShape | None = None,
@@ -58,10 +63,10 @@ class TargetModel:
         revision: Revision = None,
         must_fit: bool = True,
         check: Callable[[str, ModelConfig], None] | None = None,
-    ) -> "TargetModel":
+    ) -> "ModelSource":
         """`name` is a model or a LoRA adapter: a folder, a `gs://` folder or a hub name.
 
-        A caller that never uses `params` may do without `must_fit`. `check` may refuse the
+        A caller that never loads it may do without `must_fit`. `check` may refuse the
         model by its name and config, before its weights are downloaded.
         """
         pinned: Mapping[str, str] = {}
@@ -96,28 +101,41 @@ class TargetModel:
             )
             log.info("Applying the LoRA adapter %s to %s.", name, base)
         name = str(Path(name).resolve()) if Path(name).is_dir() else name
-        return cls(name, config, checkpoint, placed, compute, files.folder, revision, files.commits)
+        identity = files.folder, Fingerprint(checkpoint, config), revision, files.commits
+        return ModelSource(name, config, checkpoint, placed, compute, *identity)
 
-    @cached_property
-    def params(self) -> PyTree[Array]:
-        return load_weights(self.checkpoint, self.config, self.compute, self.mesh)
+    @staticmethod
+    def random(
+        name: str, config: ModelConfig, mesh: Mesh, dtype: str | None, folder: Path
+    ) -> "ModelSource":
+        """With random weights, for timing and planning."""
+        checkpoint, compute = RandomCheckpoint(), choose_compute(config, mesh, dtype)
+        fingerprint = Fingerprint(checkpoint, config)
+        return ModelSource(name, config, checkpoint, mesh, compute, folder, fingerprint)
+
+    def load(self) -> "TargetModel":
+        params = load_weights(self.checkpoint, self.config, self.compute, self.mesh, self.in_int8)
+        return TargetModel(*(getattr(self, x.name) for x in fields(ModelSource)), params=params)
 
     @property
     def module(self) -> Transformer:
         return Transformer(self.config, self.compute)
 
-    @cached_property
-    def fingerprint(self) -> str:
-        return fingerprint(self.checkpoint, self.config)
+    @property
+    def public_name(self) -> str:
+        return public_name(self.name)
 
-    def ending_at(self, tokens: Iterable[int]) -> "TargetModel":
-        """The same weights, with other end tokens."""
-        ends = tuple(dict.fromkeys(tokens))
-        if ends == self.config.end_tokens:
-            return self
-        model = replace(self, config=replace(self.config, end_tokens=ends))
-        vars(model)["params"] = self.params
-        return model
+    @property
+    def fingerprint(self) -> str:
+        """To store. Compare a stored one by `has_fingerprint`, which knows every version."""
+        return self._fingerprint.current
+
+    def has_fingerprint(self, stored: object) -> bool:
+        return self._fingerprint.matches(stored)
+
+    def why_answers_differ(self, stored: str) -> str | None:
+        """Why work that was begun under this fingerprint of the model cannot be extended."""
+        return self._fingerprint.why_answers_differ(stored)
 
     def lm_head_rows(self, tokens: Int[np.ndarray, " count"]) -> Float[np.ndarray, "count width"]:
         """`tokens` rise. The matrix is read a block at a time, and never held whole."""
@@ -138,7 +156,31 @@ class TargetModel:
         devices = (
             kind if self.mesh.size == 1 else f"{data * model} x {kind} (data={data},model={model})"
         )
-        return f"{devices}, {jnp.dtype(self.compute.precision).name}, {self.compute.backend.name}"
+        text = f"{devices}, {jnp.dtype(self.compute.precision).name}, {self.compute.backend.name}"
+        return f"{text}, quantised to int8" if self.in_int8 else text
+
+
+@dataclass(frozen=True, kw_only=True)
+class TargetModel(ModelSource):
+    """A model with its weights on the devices."""
+
+    params: PyTree[Array] = field(repr=False, compare=False)
+
+    @staticmethod
+    def open(*arguments: Any, **options: Any) -> "TargetModel":
+        return ModelSource.open(*arguments, **options).load()
+
+    def load(self) -> "TargetModel":
+        return self
+
+    def ending_at(self, tokens: Iterable[int]) -> "TargetModel":
+        """The same weights, with other end tokens."""
+        return replace(self, config=replace(self.config, end_tokens=tuple(dict.fromkeys(tokens))))
+
+
+def public_name(name: str) -> str:
+    """For others to read: a hub name, or a folder's own name without the path to it."""
+    return name if is_hub_name(name) else PurePosixPath(name).name or name
 
 
 def choose_compute(config: ModelConfig, mesh: Mesh, dtype: str | None = None) -> Compute:

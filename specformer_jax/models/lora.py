@@ -206,8 +206,9 @@ class AdaptedCheckpoint(Checkpoint):
     def _has_one_table(self) -> bool:
         """transformers ties a stored LM head only if it equals the embedding."""
         shape = self.base_config.vocab_size, self.base_config.width
+        read = self.base.read
         return LM_HEAD not in self.base or all(
-            np.array_equal(*(self.base.read(name, shape, (rows,)) for name in (EMBEDDING, LM_HEAD)))
+            np.array_equal(read(EMBEDDING, shape, (rows,)), read(LM_HEAD, shape, (rows,)))
             for rows in _blocks(shape[0])
         )
 
@@ -245,10 +246,13 @@ class AdaptedCheckpoint(Checkpoint):
     def _base_name(self, name: str) -> str:
         return EMBEDDING if name == LM_HEAD and self._is_tied else name
 
+    def _base_type(self, name: str) -> np.dtype:
+        name = self._base_name(name)
+        return self.base.read(name, self.base.shapes.get(name, ()), (slice(0, 1),)).dtype
+
     def _narrowest_type(self, name: str, updates: list[_Update]) -> np.dtype:
         """Of the whole tensor, since its shards must agree."""
-        base_name = self._base_name(name)
-        dtype = self.base.read(base_name, self.base.shapes.get(base_name, ()), (slice(0, 1),)).dtype
+        dtype = self._base_type(name)
         keys = [update.rows for update in updates if isinstance(update, _TrainedTokens)]
         has_sums = len(keys) < len(updates)
         if name in self._stored:
@@ -257,8 +261,21 @@ class AdaptedCheckpoint(Checkpoint):
             return np.dtype(np.float32)
         return dtype
 
+    def differs_if_merged(self) -> bool:
+        """Merging rounds to the base's type, and adds a tied table's factors to both tables."""
+        tables = (*self._updates.get(EMBEDDING, ()), *self._updates.get(LM_HEAD, ()))
+        if self._is_tied and any(isinstance(update, _LowRank) for update in tables):
+            return True
+        return any(
+            self._narrowest_type(name, self._updates.get(name, [])) != self._base_type(name)
+            for name in sorted(self._stored | self._updates)
+        )
+
     def adapter_digest(self) -> bytes:
-        """Of the adapter's tensors and what merging does with them, wherever its base is."""
+        """Of the adapter's file and its scales, but not of where its base is.
+
+        Stored fingerprints hold it, so it lists the tables' updates as merging shared them.
+        """
         lora, tied = self._lora, self._is_tied
         stored, updates = dict(lora.saved), dict(lora.updates)
         if tied:

@@ -8,7 +8,7 @@ from specformer_jax.errors import SpecformerError
 from specformer_jax.files.hub import cached_snapshots, is_hub_name
 from specformer_jax.models.checkpoint import SafetensorsCheckpoint, fit_config
 from specformer_jax.models.families.registry import read_model_config
-from specformer_jax.models.fingerprint import fingerprint
+from specformer_jax.models.fingerprint import Fingerprint
 from specformer_jax.tokenizer.tokenizer import Tokenizer
 
 
@@ -38,7 +38,7 @@ class Pin:
             with contextlib.suppress(SpecformerError):  # Such as a commit that we cannot run.
                 checkpoint = SafetensorsCheckpoint(folder)
                 config = fit_config(read_model_config(folder), checkpoint)
-                if fingerprint(checkpoint, config) == self.model_fingerprint:
+                if Fingerprint(checkpoint, config).matches(self.model_fingerprint):
                     same_weights.append(folder)
                     # Many commits change only the chat template.
                     tokenizer = Tokenizer.load(folder, self.template_options)

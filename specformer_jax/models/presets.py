@@ -5,9 +5,8 @@ from pathlib import Path
 
 import jax
 
-from specformer_jax.models.checkpoint import RandomCheckpoint
 from specformer_jax.models.config import LayerSpec, ModelConfig
-from specformer_jax.models.loader import TargetModel, choose_compute
+from specformer_jax.models.loader import ModelSource
 from specformer_jax.models.mesh import MeshShape, make_mesh
 from specformer_jax.models.rope import Rope
 
@@ -29,10 +28,7 @@ def random_model(
     dtype: str | None = None,
     mesh: MeshShape | None = None,
     devices: Sequence[jax.Device] | None = None,
-) -> TargetModel:
+) -> ModelSource:
     """A model of this shape with random weights, and no tokenizer."""
     placed = make_mesh(mesh, config, devices)
-    compute = choose_compute(config, placed, dtype)
-    return TargetModel(
-        "random weights", config, RandomCheckpoint(), placed, compute, Path("/dev/null")
-    )
+    return ModelSource.random("random weights", config, placed, dtype, Path("/dev/null"))

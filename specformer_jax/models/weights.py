@@ -124,7 +124,7 @@ def weight_table(config: ModelConfig) -> list[Weight]:
 
 
 def layer_weights(spec: LayerSpec, ours: str, theirs: str) -> Iterator[Weight]:
-    """The order of the kernels feeds the model's fingerprint."""
+    """Their order feeds the model's fingerprint."""
     if spec.delta_net:
         yield from _delta_net(spec.delta_net, spec.width, ours, f"{theirs}.linear_attn")
     else:
@@ -190,7 +190,7 @@ def weight_specs(config: ModelConfig) -> PyTree[P]:
 
 
 def load_weights(
-    checkpoint: Checkpoint, config: ModelConfig, compute: Compute, mesh: Mesh
+    checkpoint: Checkpoint, config: ModelConfig, compute: Compute, mesh: Mesh, in_int8: bool = False
 ) -> PyTree[Array]:
     """Reads only the shards that this host's devices hold, one weight at a time."""
 
@@ -209,9 +209,11 @@ def load_weights(
         array = jax.make_array_from_callback(shape, NamedSharding(mesh, weight.stored_spec), part)
         if not weight.is_kernel:
             return array
-        matrix = compute.backend.pack(array, compute.dtype)
+        pack = compute.backend.pack_int8 if in_int8 else compute.backend.pack
+        matrix = pack(array, compute.dtype)
         if factors := load_factors(checkpoint, weight, shards, mesh):
-            return compute.backend.add_low_rank(matrix, *factors, compute.dtype)
+            a, b = factors
+            return compute.backend.add_low_rank(matrix, a, b, compute.dtype)
         return matrix
 
     return unflatten_dict({weight.path: load(weight) for weight in loading_order(config)}, sep="/")

@@ -3,29 +3,30 @@
 import hashlib
 import itertools
 from collections.abc import Sequence
+from functools import cached_property
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, PyTree
 
 from specformer_jax.distill.recording import HiddenStates, Recording
 from specformer_jax.drafters.initial import trainable
 from specformer_jax.drafters.placement import distribute
 from specformer_jax.drafters.training_batch import TrainingBatch
-from specformer_jax.models.loader import TargetModel
+from specformer_jax.models.loader import ModelSource
 from specformer_jax.models.mesh import DATA
 from specformer_jax.training.batch_cache import BatchCache, cache_folder, open_cache
 from specformer_jax.training.config import TrainConfig
 from specformer_jax.training.packing import Packs
-from specformer_jax.training.quantization import Int8Model
 from specformer_jax.training.teacher import BATCHES, LIKELY_TOKENS, Teacher
 
 
 class BatchSource:
     def __init__(
         self,
-        model: TargetModel,
+        model: ModelSource,
         aux_layers: tuple[int, ...],
         slice_length: int,
         cache: BatchCache | None = None,
@@ -36,12 +37,12 @@ class BatchSource:
         self._teacher = Teacher(model.module, model.mesh, aux_layers, dtype, slice_length)
         self._program = self._teacher.program()
         precision = str(model.compute.precision)
-        if isinstance(model, Int8Model):
+        if model.in_int8:
             precision += " int8"
         self._identity = repr((model.fingerprint, precision, aux_layers, LIKELY_TOKENS))
 
     @classmethod
-    def of(cls, config: TrainConfig, model: TargetModel) -> "BatchSource":
+    def of(cls, config: TrainConfig, model: ModelSource) -> "BatchSource":
         aux_layers = trainable(config.head, model.config).aux_layers
         return cls(model, aux_layers, config.train.slice_length, open_cache(config))
 
@@ -61,6 +62,10 @@ class BatchSource:
                 batch = batches[row] = TrainingBatch._make(x[place] for x in taught)
                 cache.put(keys[row], batch, self._sequence_keys(packs.take([row])))
         return distribute(jax.tree.map(lambda *xs: np.stack(xs), *batches), mesh, BATCHES)
+
+    @cached_property
+    def _params(self) -> PyTree[Array]:
+        return self._model.load().params
 
     def recording(self) -> Recording:
         """For distillation to fill the cache with."""
@@ -86,14 +91,14 @@ class BatchSource:
 
     def _teach(self, packs: Packs, *recorded: np.ndarray) -> TrainingBatch:
         inputs = distribute((*packs, *recorded), self._model.mesh, P(DATA))
-        return self._program(self._model.params, inputs)
+        return self._program(self._params, inputs)
 
     def _key(self, *arrays: np.ndarray) -> str:
         content = self._identity.encode() + b"".join(x.tobytes() for x in arrays)
         return hashlib.sha256(content).hexdigest()[:32]
 
 
-def records_states(config: TrainConfig, model: TargetModel) -> bool:
+def records_states(config: TrainConfig, model: ModelSource) -> bool:
     """On an accelerator the teacher costs little beside distillation, and memory is scarce."""
     data = config.data
     is_lookup = data.head in (None, "none", "lookup") and not data.draft_model

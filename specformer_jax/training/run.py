@@ -19,7 +19,7 @@ from specformer_jax.distill.corpus_folder import (
 )
 from specformer_jax.drafters.registry import WHOLE_VOCABULARY_KINDS
 from specformer_jax.errors import SpecformerError
-from specformer_jax.models.loader import TargetModel
+from specformer_jax.models.loader import ModelSource
 from specformer_jax.models.mesh import MODEL, make_mesh
 from specformer_jax.platform.machine import remember_compilations
 from specformer_jax.progress import Progress, no_progress
@@ -67,13 +67,13 @@ def train(config: TrainConfig, progress: Progress = no_progress) -> TrainResult:
         folder.check_unchanged()
         model = _open_model(config, folder, trains=True)
         if parent:
-            parent = parent.carried_over(model, Tokenizer.load(model.folder))
+            parent = parent.for_model(model, Tokenizer.load(model.folder))
         if config.head.kind in WHOLE_VOCABULARY_KINDS and config.head.vocabulary:
             log.info("This head will not export: other engines need head.vocabulary=null.")
         corpus = _useful_corpus(config, model, progress)
-        gc.collect()  # The devices must be rid of that engine's cache before the head comes.
+        gc.collect()  # The devices must be rid of that engine before the head comes.
         folder.check_unchanged(corpus.digest)
-        trainer = Trainer(config, model, corpus, parent)
+        trainer = Trainer(config, model.load(), corpus, parent)
 
         folder.check_claim()
         checkpoints = Checkpoints(folder.checkpoints)
@@ -96,7 +96,7 @@ def train(config: TrainConfig, progress: Progress = no_progress) -> TrainResult:
         return TrainResult(str(folder.head), trainer.steps, score, lookup, folder.metrics.lines)
 
 
-def _useful_corpus(config: TrainConfig, model: TargetModel, progress: Progress) -> Corpus:
+def _useful_corpus(config: TrainConfig, model: ModelSource, progress: Progress) -> Corpus:
     recording = BatchSource.of(config, model).recording() if records_states(config, model) else None
     corpus = ensure_corpus(config, _on_this_host(model), progress, recording)
     is_answer = corpus.train.is_answer
@@ -180,10 +180,10 @@ def _started(config: TrainConfig) -> Iterator[tuple[RunFolder, Interrupts]]:
             yield folder, interrupts
 
 
-def _open_model(config: TrainConfig, folder: RunFolder, *, trains: bool) -> TargetModel:
+def _open_model(config: TrainConfig, folder: RunFolder, *, trains: bool) -> ModelSource:
     with failing_together():
         revision = pinned_revision(config, folder)
-        model = TargetModel.open(
+        model = ModelSource.open(
             config.model, config.dtype, config.mesh_shape, jax.devices(), revision
         )
         model = quantised(model, config.quantization)
@@ -200,7 +200,7 @@ def _open_model(config: TrainConfig, folder: RunFolder, *, trains: bool) -> Targ
     return model
 
 
-def _on_this_host(model: TargetModel) -> TargetModel:
+def _on_this_host(model: ModelSource) -> ModelSource:
     """Hosts generate apart from one another, each with a whole copy of the model."""
     if jax.process_count() == 1:
         return model

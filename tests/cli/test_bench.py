@@ -77,7 +77,7 @@ def test_a_models_own_layer_is_reported_under_its_name(bench, monkeypatch):
     def name_the_drafters(sweep, batch_size):
         raise SpecformerError(list(dict(sweep.lineup)))
 
-    monkeypatch.setattr("specformer_jax.engine.loading.default_drafter", lambda *_: MTP)
+    monkeypatch.setattr("specformer_jax.drafters.resolve.default_drafter", lambda *_: MTP)
     monkeypatch.setattr(Sweep, "check_fits", name_the_drafters)
     assert bench().last_line == "Error: ['mtp']"
 

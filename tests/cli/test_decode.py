@@ -258,7 +258,7 @@ def test_k_zero_loads_no_drafter_and_template_options_reach_the_template(
     settings = json.loads((folder / "tokenizer_config.json").read_text())
     settings["chat_template"] = "{{ 'abc' if brief is true else 'abcdef' }}"
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    monkeypatch.setattr("specformer_jax.engine.loading.default_drafter", pytest.fail)
+    monkeypatch.setattr("specformer_jax.drafters.resolve.default_drafter", pytest.fail)
     result = specformer(
         *("decode", "--model", folder, "--k", 0, "--template-option", "brief=true"),
         *("--prompt", "Hi", "--max-new-tokens", 5, "--output", "out.jsonl"),

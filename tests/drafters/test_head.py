@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 
 from specformer_jax import Engine, Sampling, SpecformerError
-from specformer_jax.drafters.formats.head import FORMAT_VERSION, Head
+from specformer_jax.drafters.formats.head import Head
 from specformer_jax.drafters.formats.target_traits import TargetTraits
 from specformer_jax.drafters.registry import KINDS, parse_head_settings
 from specformer_jax.models.loader import TargetModel
@@ -47,7 +47,7 @@ def test_a_saved_head_loads_as_it_was(kind, model, tmp_path):
     head = replace(head, vocabulary=head.vocabulary * 2, template_options={"thinking": False})
     head.save(tmp_path)
     loaded = Head.load(tmp_path)
-    assert loaded.carried_over(model, None).vocabulary is loaded.vocabulary
+    assert loaded.for_model(model, None).vocabulary is loaded.vocabulary
     jax.tree.map(np.testing.assert_array_equal, loaded.params, head.params)
     np.testing.assert_array_equal(loaded.vocabulary, head.vocabulary)
     assert (loaded.settings, loaded.base_model) == (head.settings, model.name)
@@ -73,7 +73,7 @@ def test_a_head_drafts_for_a_fine_tune_with_added_tokens_and_says_so(saved, tmp_
 
 def test_a_head_for_a_model_with_added_tokens_drafts_without_them(head, model):
     tuned = replace(head, vocabulary=np.arange(261), base_fingerprint="another")
-    assert tuned.carried_over(model, Tokenizer.load(model.folder)).vocabulary.max() == 258
+    assert tuned.for_model(model, Tokenizer.load(model.folder)).vocabulary.max() == 258
 
 
 def test_a_head_that_cannot_fit_is_refused_with_the_sizes_that_differ(saved, tmp_path):
@@ -118,7 +118,7 @@ def test_a_truncated_or_missing_file_is_named(name, saved):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda config: config.update(format_version=FORMAT_VERSION + 1, new=1), "Upgrade"),
+        (lambda config: config.update(format_version=2, new=1), "Upgrade"),
         (lambda config: config.update(format_version="2.0", new=1), "Upgrade"),
         (lambda config: config.update(format_version="new"), "should be a valid integer"),
         (lambda config: config.pop("format_version"), "not a specformer head"),
@@ -134,7 +134,7 @@ def test_a_config_that_does_not_fit_is_refused(edit, message, saved):
 
 
 def test_a_later_format_of_the_targets_traits_asks_for_an_upgrade(saved):
-    (saved / "target.json").write_text(json.dumps({"format_version": FORMAT_VERSION + 1}))
+    (saved / "target.json").write_text(json.dumps({"format_version": 2}))
     with pytest.raises(SpecformerError, match=r"target\.json has format version 2.*Upgrade"):
         Head.load(saved)
 
@@ -142,7 +142,7 @@ def test_a_later_format_of_the_targets_traits_asks_for_an_upgrade(saved):
 @pytest.mark.parametrize("vocabulary", [[], [2, 1], [1, 1], [1, 259]])
 def test_an_impossible_draft_vocabulary_is_refused(vocabulary, head, model):
     with pytest.raises(SpecformerError, match="do not match"):
-        replace(head, vocabulary=np.array(vocabulary, int)).carried_over(model, None)
+        replace(head, vocabulary=np.array(vocabulary, int)).for_model(model, None)
 
 
 def test_an_unknown_setting_is_refused_with_the_nearest():

@@ -90,7 +90,7 @@ def test_a_measured_pair_is_the_default_and_a_fine_tune_is_told_of_it(known, tin
         assert Engine.load(tiny_model).config.drafter.model.folder == known
         assert Engine.load(known).config.drafter is LOOKUP
     assert [str(known) in message for message in caplog.messages] == [True, True]
-    assert f"--draft-model {known}" in caplog.messages[1]
+    assert f"{known} as draft_model" in caplog.messages[1]
 
 
 def test_a_default_that_cannot_be_fetched_gives_way_to_lookup(known, tiny_model):

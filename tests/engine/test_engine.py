@@ -252,7 +252,7 @@ def test_a_cache_beyond_the_memory_is_refused_with_a_batch_size_that_fits(tiny_m
 def test_an_unknown_model_gets_lookup_and_a_line_on_how_to_do_better(tiny_model, caplog):
     with caplog.at_level("INFO"):
         assert Engine.load(tiny_model).config.drafter is LOOKUP
-    assert "--draft-model" in caplog.text
+    assert "as draft_model" in caplog.text
     assert f"specformer train model={tiny_model} " in caplog.text
 
 

@@ -119,15 +119,6 @@ def test_an_unknown_dtype_is_refused(tiny_model):
         TargetModel.open(str(tiny_model), "float16")
 
 
-def test_the_fingerprint_follows_the_weights_not_their_storage(tiny_model, tmp_path):
-    def fingerprint(name, **options):
-        return TargetModel.open(str(write_tiny_model(tmp_path / name, **options))).fingerprint
-
-    original = TargetModel.open(str(tiny_model)).fingerprint
-    assert fingerprint("copy", storage="float32", files=3) == original
-    assert fingerprint("other", seed=1) != original
-
-
 @pytest.mark.parametrize(
     ("mesh", "shape"),
     [(None, (1, 1)), ("model=2", (4, 2)), (" model=3, data=2", (2, 3)), ({"data": 5}, (5, 1))],

@@ -16,7 +16,8 @@ from specformer_jax.drafters.methods.draft_model import DraftModelSource
 from specformer_jax.drafters.placement import drafter_specs
 from specformer_jax.models import lora
 from specformer_jax.models.checkpoint import read_merged
-from specformer_jax.models.loader import TargetModel
+from specformer_jax.models.fingerprint import Fingerprint
+from specformer_jax.models.loader import ModelSource
 from specformer_jax.models.transformer import Transformer
 from specformer_jax.models.weights import weight_table
 from specformer_jax.ops import AttentionMetadata
@@ -99,7 +100,7 @@ def edit_config(folder, **changes):
 
 
 def fingerprint(name, **options):
-    return TargetModel.open(str(name), **options).fingerprint
+    return ModelSource.open(str(name), **options).fingerprint
 
 
 def expected_logits(adapter, base, vocab_size=None):
@@ -108,7 +109,7 @@ def expected_logits(adapter, base, vocab_size=None):
 
 def assert_weights_compute_as_peft(adapter, base, vocab_size=None):
     """transformers runs our weights, so that no case needs a compilation."""
-    model, weights = TargetModel.open(str(adapter)), {}
+    model, weights = ModelSource.open(str(adapter)), {}
     for weight in weight_table(model.config):
         for name, shape in weight.tensors.items():
             values = read_merged(model.checkpoint, name, shape, slice(None))
@@ -141,16 +142,16 @@ def test_a_small_update_reaches_the_logits_whole(family, mesh, targets, tmp_path
     base = write_tiny_model(tmp_path / "base", family)
     options = {"r": 3, "rank_pattern": {"v_proj": 6}, "noise": 3e-4, "target_modules": targets}
     adapter = write_adapter(tmp_path / "adapter", base, **options)
-    model = TargetModel.open(str(adapter), "float32", mesh, jax.devices("cpu") if mesh else None)
+    model = ModelSource.open(str(adapter), "float32", mesh, jax.devices("cpu") if mesh else None)
     expected = expected_logits(adapter, base)
     effect = expected - states_and_logits(load_reference(base), TOKENS)[1]
-    error = forward(model, TOKENS)[1] - expected
+    error = forward(model.load(), TOKENS)[1] - expected
     assert np.linalg.norm(error) < 0.01 * np.linalg.norm(effect)
 
 
 def test_a_draft_model_keeps_its_adapter_on_a_mesh(adapter, tiny_model):
-    target = TargetModel.open(str(tiny_model), "float32", "model=2", jax.devices("cpu")[:2])
-    module, variables = DraftModelSource(TargetModel.open(str(adapter))).bind(target)
+    target = ModelSource.open(str(tiny_model), "float32", "model=2", jax.devices("cpu")[:2])
+    module, variables = DraftModelSource(ModelSource.open(str(adapter))).bind(target.load())
 
     def run(params):
         model = Transformer(module.config, module.compute)
@@ -167,7 +168,7 @@ def test_a_draft_model_keeps_its_adapter_on_a_mesh(adapter, tiny_model):
 @pytest.mark.parametrize(("options", "kept"), [({}, "float32"), ({"noise": 0}, "bfloat16")])
 def test_a_saved_matrix_is_widened_only_if_it_must_be(options, kept, tiny_model, tmp_path):
     saved = {"target_modules": Q, "modules_to_save": ["lm_head"], "dtype": "float32"}
-    model = TargetModel.open(str(write_adapter(tmp_path, tiny_model, **saved, **options)))
+    model = ModelSource.open(str(write_adapter(tmp_path, tiny_model, **saved, **options)))
     assert model.checkpoint.read("lm_head.weight", (259, 48), (slice(0, 1),)).dtype == kept
 
 
@@ -186,12 +187,12 @@ def test_a_tied_model_that_stores_an_lm_head(factor, tmp_path):
 def test_patterns_name_a_multimodal_models_modules_as_peft_saw_them(tiny_model, tmp_path):
     adapter = write_adapter(tmp_path, tiny_model, alpha_pattern={"model.layers.0.mlp.up_proj": 30})
     name = "model.layers.0.mlp.up_proj.weight"
-    expected = TargetModel.open(str(adapter)).checkpoint.factors(name)
+    expected = ModelSource.open(str(adapter)).checkpoint.factors(name)
     path, nested = adapter / "adapter_model.safetensors", "language_model.layers"
     tensors = safetensors.numpy.load_file(path)
     safetensors.numpy.save_file({k.replace("layers", nested): x for k, x in tensors.items()}, path)
     edit_config(adapter, alpha_pattern={f"model.{nested}.0.mlp.up_proj": 30})
-    found = TargetModel.open(str(adapter)).checkpoint.factors(name)
+    found = ModelSource.open(str(adapter)).checkpoint.factors(name)
     np.testing.assert_array_equal(found.b, expected.b)
 
 
@@ -207,6 +208,23 @@ def test_the_fingerprint_tells_adapters_of_a_middle_layer_apart(tmp_path):
     assert len({fingerprint(folder) for folder in (base, first, second, scaled, rebased)}) == 5
 
 
+@pytest.mark.parametrize(
+    ("base", "options", "differs"),
+    [
+        ({}, {}, True),
+        ({"storage": "float32"}, {}, False),
+        ({"storage": "float32", **TIED}, {"target_modules": ["lm_head"]}, True),
+    ],
+)
+def test_earlier_work_goes_on_only_if_merging_changed_nothing(base, options, differs, tmp_path):
+    adapter = write_adapter(tmp_path / "a", write_tiny_model(tmp_path / "b", **base), **options)
+    model = ModelSource.open(str(adapter))
+    earlier = Fingerprint(model.checkpoint, model.config).version_1
+    assert model.has_fingerprint(earlier)
+    assert bool(model.why_answers_differ(earlier)) == differs
+    assert model.why_answers_differ(model.fingerprint) is None
+
+
 def test_weights_beside_the_adapter_are_its_base(adapter, copy, tiny_model):
     edit_config(copy, base_model_name_or_path="/gone")
     shutil.copy(tiny_model / "config.json", copy)  # Some trainers save this without the weights.
@@ -219,12 +237,12 @@ def test_weights_beside_the_adapter_are_its_base(adapter, copy, tiny_model):
 def test_an_adapters_further_templates_are_kept(copy):
     (copy / "additional_chat_templates").mkdir()
     (copy / (name := "additional_chat_templates/tool_use.jinja")).write_text("Tools")
-    assert (TargetModel.open(str(copy)).folder / name).read_text() == "Tools"
+    assert (ModelSource.open(str(copy)).folder / name).read_text() == "Tools"
 
 
 def test_the_adapters_own_template_tokenizer_and_end_tokens_win(copy, tiny_model):
     def tokenizer():
-        return Tokenizer.load(TargetModel.open(str(copy)).folder)
+        return Tokenizer.load(ModelSource.open(str(copy)).folder)
 
     assert tokenizer().fingerprint == Tokenizer.load(tiny_model).fingerprint
     (copy / "chat_template.jinja").write_text("Q: {{ messages[0].content }}")
@@ -235,7 +253,7 @@ def test_the_adapters_own_template_tokenizer_and_end_tokens_win(copy, tiny_model
     shutil.copy(tiny_model / "tokenizer_config.json", copy)
     assert tokenizer().encode_prompt(Prompt("", text="<a>")) == [*b"Q: ", 259]
     (copy / "generation_config.json").write_text('{"eos_token_id": 7}')
-    assert TargetModel.open(str(copy)).config.end_tokens == (7,)
+    assert ModelSource.open(str(copy)).config.end_tokens == (7,)
 
 
 @pytest.fixture
@@ -251,7 +269,7 @@ def test_an_adapter_on_the_hub_gets_its_base_at_the_revision_it_names(hub, adapt
     edit_config(copy, base_model_name_or_path="lab/base", revision="v1")
     own = hub.add("lab/lora", files_of(copy), "beta")
     for _ in ("online", "offline"):
-        model = TargetModel.open("lab/lora", revision="beta")
+        model = ModelSource.open("lab/lora", revision="beta")
         assert model.commits == {"lab/lora": own, "lab/base": base}
         assert model.fingerprint == fingerprint(adapter)
         hub.stop()
@@ -278,7 +296,7 @@ def test_other_adapters_are_refused_before_any_weights_come(hub, copy, tiny_mode
         files["adapter_model.bin"] = files.pop("adapter_model.safetensors")
     hub.add("lab/lora", files)
     with pytest.raises(SpecformerError, match=named):
-        TargetModel.open("lab/lora")
+        ModelSource.open("lab/lora")
     assert not [path for path in hub.requests if path.endswith((".safetensors", ".bin"))]
 
 
@@ -303,7 +321,7 @@ def test_tensors_that_do_not_fit_are_refused(copy, edit, named):
     edit(tensors)
     safetensors.numpy.save_file(tensors, copy / "adapter_model.safetensors")
     with pytest.raises(SpecformerError, match=named):
-        _ = TargetModel.open(str(copy)).params
+        ModelSource.open(str(copy)).load()
 
 
 def test_a_base_that_is_missing_or_an_adapter_is_refused(copy, adapter):

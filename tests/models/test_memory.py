@@ -7,14 +7,14 @@ import pytest
 from specformer_jax import SpecformerError
 from specformer_jax.models import loader, memory
 from specformer_jax.models.checkpoint import LM_HEAD, RandomCheckpoint, SafetensorsCheckpoint
-from specformer_jax.models.loader import TargetModel
+from specformer_jax.models.loader import ModelSource, TargetModel
 from specformer_jax.models.memory import count_bytes, matrix_itemsize, weight_bytes
 from tests.support.checkpoints import write_tiny_model
 
 
 @pytest.fixture
 def sharded(tiny_model):
-    return TargetModel.open(str(tiny_model), "float32", "data=2,model=3", jax.devices("cpu"))
+    return ModelSource.open(str(tiny_model), "float32", "data=2,model=3", jax.devices("cpu"))
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def reads(monkeypatch):
 
 
 def test_matrices_load_shard_by_shard_and_take_what_was_foreseen(sharded, reads):
-    held = sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(sharded.params))
+    held = sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(sharded.load().params))
     assert weight_bytes(sharded.config, 3, 4) == pytest.approx(held, rel=0.01)
     assert all(part < 0.34 * whole for name, whole, part in reads if "proj" in name)
     sizes = {name: whole for name, whole, _ in reads}
@@ -40,7 +40,7 @@ def test_matrices_load_shard_by_shard_and_take_what_was_foreseen(sharded, reads)
 
 
 def test_the_lm_heads_copies_come_and_go_before_the_other_weights_load(sharded, reads):
-    _ = sharded.params
+    sharded.load()
     assert [name for name, _, _ in reads[:3]] == [LM_HEAD] * 3
 
 

@@ -90,6 +90,19 @@ def test_an_adapters_head_and_corpus_are_still_its_own(expected, capsys):
     assert "weights differ" not in capsys.readouterr().err
 
 
+def test_work_begun_with_a_merged_adapter_is_kept_but_not_extended(expected, capsys):
+    def files():
+        paths = *Path("jobs").iterdir(), *Path("corpora/adapter").iterdir()
+        return {path: path.read_bytes() for path in paths}
+
+    before = files()
+    resume("adapter", "plain.jsonl", "--model adapter", status=1)
+    assert "begun with the adapter merged" in capsys.readouterr().err
+    extend("adapter", "inputs/plain.jsonl", "model=adapter", status=1)
+    assert "begun with the adapter merged" in capsys.readouterr().err
+    assert files() == before
+
+
 def test_a_cloud_jobs_record_opens(expected):
     stored = Path("job.json").read_text()
     job = read_job("gs://bucket/run", mock.Mock(read=lambda url: stored))

@@ -8,20 +8,20 @@ import pytest
 
 from specformer_jax import SpecformerError
 from specformer_jax.drafters.formats.head import Head
+from specformer_jax.models.loader import ModelSource
 from specformer_jax.ops.cpu import load_kernels
 from specformer_jax.training.batch_cache import BatchCache
 from specformer_jax.training.batch_source import BatchSource
 from specformer_jax.training.packing import Packs
 from specformer_jax.training.quantization import quantised
 from specformer_jax.training.run import train
-from tests.support.corpora import open_model
 from tests.support.runs import head_bytes
 
 
 def test_it_teaches_nearly_the_same_and_shares_no_cached_batch(tiny_model, tmp_path):
     if not load_kernels().byte_weight_offset():
         pytest.skip("This processor has no 8-bit products.")
-    model, cache = open_model(str(tiny_model)), BatchCache(tmp_path, 1e9)
+    model, cache = ModelSource.open(str(tiny_model)), BatchCache(tmp_path, 1e9)
     tokens = np.random.default_rng(0).integers(32, 127, (1, 64), np.int32)
     pack = Packs(tokens, np.zeros_like(tokens), np.arange(64)[None] > 0)
     exact, rounded = (

@@ -28,7 +28,7 @@ from specformer_jax.drafters.registry import as_overrides
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.storage import as_path, explain_failure, write_atomically
 from specformer_jax.models.config import LayerSpec
-from specformer_jax.models.loader import TargetModel
+from specformer_jax.models.loader import ModelSource
 from specformer_jax.models.rope import Rope
 from specformer_jax.models.weights import weight_table
 from specformer_jax.tokenizer.tokenizer import Tokenizer
@@ -57,8 +57,8 @@ def export_head(name: str, out: str, model: str | None = None, revision: str | N
             f"lack. Train one of the kinds that export: head.kind={', '.join(_NEEDED)}."
         )
     _refuse(head, _obstacles(head.settings))
-    target = TargetModel.open(model or head.base_model, revision=revision, must_fit=False)
-    head = head.carried_over(target, Tokenizer.load(target.folder))
+    target = ModelSource.open(model or head.base_model, revision=revision, must_fit=False)
+    head = head.for_model(target, Tokenizer.load(target.folder))
     if head.settings.kind == "dflash":  # Its layout drafts a fine-tune's added tokens too.
         head = replace(head, vocabulary=np.arange(target.config.vocab_size))
     drafter = trainable(head.settings, target.config)
@@ -186,7 +186,7 @@ def _layer_keys(spec: LayerSpec) -> dict[str, Any]:
     }
 
 
-def _tensors(head: Head, model: TargetModel) -> dict[str, np.ndarray]:
+def _tensors(head: Head, model: ModelSource) -> dict[str, np.ndarray]:
     params, kind = flatten_dict(head.params, sep="/"), head.settings.kind
     scale = np.repeat(params[INPUT_SCALE], model.config.width)
     params["fusion/kernel"] = params["fusion/kernel"] * scale[:, None]

@@ -1,12 +1,11 @@
 """A trained drafter as it is stored: `config.json` beside `model.safetensors`."""
 
-import json
 import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,31 +21,37 @@ from specformer_jax.drafters.frozen_embeddings import frozen_embeddings
 from specformer_jax.drafters.initial import param_shapes
 from specformer_jax.drafters.placement import place_matrix, replicate
 from specformer_jax.drafters.registry import KINDS, parse_head_settings
-from specformer_jax.errors import SpecformerError
+from specformer_jax.errors import SpecformerError, setting
 from specformer_jax.files.hub import Fetched, fetch, fetch_folder, is_hub_name
-from specformer_jax.files.settings import Settings, validate
+from specformer_jax.files.settings import Settings
 from specformer_jax.files.storage import as_path, is_remote, read_json, write_atomically
-from specformer_jax.models.loader import TargetModel
+from specformer_jax.files.versioned import Format, Values
+from specformer_jax.models.loader import ModelSource, TargetModel
 from specformer_jax.tokenizer.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
 SHIPPED = "shipped"
 SHIPPED_FOLDER = Path(__file__).parents[1] / SHIPPED / "smollm2-135m-instruct"
 
-_Stored = TypeVar("_Stored", bound=Settings)
 
-
-class _Versioned(Settings):
-    format_version: int
-
-
-class _StoredConfig(_Versioned):
+class _StoredConfig(Settings):
     base_model: str
     base_fingerprint: str
     template_options: dict[str, Any]
     head: dict[str, Any]
+
+
+def _upgrade(values: Values, version: int) -> Values:
+    head = values["head"]
+    if head.get("kind") == "eagle3":  # Before the key existed, every such head centred its inputs.
+        head = {"centred": True, **head}
+    return {**values, "head": head}
+
+
+_REMEDY = "Copy it again, or run its training command again to rewrite it."
+_CONFIG = Format(_StoredConfig, 1, _upgrade, _REMEDY)
+_TRAITS = Format(TargetTraits, 1, remedy=_REMEDY)
 
 
 @dataclass(frozen=True)
@@ -71,11 +76,13 @@ class Head:
         is_public = self.base_fingerprint is None
         if is_public and not (is_hub_name(name) or is_remote(name) or os.path.isdir(name)):  # noqa: PTH112
             cause = f"the folder {name}, which is not here" if name else "no target model"
-            raise SpecformerError(f"{self.origin} names {cause}. Give its model with --model.")
+            raise SpecformerError(
+                f"{self.origin} names {cause}. Give its model with {setting('model')}."
+            )
         return name
 
     @classmethod
-    def random(cls, settings: TrainedSettings, model: TargetModel, seed: int = 0) -> "Head":
+    def random(cls, settings: TrainedSettings, model: ModelSource, seed: int = 0) -> "Head":
         """An untrained head: as costly as a trained one, for timing and tests."""
         rng, size = np.random.default_rng(seed), model.config.vocab_size
         params = jax.tree.map(
@@ -110,8 +117,7 @@ class Head:
             vocabulary = tensors.pop("vocabulary")
         except (safetensors.SafetensorError, OSError, KeyError) as error:
             raise SpecformerError(
-                f"{path} is missing, cut short or damaged ({error}). Copy it again, or run "
-                "its training command again to rewrite it."
+                f"{path} is missing, cut short or damaged ({error}). {_REMEDY}"
             ) from None
         return cls(
             settings,
@@ -120,7 +126,7 @@ class Head:
             config.base_model,
             config.base_fingerprint,
             config.template_options,
-            _read_versioned(TargetTraits, traits) if traits.exists() else None,
+            _TRAITS.read(traits) if traits.exists() else None,
             "The shipped head" if folder == SHIPPED_FOLDER else f"The head {name}",
         )
 
@@ -132,7 +138,6 @@ class Head:
         }
         tensors["vocabulary"] = self.vocabulary.astype(np.int32)
         config = _StoredConfig(
-            format_version=FORMAT_VERSION,
             base_model=self.trained_for or "",
             base_fingerprint=self.base_fingerprint or "",
             template_options=dict(self.template_options),
@@ -141,12 +146,12 @@ class Head:
         target = as_path(folder)
         write_atomically(target / "model.safetensors", safetensors.numpy.save(tensors))
         if self.target:
-            write_atomically(target / "target.json", self.target.model_dump_json(indent=2).encode())
-        write_atomically(target / "config.json", json.dumps(config.model_dump(), indent=2).encode())
+            _TRAITS.write(target / "target.json", self.target)
+        _CONFIG.write(target / "config.json", config)
 
-    def carried_over(self, model: TargetModel, tokenizer: Tokenizer) -> "Head":
+    def for_model(self, model: ModelSource, tokenizer: Tokenizer) -> "Head":
         """For its own model, or any other of that architecture and tokenizer."""
-        is_own = self.base_fingerprint == model.fingerprint
+        is_own = model.has_fingerprint(self.base_fingerprint)
         vocabulary, size = self.vocabulary, model.config.vocab_size
         if not is_own:
             vocabulary = vocabulary[vocabulary < size]  # Its own model may have added tokens.
@@ -173,7 +178,7 @@ class Head:
             )
         return replace(self, vocabulary=vocabulary)
 
-    def _shape_differences(self, model: TargetModel) -> list[str]:
+    def _shape_differences(self, model: ModelSource) -> list[str]:
         trees = self.params, param_shapes(self.settings, model.config)
         ours, needed = ({k: x.shape for k, x in flatten_dict(t, sep="/").items()} for t in trees)
         differing = (name for name in sorted(ours | needed) if ours.get(name) != needed.get(name))
@@ -208,11 +213,6 @@ def read_head_settings(name: str) -> TrainedSettings:
     return _read_config(listing.folder)[1]
 
 
-def as_released(head: Mapping[str, Any]) -> dict[str, Any]:
-    """Stored `head` keys, with those that the first release implied."""
-    return {"centred": True, **head} if head.get("kind") == "eagle3" else dict(head)
-
-
 def _locate(name: str | os.PathLike[str]) -> tuple[str, Fetched]:
     is_shipped = name == SHIPPED and not Path(SHIPPED).is_dir()
     name = os.fspath(SHIPPED_FOLDER if is_shipped else name)
@@ -224,19 +224,5 @@ def _is_public(listing: Fetched) -> bool:
 
 
 def _read_config(folder: Path) -> tuple[_StoredConfig, TrainedSettings]:
-    config = _read_versioned(_StoredConfig, path := folder / "config.json")
-    return config, parse_head_settings(as_released(config.head), str(path))
-
-
-def _read_versioned(schema: type[_Stored], path: Path) -> _Stored:
-    values = read_json(path)
-    # A later format may have other keys, so its version is read first.
-    version = validate(
-        _Versioned, {"format_version": values.get("format_version")}, str(path)
-    ).format_version
-    if version > FORMAT_VERSION:
-        raise SpecformerError(
-            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
-            "Upgrade specformer-jax."
-        )
-    return validate(schema, values, str(path))
+    config = _CONFIG.read(path := folder / "config.json")
+    return config, parse_head_settings(config.head, str(path))

@@ -10,7 +10,6 @@ from specformer_jax.tokenizer.tokenizer import Tokenizer
 
 
 class TargetTraits(Settings):
-    format_version: int = 1
     # By their names in `config.json`.
     sizes: dict[str, int]
     # A digest of the vocabulary, without the tokens that were added to it. No public head has one.

@@ -14,7 +14,7 @@ from specformer_jax.drafters.placement import place_weights
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.files import fetch_model
-from specformer_jax.models.loader import TargetModel, choose_compute
+from specformer_jax.models.loader import ModelSource, TargetModel, choose_compute
 from specformer_jax.models.memory import free_bytes, matrix_itemsize, weight_bytes
 from specformer_jax.models.transformer import ModelOutput, Transformer
 from specformer_jax.models.vocabulary import Logits
@@ -155,10 +155,10 @@ class DraftModelSettings(DrafterSettings):
 
 @dataclass(frozen=True)
 class DraftModelSource:
-    model: TargetModel
+    model: ModelSource
 
     @classmethod
-    def open(cls, name: str, target: TargetModel, tokenizer: Tokenizer) -> Self:
+    def open(cls, name: str, target: ModelSource, tokenizer: Tokenizer) -> Self:
         """Another tokenizer is refused before any weights are downloaded."""
         theirs = Tokenizer.load(fetch_model(name, None, weights=False).folder).tokens()
         ours = tokenizer.tokens()
@@ -169,7 +169,7 @@ class DraftModelSource:
                 f"The draft model {name} has another tokenizer than {target.name}: token {i} is "
                 f"{theirs[i]!r} there, and {ours[i]!r} here. Choose a smaller model of that family."
             )
-        source = cls(TargetModel.open(name, jnp.dtype(target.compute.precision).name))
+        source = cls(ModelSource.open(name, jnp.dtype(target.compute.precision).name))
         source._check_fits_beside(target)
         return source
 
@@ -185,12 +185,13 @@ class DraftModelSource:
         params = place_weights(model, self.model.checkpoint, loading_order(config), compute)
         return DraftModel(self.settings, model.config, compute, config), {"params": params}
 
-    def _check_fits_beside(self, target: TargetModel) -> None:
+    def _check_fits_beside(self, target: ModelSource) -> None:
         own, theirs = (
             weight_bytes(config, target.compute.shards, matrix_itemsize(config, target.compute))
             for config in (self.model.config, target.config)
         )
-        if own > (free := free_bytes(target.mesh) - (0 if "params" in vars(target) else theirs)):
+        free = free_bytes(target.mesh) - (0 if isinstance(target, TargetModel) else theirs)
+        if own > free:
             raise SpecformerError(
                 f"The draft model {self.model.name} needs {own / 1e9:.1f} GB a device, and "
                 f"{target.name} leaves {max(free, 0) / 1e9:.1f} GB. Choose a smaller one, or "

@@ -20,7 +20,7 @@ from specformer_jax.models.config import LayerSpec, ModelConfig
 from specformer_jax.models.layers.attention import new_cache
 from specformer_jax.models.layers.basic import Dense, RMSNorm
 from specformer_jax.models.layers.decoder import apply_layer
-from specformer_jax.models.loader import TargetModel
+from specformer_jax.models.loader import ModelSource, TargetModel
 from specformer_jax.models.vocabulary import Logits
 from specformer_jax.models.weights import Weight, layer_weights, norm_weight
 from specformer_jax.ops import AttentionMetadata, KVCache
@@ -88,7 +88,7 @@ class Mtp(Drafter):
 class _MtpSource:
     settings = DrafterSettings(kind="mtp", depth=8)
 
-    def is_in(self, model: TargetModel) -> bool:
+    def is_in(self, model: ModelSource) -> bool:
         names = (name for weight in _weights(_spec(model.config)) for name in weight.tensors)
         return model.config.is_recurrent and all(name in model.checkpoint for name in names)
 

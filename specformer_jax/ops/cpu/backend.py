@@ -32,7 +32,7 @@ class Panels:
     data: Shaped[Array, "panel depth column"]
     columns: int = struct.field(pytree_node=False)
     # Only with 8-bit weights: each column's unit. See int8.h.
-    scales: Float[Array, " columns"] | None = None
+    scales: Float[Array, "1 columns"] | None = None
     # Only with a LoRA: its A, the panels of its B, and their starts. See low_rank.h.
     update: tuple[Array, ...] = ()
 
@@ -90,7 +90,7 @@ class CpuBackend(Backend):
         weights += offset + 0.5
         quads = weights.astype(np.uint8).view(np.int32)
         panels = _as_panels(quads, matrix.sharding)
-        return replace(panels, scales=jax.device_put(scales, matrix.sharding))
+        return replace(panels, scales=jax.device_put(scales[None], matrix.sharding))
 
     def add_low_rank(
         self,

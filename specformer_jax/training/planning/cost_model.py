@@ -23,7 +23,7 @@ from specformer_jax.errors import SpecformerError
 from specformer_jax.models.chips import Chip
 from specformer_jax.models.compute import Compute
 from specformer_jax.models.config import ModelConfig
-from specformer_jax.models.loader import TargetModel
+from specformer_jax.models.loader import ModelSource
 from specformer_jax.models.memory import (
     FLOAT32,
     NARROWEST,
@@ -38,7 +38,6 @@ from specformer_jax.tokenizer.tokenizer import Tokenizer
 from specformer_jax.training.batch_source import records_states
 from specformer_jax.training.config import TrainConfig
 from specformer_jax.training.optimizer import muon_flops
-from specformer_jax.training.quantization import Int8Model
 
 # Assumed, for the hours: the shares of a chip's peaks that are reached.
 ARITHMETIC_SHARE, BANDWIDTH_SHARE = 0.35, 0.5
@@ -64,11 +63,11 @@ class Rates(NamedTuple):
         return cls(bytes_per_second * BANDWIDTH_SHARE, flops, flops)
 
     @classmethod
-    def on(cls, model: TargetModel, bytes_per_second: float, flops_per_second: float) -> "Rates":
+    def on(cls, model: ModelSource, bytes_per_second: float, flops_per_second: float) -> "Rates":
         """From the measured limits of one of the model's devices."""
         if not model.is_on_cpu:
             return cls.of(bytes_per_second, flops_per_second)
-        gain = INT8_GAIN if isinstance(model, Int8Model) else 1
+        gain = INT8_GAIN if model.in_int8 else 1
         bandwidth, flops = (x / model.mesh.size for x in (bytes_per_second, flops_per_second))
         return cls(
             bandwidth * CPU_BANDWIDTH_SHARE, flops * CPU_TARGET_SHARE * gain, flops * CPU_HEAD_SHARE
@@ -106,7 +105,7 @@ class CostModel:
         return cls(config, model, devices, shards, hosts, itemsize, itemsize)
 
     @classmethod
-    def of(cls, config: TrainConfig, model: TargetModel) -> "CostModel":
+    def of(cls, config: TrainConfig, model: ModelSource) -> "CostModel":
         in_bytes = config.quantization == "int8"
         matrices = 1 if in_bytes else matrix_itemsize(model.config, model.compute)
         layout = model.mesh.size, model.compute.shards, jax.process_count()

@@ -16,9 +16,8 @@ from specformer_jax.distill.shards import Manifest
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.drafters.registry import as_overrides
 from specformer_jax.errors import SpecformerError
-from specformer_jax.models.checkpoint import RandomCheckpoint
 from specformer_jax.models.files import ModelFiles, fetch_model
-from specformer_jax.models.loader import TargetModel, choose_compute
+from specformer_jax.models.loader import ModelSource
 from specformer_jax.models.memory import free_bytes
 from specformer_jax.models.mesh import make_mesh
 from specformer_jax.models.pin import Pin, Revision
@@ -31,7 +30,7 @@ from specformer_jax.training.quantization import quantised
 log = logging.getLogger(__name__)
 
 
-def check_without_weights(config: TrainConfig) -> TargetModel:
+def check_without_weights(config: TrainConfig) -> ModelSource:
     """Refuses what the run would, as far as that needs no weights. It writes nothing."""
     check_sources(config)
     folder = RunFolder(config)
@@ -43,24 +42,21 @@ def check_without_weights(config: TrainConfig) -> TargetModel:
     model = without_weights(config, files)
     tokenizer = Tokenizer.load(files.folder, config.template_options)
     if parent:  # Whether it is this model's own head is not known.
-        replace(parent, base_fingerprint=None).carried_over(model, tokenizer)
+        replace(parent, base_fingerprint=None).for_model(model, tokenizer)
     _check_corpus(config, model, tokenizer)
     if not is_started(corpus_folder(config)):
         check_pack_length(config, model.config.context)
     return model
 
 
-def without_weights(config: TrainConfig, files: ModelFiles) -> TargetModel:
+def without_weights(config: TrainConfig, files: ModelFiles) -> ModelSource:
     """The model as the run would lay it out."""
     mesh = make_mesh(config.mesh_shape, files.config, jax.devices())
-    compute = choose_compute(files.config, mesh, config.dtype)
-    model = TargetModel(config.model, files.config, RandomCheckpoint(), mesh, compute, files.folder)
-    model = quantised(model, config.quantization)
-    vars(model)["fingerprint"] = ""  # Unknown, and that of random weights would take gigabytes.
-    return model
+    model = ModelSource.random(config.model, files.config, mesh, config.dtype, files.folder)
+    return quantised(model, config.quantization)
 
 
-def check_fits(config: TrainConfig, model: TargetModel, *, trains: bool = True) -> CostModel:
+def check_fits(config: TrainConfig, model: ModelSource, *, trains: bool = True) -> CostModel:
     _check_hosts_fit(model)
     costs = CostModel.of(config, model).with_template(Tokenizer.load(model.folder))
     distills = not is_started(corpus_folder(config))
@@ -107,7 +103,7 @@ def load_parent(config: TrainConfig) -> Head | None:
     return parent
 
 
-def _check_corpus(config: TrainConfig, model: TargetModel, tokenizer: Tokenizer) -> None:
+def _check_corpus(config: TrainConfig, model: ModelSource, tokenizer: Tokenizer) -> None:
     """The model's weights are taken to be those that wrote it."""
     path = corpus_folder(config)
     if not is_started(path) or (found := Manifest.read(path)) is None:
@@ -117,7 +113,7 @@ def _check_corpus(config: TrainConfig, model: TargetModel, tokenizer: Tokenizer)
     check_usable(found, wanted, path, is_named=config.data.corpus is not None)
 
 
-def _check_hosts_fit(model: TargetModel) -> None:
+def _check_hosts_fit(model: ModelSource) -> None:
     local, shards = jax.local_device_count(), model.compute.shards
     if jax.process_count() > 1 and (model.mesh.size < jax.device_count() or local % shards):
         raise SpecformerError(

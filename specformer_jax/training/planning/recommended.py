@@ -16,7 +16,7 @@ from specformer_jax.errors import SpecformerError
 from specformer_jax.files.settings import Settings
 from specformer_jax.files.storage import as_path, is_remote
 from specformer_jax.models.files import ModelFiles, fetch_model
-from specformer_jax.models.loader import TargetModel
+from specformer_jax.models.loader import ModelSource
 from specformer_jax.models.mesh import model_axes
 from specformer_jax.tokenizer.prompt import ChatOptions, Message
 from specformer_jax.tokenizer.tokenizer import Tokenizer
@@ -82,7 +82,7 @@ def _template(config: TrainConfig, files: ModelFiles) -> Values:
     return {"template_options": NO_THINKING} if can_think else {}
 
 
-def _head(config: TrainConfig, model: TargetModel, scale: Scale) -> Values:
+def _head(config: TrainConfig, model: ModelSource, scale: Scale) -> Values:
     if config.train.init_from:
         return {}  # That head's keys hold.
     keys = {
@@ -95,7 +95,7 @@ def _head(config: TrainConfig, model: TargetModel, scale: Scale) -> Values:
     return {key: value for key, value in keys.items() if key in type(config.head).model_fields}
 
 
-def _corpus(config: TrainConfig, model: TargetModel, scale: Scale) -> Values:
+def _corpus(config: TrainConfig, model: ModelSource, scale: Scale) -> Values:
     data = config.data
     answers = data.answer_tokens or scale.answer_tokens
     longest = max(scale.max_length, data.max_length) if data.sources else scale.max_length
@@ -114,7 +114,7 @@ def _corpus(config: TrainConfig, model: TargetModel, scale: Scale) -> Values:
     return {"data": keys, "train": {"pack_length": max(longest, min(2 * longest, 2048), 8)}}
 
 
-def _schedule(config: TrainConfig, model: TargetModel, scale: Scale) -> Values:
+def _schedule(config: TrainConfig, model: ModelSource, scale: Scale) -> Values:
     train, devices = config.train, model.mesh.size
     costs, answers = CostModel.of(config, model), config.data.answer_tokens or scale.answer_tokens
     epochs = _unless_set(train, "epochs", EPOCHS)
