@@ -1,5 +1,6 @@
 """A record's own settings, from the forms in which files keep them to those of a request."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,9 @@ from specformer_jax.protocol.schema import ChatFields, SamplingFields
 
 _CAPS = ("max_new_tokens", "max_completion_tokens", "max_tokens")
 _FLAGS = {"ignore_eos", "parallel_tool_calls", "add_generation_prompt", "continue_final_message"}
+# All are small, so a comma in one is a decimal comma.
+_FRACTIONS = {"temperature", "top_p", "min_p"}
+_FRACTIONS |= {"repetition_penalty", "frequency_penalty", "presence_penalty"}
 # Data sets use these names for other things too. A field of another form then stays unused.
 _READERS: dict[str, Callable[[Any], Any]] = {
     "tools": as_tools,
@@ -65,6 +69,8 @@ def _as_setting(name: str, value: Any) -> Any:
         return as_whole_number(name, value, least=-(2**63), most=2**64 - 1)
     if name == "cache_salt":
         return value
+    if name in _FRACTIONS and re.fullmatch(r"\s*-?\d?[.,]\d+\s*", str(value)):
+        return float(str(value).replace(",", "."))
     parsed = as_structure(value)
     if name == "stop":
         is_list = isinstance(parsed, list) and all(isinstance(stop, str) for stop in parsed)

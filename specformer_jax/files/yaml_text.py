@@ -45,6 +45,10 @@ def parse_yaml(text: str, origin: str) -> Any:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = ", ".join(filter(None, [error.context, error.problem]))
         fix = "Indent with spaces." if "\\t" in problem else "Check the indentation and quotes."
+        if "\xa0" in "".join(
+            text.splitlines()[max(line - 2, 0) : line]
+        ):  # As web pages are copied.
+            fix = "Replace the no-break space in this line, or the one above, with a plain space."
         raise SpecformerError(f"{origin}, line {line}: not YAML ({problem}). {fix}") from None
     except RecursionError:
         raise _too_large(origin) from None

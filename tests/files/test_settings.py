@@ -155,6 +155,7 @@ ALIAS_BOMB = "a0: &a0 {x: 1}\n" + "".join(
         ("train:\n  steps: 1\n  steps: 2", "line 3: 'steps' is already set on line 2"),
         ("train:\n  steps: 1\n  Steps: 2", "'steps' and 'Steps' are the same key"),
         ("train:\n\tsteps: 1", "Indent with spaces"),
+        ("output_dir:\xa0a\nseed: 1", "no-break space"),
         ("- a", "should hold `key: value` lines"),
         ("a: !!python/object/apply:os.getcwd []", "line 1: not YAML"),
         ("extends: a.yaml", "extends itself"),

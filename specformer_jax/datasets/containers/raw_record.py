@@ -20,9 +20,9 @@ TOO_LONG = f"the record is over {MAX_RECORD_CHARS:,} characters. Check the file,
 
 def wrong_encoding(stream: TextIO) -> str:
     return (
-        f"this is not {stream.encoding.upper().removesuffix('-SIG')} text. Save the file as UTF-8, "
-        "or name its code page with --encoding (in a config, the source's `encoding`). Excel's "
-        "usual one is cp1252 (Windows-1252)."
+        f"this is not {stream.encoding.upper().removesuffix('-SIG')} text, or holds a zero byte. "
+        "Save the file as UTF-8, or name its code page with --encoding (in a config, the source's "
+        "`encoding`). Excel's usual one is cp1252 (Windows-1252)."
     )
 
 

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from specformer_jax.datasets.reader import read_prompts
 from specformer_jax.errors import SpecformerError
 from tests.support.prompt_files import save, texts
 
@@ -69,3 +70,9 @@ def test_what_the_csv_module_writes_comes_back(tmp_path_factory, prompts, delimi
     rows = [[text] * len(header) for text in prompts]
     csv.writer(buffer, delimiter=delimiter).writerows([header, *rows])
     assert texts(save(tmp_path_factory.getbasetemp() / "a.csv", buffer.getvalue())) == prompts
+
+
+def test_a_european_spreadsheets_decimal_commas(tmp_path):
+    path = save(tmp_path / "a.csv", "prompt;temperature;top_p;presence_penalty\nHi;0,7;.9;-1,5")
+    [prompt] = read_prompts(path)
+    assert prompt.sampling == {"temperature": 0.7, "top_p": 0.9, "presence_penalty": -1.5}
