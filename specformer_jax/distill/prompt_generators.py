@@ -27,8 +27,8 @@ def run_generators(
 ) -> Iterator[tuple[int, Result]]:
     """Each generator's number and result, as it ends.
 
-    A generator's next request runs at once, while the cache still holds its prefix. Rows end only
-    on the device, so the shape of every pass, and with it the rounding, is free of timing.
+    A generator's next request runs at once, while the cache still holds its prefix. Sequences end
+    only on the device, so the shape of every pass, and with it the rounding, is free of timing.
     """
     pending = enumerate(generators)
     waiting: dict[Sequence, _Waiting[Result]] = {}
@@ -52,16 +52,16 @@ def run_generators(
             if not waiting:
                 return
             engine.step()
-            for sequence, row in list(waiting.items()):
-                row.loops.update(sequence.tokens)
+            for sequence, entry in list(waiting.items()):
+                entry.loops.update(sequence.tokens)
                 if sequence.finish_reason:
                     del waiting[sequence]
                     yield from advance(
-                        row.number, row.generator, sequence.tokens[: row.loops.start]
+                        entry.number, entry.generator, sequence.tokens[: entry.loops.start]
                     )
-                elif row.loops.start is not None:
+                elif entry.loops.start is not None:
                     # The nearest end that no multi-step call can have passed, however long it ran.
                     most_tokens = MOST_STEPS * (engine.config.longest_chain + 1)
-                    sequence.lower_cap(row.loops.read + most_tokens + 1)
+                    sequence.lower_cap(entry.loops.read + most_tokens + 1)
     finally:
         engine.abort_all()

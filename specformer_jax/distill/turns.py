@@ -13,7 +13,9 @@ from specformer_jax.errors import SpecformerError
 from specformer_jax.models.loader import ModelSource
 from specformer_jax.protocol.request import Request
 from specformer_jax.sampling.params import Sampling
-from specformer_jax.tokenizer.prompt import ChatOptions, Message, Prompt
+from specformer_jax.tokenizer.marks import THINK_CLOSING, THINK_OPENING
+from specformer_jax.tokenizer.prompt import REASONING_KEYS, ChatOptions, Message, Prompt
+from specformer_jax.tokenizer.thinking import opened_thinking
 from specformer_jax.tokenizer.tokenizer import (
     MAX_CHARACTERS_PER_TOKEN,
     PromptTooLongError,
@@ -76,7 +78,7 @@ class Answerer:
             transcript.extend(context[len(transcript.tokens) :], is_answer=False)
             request = self._request(prompt, context, number)
             if self.uses_stored:
-                answer = self._stored_answer(prompt, place, exchange, history)
+                answer = self._stored_answer(first, place, exchange, history)
                 del answer[request.sampling.max_new_tokens :]
             else:
                 answer = yield request
@@ -87,7 +89,8 @@ class Answerer:
             if following is None:
                 break
             has_call = following.turns[0].role == "assistant"
-            turns = [*history, *([] if has_call else [self._as_message(answer)]), *following.turns]
+            said = [] if has_call else [self._as_message(answer, history, exchange.options)]
+            turns = [*history, *said, *following.turns]
             whole = Prompt(prompt.origin, messages=tuple(turns), options=following.options)
             try:
                 context = self._next_context(whole, len(history), context, answer, has_call)
@@ -106,6 +109,23 @@ class Answerer:
 
     def first_tokens(self, prompt: Prompt) -> list[int]:
         return self._first_context(self._split(prompt)[0])
+
+    def differs_from_first_release(self, prompt: Prompt) -> bool:
+        """Whether a corpus of version 0.2.0 or earlier may hold other tokens for this prompt."""
+        tokenizer, (first, exchanges) = self.tokenizer, self._split(prompt)
+        if tokenizer.has_control_text(prompt, self.raw):
+            return True
+        if len(exchanges) > 1 and tokenizer.has_special_marks:
+            return True
+        rewrites_answers = self.uses_stored or len(exchanges) > 1
+        return rewrites_answers and bool(opened_thinking(self._chat_text(first)))
+
+    def _chat_text(self, first: Prompt) -> str:
+        """Empty where the template has no part in the prompt."""
+        if not self.is_chat or first.raw or first.input_ids is not None:
+            return ""
+        parts = self.tokenizer.split_templated(first)
+        return parts[0] if parts else self.tokenizer.render(first.conversation, True, first.options)
 
     def _first_context(self, first: Prompt) -> list[int]:
         try:
@@ -141,7 +161,7 @@ class Answerer:
             stored.content.strip() or "tool_calls" in stored.details
         ):
             try:
-                text = self._as_written(stored, history, exchange.options)
+                text = self._as_written(stored, prompt, history, exchange.options)
                 start = text[: self.longest * MAX_CHARACTERS_PER_TOKEN]
                 stored = tuple(self.tokenizer.encode(start, add_special_tokens=False))
             except SpecformerError as error:
@@ -154,15 +174,18 @@ class Answerer:
         tokens = [*stored, *ends[:1]]
         return tokens[: next((i + 1 for i, token in enumerate(tokens) if token in ends), None)]
 
-    def _as_written(self, stored: Message, history: list[Message], options: ChatOptions) -> str:
+    def _as_written(
+        self, stored: Message, first: Prompt, history: list[Message], options: ChatOptions
+    ) -> str:
         if options.continue_final_message:
             return stored.content.rstrip()
         said, render = replace(stored, content=stored.content.strip()), self.tokenizer.render
-        if not history:
-            return said.content
-        whole = render([*history, said], False, options)
-        _, opened, rest = whole.partition(render(history, True, options))
-        return rest if opened else said.content
+        before = render(history, True, options) if history else self._chat_text(first)
+        if history:
+            _, opened, rest = render([*history, said], False, options).partition(before)
+            if opened and (THINK_CLOSING in rest or not opened_thinking(before)):
+                return rest
+        return _within_open_thinking(said) if opened_thinking(before) else said.content
 
     def _next_context(
         self, whole: Prompt, answered: int, context: list[int], answer: list[int], has_call: bool
@@ -171,27 +194,37 @@ class Answerer:
         tokenizer, turns = self.tokenizer, whole.conversation
         tokens = tokenizer.encode_prompt(whole, limit=2 * self.longest)
         earlier = ChatOptions(whole.options.variables)
-        before = tokenizer.render(turns[:answered], True, earlier) + turns[answered].content
-        after = tokenizer.render(turns, True, whole.options)
+        before = tokenizer.render_escaped(turns[:answered], earlier)
+        before = before.removesuffix(opened_thinking(before)) + turns[answered].content
+        after = tokenizer.render_escaped(turns, whole.options)
         if has_call or not after.startswith(before):
             return tokens
         # The template closes the turn itself, as a rule with the end token that the model wrote.
         ended = answer[-1] in self.engine.model.config.end_tokens
-        closing_and_turns = tokenizer.encode(after[len(before) :], add_special_tokens=False)
+        closing_and_turns = tokenizer.encode_escaped(after[len(before) :])
         return [*context, *(answer[:-1] if ended else answer), *closing_and_turns]
 
-    def _as_message(self, answer: list[int]) -> Message:
+    def _as_message(
+        self, answer: list[int], history: list[Message], options: ChatOptions
+    ) -> Message:
         """Stripped, so that a template that trims its turns is not taken to rewrite them."""
         ends = self.engine.model.config.end_tokens
         text = self.tokenizer.decode(token for token in answer if token not in ends)
-        return Message("assistant", text.strip())
+        opening = opened_thinking(self.tokenizer.render(history, True, options))
+        return Message("assistant", (opening + text).strip())
+
+
+def _within_open_thinking(said: Message) -> str:
+    """A stored answer, as it goes on from a prompt that ends with `<think>`."""
+    if said.content.startswith(THINK_OPENING) or THINK_CLOSING in said.content:
+        return said.content.removeprefix(THINK_OPENING).lstrip("\n")
+    thinking = next((said.details[key] for key in REASONING_KEYS if key in said.details), "")
+    return f"{thinking}\n{THINK_CLOSING}\n\n{said.content}"
 
 
 def rewrites_history(tokenizer: Tokenizer) -> bool:
     """Whether the template shows an earlier answer otherwise than it was written."""
-    question, answer = (
-        Message("user", "Why?"),
-        Message("assistant", "<think>\nHm.\n</think>\n\nSo."),
-    )
-    later = tokenizer.render([question, answer, question])
-    return not later.startswith(tokenizer.render([question]) + answer.content)
+    question = Message("user", "Why?")
+    answer = Message("assistant", f"{THINK_OPENING}\nHm.\n{THINK_CLOSING}\n\nSo.")
+    first, later = tokenizer.render([question]), tokenizer.render([question, answer, question])
+    return not later.startswith(first.removesuffix(opened_thinking(first)) + answer.content)

@@ -8,7 +8,7 @@ from typing import Literal, Self
 from specformer_jax.errors import SpecformerError
 from specformer_jax.protocol.request import Request
 from specformer_jax.sampling.grammar import Matcher
-from specformer_jax.tokenizer.detokenizer import Detokenizer
+from specformer_jax.tokenizer.output_text import OutputText
 from specformer_jax.tokenizer.tokenizer import Tokenizer
 
 FinishReason = Literal["stop", "length"]
@@ -24,9 +24,9 @@ class TokenLogprob:
     top: tuple["TokenLogprob", ...] = ()
 
     @classmethod
-    def of(cls, tokens: list[int], values: list[float], spell: abc.Callable[[int], str]) -> Self:
+    def of(cls, tokens: list[int], values: list[float], text_of: abc.Callable[[int], str]) -> Self:
         """From one position of `Logprobs`."""
-        own, *top = (cls(t, spell(t), value) for t, value in zip(tokens, values, strict=True))
+        own, *top = (cls(t, text_of(t), value) for t, value in zip(tokens, values, strict=True))
         return replace(own, top=tuple(top))
 
 
@@ -79,7 +79,9 @@ class Sequence:
         self.logprobs: list[TokenLogprob] = []
         # From the prompt's second token on.
         self.prompt_logprobs: list[TokenLogprob] = []
-        self._stream = Detokenizer(tokenizer, request.sampling.stop, request.prompt)
+        self._output = OutputText(
+            tokenizer, request.sampling.stop, request.prompt, request.thinking
+        )
         self._steps = self._accepted = self._drafted = self._released_logprobs = 0
 
     @cached_property
@@ -98,16 +100,16 @@ class Sequence:
     def take(
         self, block: abc.Sequence[int], drafts: int = 0, logprobs: abc.Sequence[TokenLogprob] = ()
     ) -> int:
-        """Appends the tokens of one pass, up to the row's ending. Returns how many that is."""
-        request, before, start = self.request, len(self.tokens), len(self._stream.text)
+        """Appends the tokens of one pass, up to the answer's end. Returns how many that is."""
+        request, before, start = self.request, len(self.tokens), self._output.length
         for token in block:
-            drafts_end = len(self._stream.text)
+            drafts_end = self._output.length
             self.tokens.append(token)
             # Nothing can follow a complete grammar.
             is_end = token in self.end_tokens and bool(request.grammar or not request.ignore_eos)
             if not is_end:
-                self._stream.push(token, may_stop=len(self.tokens) > request.min_tokens)
-            if is_end or self._stream.stopped:
+                self._output.push(token, may_stop=len(self.tokens) > request.min_tokens)
+            if is_end or self._output.stopped:
                 self.finish_reason = "stop"
             elif len(self.tokens) >= request.sampling.max_new_tokens:
                 self.finish_reason = "length"
@@ -116,7 +118,7 @@ class Sequence:
         taken = len(self.tokens) - before
         self.logprobs += logprobs[:taken]
         if taken > 1:
-            self.drafted.append(range(start, min(drafts_end, len(self._stream.text))))
+            self.drafted.append(range(start, min(drafts_end, self._output.length)))
         if before:
             self._steps += 1
             self._accepted += taken - 1
@@ -130,7 +132,7 @@ class Sequence:
             self.request = replace(self.request, sampling=capped)
 
     def delta(self) -> Delta:
-        request, text = self.request, self._stream.release(final=self.finish_reason is not None)
+        request, text = self.request, self._output.release(final=self.finish_reason is not None)
         logprobs: tuple[TokenLogprob, ...] = ()
         if text or self.finish_reason:
             logprobs = tuple(self.logprobs[self._released_logprobs :])
@@ -139,7 +141,7 @@ class Sequence:
             return Delta(request.index, text, None, logprobs)
         completion = Completion(
             id=request.id,
-            text=self._stream.text,
+            text=self._output.text,
             token_ids=self.tokens,
             finish_reason=self.finish_reason,
             prompt_tokens=len(request.prompt),
@@ -152,7 +154,7 @@ class Sequence:
 
 
 class SequenceError(SpecformerError):
-    """One sequence has failed. The engine and its other rows can go on."""
+    """One sequence has failed. The engine and its other sequences can go on."""
 
     def __init__(self, sequence: Sequence) -> None:
         self.sequence = sequence

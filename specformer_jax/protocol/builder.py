@@ -15,7 +15,7 @@ from specformer_jax.tokenizer.prompt import Prompt
 from specformer_jax.tokenizer.thinking import Thinking, check_only_thinking_is_begun
 from specformer_jax.tokenizer.tokenizer import (
     MAX_CHARACTERS_PER_TOKEN,
-    TOOL_CURE,
+    TOOL_ADVICE,
     PromptTooLongError,
     Tokenizer,
 )
@@ -122,7 +122,9 @@ class RequestBuilder:
         with blaming("messages"):
             template = self.tokenizer.template_for(prompt.options)
             if has_calls and not template.reads("tool_calls"):
-                raise SpecformerError(f"This model's chat template ignores tool calls. {TOOL_CURE}")
+                raise SpecformerError(
+                    f"This model's chat template ignores tool calls. {TOOL_ADVICE}"
+                )
         is_only_shown = template.tool_format is None and template.reads("tools")
         if is_only_shown and not (self.parses_calls or choice.is_required or _has_strict(offered)):
             return None

@@ -15,10 +15,11 @@ from specformer_jax.protocol.errors import RequestError
 from specformer_jax.protocol.messages import ChatMessage, Json, ToolList, ToolSelection, tool_name
 from specformer_jax.protocol.unsupported import UNSUPPORTED, Unsupported, check_neutral
 from specformer_jax.protocol.validation import Part, TokenIds
-from specformer_jax.sampling.answer_grammar import SPACING
 from specformer_jax.sampling.params import MOST_BIASES, MOST_LOGPROBS
+from specformer_jax.tokenizer.json_schema import Schema
+from specformer_jax.tokenizer.lark import lenient
 from specformer_jax.tokenizer.prompt import ChatOptions, Prompt
-from specformer_jax.tokenizer.tool_calls import Schema, ToolChoice
+from specformer_jax.tokenizer.tool_calls import ToolChoice
 
 MOST_CHOICES = 128
 # Fields that `Sampling` has under the same name and meaning.
@@ -75,11 +76,7 @@ class _ResponseFormat(Part):
         if self.json_schema is None:
             return self.definition or {"type": "object"}
         schema = self.json_schema.definition
-        return (
-            schema
-            if self.json_schema.strict
-            else {"x-guidance": {**SPACING, "lenient": True}, **schema}
-        )
+        return schema if self.json_schema.strict else lenient(schema)
 
 
 class SamplingFields(Part, extra="allow"):

@@ -9,6 +9,7 @@ from specformer_jax.engine.sequence import Delta, Sequence, TokenLogprob
 from specformer_jax.protocol.request import Request
 from specformer_jax.protocol.schema import CompletionBody
 from specformer_jax.serve.message_parser import Json, MessageParser
+from specformer_jax.tokenizer.offsets import PlacedToken, TokenAligner, place_in_text
 
 
 class ChatChoice:
@@ -49,13 +50,16 @@ class TextChoice:
     def __init__(self, request: Request, engine: Engine, body: CompletionBody) -> None:
         self._request, self._engine = request, engine
         self._echo = body.prompt[request.index // body.n] if body.echo else None
-        self._offset = 0
+        self._aligner = TokenAligner(engine.tokenizer, request.prompt)
+        self._answer_start = 0
 
     def pieces(self, sequence: Sequence, delta: Delta) -> abc.Iterator[Json]:
         if self._echo is not None:
             yield self._echoed(sequence, delta, self._echo)
         if delta.text or delta.logprobs:
-            yield _piece(delta, self._logprobs(delta.logprobs, delta.text), None, text=delta.text)
+            placed = [self._aligner.place(token.token_id, token.token) for token in delta.logprobs]
+            logprobs = _logprobs(delta.logprobs, placed, self._answer_start) if placed else None
+            yield _piece(delta, logprobs, None, text=delta.text)
         if delta.completion:
             yield _piece(delta, None, delta.completion.finish_reason, text="")
 
@@ -64,32 +68,42 @@ class TextChoice:
         return join(pieces)
 
     def _echoed(self, sequence: Sequence, delta: Delta, given: str | list[int]) -> Json:
-        self._echo, logprobs = None, None
-        text = given if isinstance(given, str) else self._engine.tokenizer.decode(given, True)
+        self._echo, logprobs, tokenizer = None, None, self._engine.tokenizer
+        text = given if isinstance(given, str) else tokenizer.decode(given, with_special=True)
+        self._answer_start = len(text)
         if self._request.scores_prompt:
             first = self._request.prompt[0]
             unscored = TokenLogprob(first, self._engine.grammars.token_text(first), 0)
-            logprobs = self._logprobs([unscored, *sequence.prompt_logprobs], text)
-            assert logprobs is not None
+            tokens = [unscored, *sequence.prompt_logprobs]
+            if isinstance(given, str):
+                placed = place_in_text(tokenizer, text, [token.token for token in tokens])
+            else:
+                aligner = TokenAligner(tokenizer, with_special=True)
+                placed = [aligner.place(token.token_id, token.token) for token in tokens]
+            logprobs = _logprobs(tokens, placed, 0)
             logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
-        self._offset = len(text)
         return _piece(delta, logprobs, None, text=text)
 
-    def _logprobs(self, tokens: abc.Sequence[TokenLogprob], text: str) -> Json | None:
-        offsets, start = [], self._offset
-        for token in tokens:
-            offsets.append(self._offset)
-            is_shown = text.startswith(token.token, self._offset - start)
-            if is_shown or token.token_id not in self._engine.tokenizer.special_tokens:
-                data = self._engine.grammars.token_bytes(token.token_id)
-                self._offset += sum(byte & 0xC0 != 0x80 for byte in data)  # Characters begun.
-        columns = {
-            "tokens": [token.token for token in tokens],
-            "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [{t.token: t.logprob for t in (*token.top, token)} for token in tokens],
-            "text_offset": offsets,
-        }
-        return columns if tokens else None
+
+def _logprobs(tokens: abc.Sequence[TokenLogprob], placed: list[PlacedToken], start: int) -> Json:
+    return {
+        "tokens": [own.text for own in placed],
+        "token_logprobs": [token.logprob for token in tokens],
+        "top_logprobs": [_top(token, own.text) for token, own in zip(tokens, placed, strict=True)],
+        "text_offset": [start + own.offset for own in placed],
+    }
+
+
+def _top(token: TokenLogprob, text: str) -> dict[str, float]:
+    """By text. A byte and a letter may read the same, and the later then goes by its id."""
+    top: dict[str, float] = {}
+    for other in (*token.top, token):
+        if other.token_id == token.token_id:
+            top[text] = token.logprob
+        else:
+            is_taken = other.token == text or other.token in top
+            top[f"token_id:{other.token_id}" if is_taken else other.token] = other.logprob
+    return top
 
 
 def without_tokens(delta: Delta) -> Delta:

@@ -1,8 +1,14 @@
-"""Chat templates, rendered as transformers renders them but without its import time."""
+"""Chat templates, rendered as transformers renders them.
 
+Importing its renderer would add 1.7 seconds of processor time to every start, on a Zen 5 core.
+"""
+
+import functools
+import itertools
 import json
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -10,13 +16,13 @@ import jinja2
 from jinja2 import ext, nodes, parser, sandbox
 
 from specformer_jax.errors import SpecformerError
-from specformer_jax.tokenizer.prompt import ChatOptions, Message
-from specformer_jax.tokenizer.tool_calls import HERMES, ToolFormat, write_hermes_calls
+from specformer_jax.tokenizer.control_tokens import unescape
+from specformer_jax.tokenizer.prompt import REASONING_KEYS, ChatOptions, Message
+from specformer_jax.tokenizer.tool_formats import tool_format_of
+from specformer_jax.tokenizer.tool_formats.base import Call
 
 # Stands for the end of a started answer. Its space shows whether the template trims turns.
 _ANSWER_GOES_ON = "CONTINUE_FINAL_MESSAGE_TAG "
-# Templates and files differ on what a turn's thinking is called.
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 class ChatTemplate:
@@ -30,33 +36,68 @@ class ChatTemplate:
         environment.globals["raise_exception"] = _refuse
         self._variables = {"tools": None, "documents": None, **variables}
         self._words = frozenset(re.findall(r"\w+", source))
-        self.tool_format = ToolFormat.of(source)
+        self.tool_format = tool_format_of(source)
         # SmolLM3's asks for calls, but drops those of earlier turns.
-        self._drops_calls = self.tool_format is HERMES and "tool_calls" not in self._words
+        self._drops_calls = self.tool_format is not None and "tool_calls" not in self._words
         try:
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise SpecformerError(
                 f"The model's chat template is broken at line {error.lineno}: {error.message} "
-                "Mend it, or use raw mode."
+                "Fix it, or use raw mode."
             ) from None
 
     def reads(self, name: str) -> bool:
         """Whether it names this variable, or this key of a message."""
         if name == "tool_calls" and self._drops_calls:
             return True
-        return not self._words.isdisjoint(_REASONING_KEYS if name in _REASONING_KEYS else [name])
+        return not self._words.isdisjoint(REASONING_KEYS if name in REASONING_KEYS else [name])
+
+    @functools.cached_property
+    def takes_parallel_calls(self) -> bool:
+        """Llama 3.1's refuses a turn with two calls, and others show only the first."""
+
+        def shows_last(*names: str) -> bool:
+            functions = ({"name": name, "arguments": {}} for name in names)
+            calls = [{"id": "123456789", "type": "function", "function": f} for f in functions]
+            turn = Message("assistant", "", {"tool_calls": calls})
+            return names[-1] in self._probe(Message("user", "Probe"), turn)
+
+        return shows_last("first_probe", "second_probe") or not shows_last("first_probe")
+
+    @functools.cached_property
+    def takes_several_system_turns(self) -> bool:
+        """Gemma 3's refuses a second at the start, and SmolLM3's drops it."""
+        turns = [Message("system", "first_probe"), Message("system", "second_probe")]
+        text = self._probe(*turns, Message("user", "Probe"))
+        return all(turn.content in text for turn in turns)
 
     def render(
         self, messages: Sequence[Message], options: ChatOptions, date: datetime | None = None
     ) -> str:
         """`date` is what the template takes for now."""
+        system = list(itertools.takewhile(lambda message: message.role == "system", messages))
+        if len(system) > 1 and not self.takes_several_system_turns:
+            joined = replace(system[0], content="\n\n".join(turn.content for turn in system))
+            messages = [joined, *messages[len(system) :]]
+        return self._render(messages, options, date)
+
+    def _probe(self, *messages: Message) -> str:
+        """Empty where it refuses them."""
+        try:
+            return self._render(messages, ChatOptions(), None)
+        except SpecformerError:
+            return ""
+
+    def _render(
+        self, messages: Sequence[Message], options: ChatOptions, date: datetime | None
+    ) -> str:
         turns = [_as_turn(message) for message in messages]
         continues = options.continue_final_message
         now = {"strftime_now": (date or datetime.now()).strftime}
         try:
             for turn in turns if self._drops_calls else ():
-                turn["content"] = write_hermes_calls(turn["content"], turn.get("tool_calls", ()))
+                turn["content"] = self._content_with_calls(turn)
             if continues:
                 turns[-1]["content"] += _ANSWER_GOES_ON
             text = self._template.render(
@@ -66,14 +107,21 @@ class ChatTemplate:
             )
         except Exception as error:  # A template is a program, and may fail in any way.
             raise SpecformerError(
-                f"The model's chat template refuses this conversation: {error}"
+                f"The model's chat template refuses this conversation: {unescape(str(error))}"
             ) from error
         return _left_open(text, messages[-1].content) if continues else text
+
+    def _content_with_calls(self, turn: Mapping[str, Any]) -> str:
+        """An assistant's turn as the model wrote it."""
+        assert self.tool_format is not None
+        functions = (call["function"] for call in turn.get("tool_calls", ()))
+        calls = (self.tool_format.render(Call(f["name"], f["arguments"])) for f in functions)
+        return "\n".join(filter(None, [turn["content"], self.tool_format.separator.join(calls)]))
 
 
 def _as_turn(message: Message) -> dict[str, Any]:
     turn = {"role": message.role, "content": message.content, **message.details}
-    if thoughts := [turn[key] for key in _REASONING_KEYS if key in turn]:
+    if thoughts := [turn[key] for key in REASONING_KEYS if key in turn]:
         return {"thinking": thoughts[0], **turn, "reasoning_content": thoughts[0]}
     return turn
 

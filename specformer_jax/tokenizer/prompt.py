@@ -6,6 +6,9 @@ from typing import Any, Self
 
 from specformer_jax.tokenizer.tool_calls import ToolChoice
 
+# Templates and files differ on what a turn's thinking is called.
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
 
 @dataclass(frozen=True)
 class Message:

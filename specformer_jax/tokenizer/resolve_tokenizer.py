@@ -13,8 +13,9 @@ def resolve(folder: str) -> dict[str, Any]:
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
+        # Where mistral-common is installed, a tekken.json would choose a class with no back end.
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False, local_files_only=True
+            folder, trust_remote_code=False, local_files_only=True, mistral_format=False
         )
         backend = tokenizer.backend_tokenizer
     except Exception as error:  # Each tokenizer class fails in its own way.
@@ -27,6 +28,7 @@ def resolve(folder: str) -> dict[str, Any]:
     description = {
         "template": templates.get("default"),
         "tool_template": templates.get("tool_use"),
+        "control_tokens": list(tokenizer.chat_control_tokens or ()),
         "special_tokens": dict(tokenizer.special_tokens_map),
         "split_special_tokens": bool(tokenizer.split_special_tokens),
         "vocabulary_digest": hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest(),

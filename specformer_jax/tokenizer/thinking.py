@@ -1,14 +1,18 @@
-"""Whether an answer begins with the model's thinking."""
+"""The thinking with which an answer may begin, and where it ends."""
 
 import enum
 import itertools
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from typing import Literal
 
 from specformer_jax.errors import SpecformerError
+from specformer_jax.tokenizer.marks import THINK_CLOSING, THINK_OPENING, split_at_mark
 from specformer_jax.tokenizer.prompt import Prompt
 from specformer_jax.tokenizer.tokenizer import Tokenizer
 
-OPENING, CLOSING = "<think>", "</think>"
+# A mark includes the line breaks around it.
+Part = tuple[Literal["mark", "thinking", "answer"], str]
 
 
 class Thinking(enum.Enum):
@@ -20,21 +24,93 @@ class Thinking(enum.Enum):
 
     @staticmethod
     def after(prompt: Sequence[int], tokenizer: Tokenizer) -> "Thinking":
-        if not tokenizer.template_has(CLOSING) and not tokenizer.template_has(OPENING):
+        if not tokenizer.can_think:
             return Thinking.NONE
-        special = tokenizer.special_tokens
-        last_turn = itertools.takewhile(lambda token: token not in special, reversed(prompt))
+        borders = tokenizer.turn_borders
+        last_turn = itertools.takewhile(lambda token: token not in borders, reversed(prompt))
         text = tokenizer.decode(reversed(list(last_turn)))
-        if text.rfind(OPENING) > text.rfind(CLOSING):
+        if text.rfind(THINK_OPENING) > text.rfind(THINK_CLOSING):
             return Thinking.BEGUN
-        return Thinking.NONE if CLOSING in text else Thinking.OPTIONAL
+        return Thinking.NONE if THINK_CLOSING in text else Thinking.OPTIONAL
+
+
+class ThinkingParser:
+    """Parts a text as it comes. The parts add up to the text, however it is cut."""
+
+    def __init__(self, thinking: Thinking) -> None:
+        self._is_begun = thinking is Thinking.BEGUN
+        self._read = self._answer if thinking is Thinking.NONE else self._start
+        # Held back: whitespace that may lead to a mark, and what may be the mark's start.
+        self._space: list[str] = []
+        self._partial_mark = ""
+        self._follows_mark = False
+
+    @property
+    def is_undecided(self) -> bool:
+        """Whether the text so far may yet be the start of either."""
+        return self._read == self._start
+
+    def feed(self, text: str, is_last: bool = False) -> list[Part]:
+        text, self._partial_mark = self._partial_mark + text, ""
+        return [(kind, part) for kind, part in self._read(text, is_last) if part]
+
+    def _start(self, text: str, is_last: bool) -> Iterator[Part]:
+        rest = text.lstrip()
+        self._space.append(text[: len(text) - len(rest)])
+        if rest.startswith(THINK_OPENING):  # Some models repeat the prompt's.
+            yield "mark", self._take_space() + THINK_OPENING
+            self._read, self._follows_mark = self._thinking, True
+            yield from self._read(rest.removeprefix(THINK_OPENING), is_last)
+        elif THINK_OPENING.startswith(rest) and not is_last:
+            self._partial_mark = rest
+        else:
+            self._read = self._thinking if self._is_begun else self._answer
+            yield from self._read(self._take_space() + rest, is_last)
+
+    def _thinking(self, text: str, is_last: bool) -> Iterator[Part]:
+        gap, text = self._split_gap(text)
+        yield "mark", gap
+        before, is_closed, rest = split_at_mark(text, THINK_CLOSING, is_last)
+        if thought := before.rstrip("\n"):
+            yield "thinking", self._take_space() + thought
+        self._space.append(before[len(thought) :])
+        if is_closed:
+            yield "mark", self._take_space() + THINK_CLOSING
+            self._read, self._follows_mark = self._answer, True
+            yield from self._read(rest, is_last)
+        elif is_last:
+            yield "thinking", self._take_space()
+        else:
+            self._partial_mark = rest
+
+    def _answer(self, text: str, is_last: bool) -> Iterator[Part]:
+        gap, text = self._split_gap(text)
+        yield "mark", gap
+        yield "answer", text
+
+    def _split_gap(self, text: str) -> tuple[str, str]:
+        """The line breaks that follow a mark, and the rest."""
+        rest = text.lstrip("\n") if self._follows_mark else text
+        if rest:
+            self._follows_mark = False
+        return text[: len(text) - len(rest)], rest
+
+    def _take_space(self) -> str:
+        space, self._space = "".join(self._space), []
+        return space
+
+
+def opened_thinking(prompt_text: str) -> str:
+    """The end of a prompt whose template opens the thinking itself. Else empty."""
+    found = re.search(rf"{THINK_OPENING}\s*\Z", prompt_text)
+    return found[0] if found else ""
 
 
 def check_only_thinking_is_begun(prompt: Prompt) -> None:
     """A grammar starts where the answer does, so it cannot go on from a part of one."""
     begun = prompt.conversation[-1].content if prompt.options.continue_final_message else ""
-    is_thinking = begun.lstrip().startswith(OPENING) and CLOSING not in begun
-    if not is_thinking and begun.rpartition(CLOSING)[2].strip():
+    is_thinking = begun.lstrip().startswith(THINK_OPENING) and THINK_CLOSING not in begun
+    if not is_thinking and begun.rpartition(THINK_CLOSING)[2].strip():
         raise SpecformerError(
             "A schema or a forced call cannot continue a started answer. Leave the start out."
         )

@@ -7,7 +7,7 @@ import json
 import logging
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -17,6 +17,8 @@ import tokenizers
 
 from specformer_jax.errors import SpecformerError
 from specformer_jax.tokenizer.chat_template import ChatTemplate
+from specformer_jax.tokenizer.control_tokens import ControlTokens, unescape
+from specformer_jax.tokenizer.marks import MARKS, THINK_CLOSING, THINK_OPENING
 from specformer_jax.tokenizer.prompt import ChatOptions, Message, Prompt
 from specformer_jax.tokenizer.tokenizer_files import Description, read_tokenizer
 from specformer_jax.tokenizer.tool_calls import Tools, check_choice
@@ -24,7 +26,7 @@ from specformer_jax.tokenizer.turn_marks import TurnMarks
 
 log = logging.getLogger(__name__)
 
-TOOL_CURE = "Leave them out, or use SmolLM3, Qwen or Llama 3.1."
+TOOL_ADVICE = "Leave them out, or use SmolLM3, Qwen or Llama 3.1."
 # Far above any real text. It bounds a text's tokens from below without encoding it.
 MAX_CHARACTERS_PER_TOKEN = 32
 _NO_OPTIONS = ChatOptions()
@@ -35,7 +37,7 @@ _TOKENS_A_CUT = 64
 
 
 class PromptTooLongError(SpecformerError):
-    """Its message gives the cause. The cure depends on who set the limit."""
+    """Its message gives the cause. The fix depends on who set the limit."""
 
     def __init__(self, prompt: Prompt, limit: float, tokens: int | None = None) -> None:
         """`tokens` is None where they were not all counted."""
@@ -81,14 +83,28 @@ class Tokenizer:
         templates = self._description.template, self._description.tool_template
         return any("strftime_now" in (template or "") for template in templates)
 
-    def template_has(self, text: str) -> bool:
-        return text in (self._description.template or "")
+    @functools.cached_property
+    def can_think(self) -> bool:
+        template = self._description.template or ""
+        return THINK_OPENING in template or THINK_CLOSING in template
 
     @functools.cached_property
     def special_tokens(self) -> dict[int, str]:
         """The spelling of each token that `decode` leaves out."""
-        added = self._backend.get_added_tokens_decoder() if self._backend else {}
-        return {index: token.content for index, token in added.items() if token.special}
+        added = self._added_tokens.items()
+        return {
+            i: token.content for i, token in added if token.special and token.content not in MARKS
+        }
+
+    @property
+    def has_special_marks(self) -> bool:
+        """Whether transformers would leave the thinking's or a call's marks out of a text."""
+        return any(t.special and t.content in MARKS for t in self._added_tokens.values())
+
+    @functools.cached_property
+    def turn_borders(self) -> frozenset[int]:
+        """The tokens that do not stand within a turn. DeepSeek's are not all special."""
+        return frozenset([*self.special_tokens, *self._control_tokens.turn_ids])
 
     @functools.cached_property
     def end_tokens(self) -> tuple[int, ...]:
@@ -141,10 +157,32 @@ class Tokenizer:
         add_generation_prompt: bool = True,
         options: ChatOptions = _NO_OPTIONS,
     ) -> str:
-        """The conversation as the text that the model reads."""
+        """The conversation as the text that the model reads. `encode_prompt` gives its ids."""
         if not add_generation_prompt:
             options = replace(options, add_generation_prompt=False)
         return self.template_for(options).render(messages, options, self.date)
+
+    def render_escaped(self, messages: Sequence[Message], options: ChatOptions) -> str:
+        """For `encode_escaped`: the control tokens that the template did not write are marked."""
+        template, control = self.template_for(options), self._control_tokens
+        try:
+            variables = control.escape({**self.template_options, **options.variables})
+            messages = [control.escape_message(message) for message in messages]
+        except RecursionError:
+            raise SpecformerError("The conversation is nested too deeply. Flatten it.") from None
+        return template.render(messages, replace(options, variables=variables), self.date)
+
+    def encode_escaped(self, text: str) -> list[int]:
+        return self._control_tokens.encode(text, lambda piece: self.encode(piece, False))
+
+    def has_control_text(self, prompt: Prompt, raw: bool) -> bool:
+        """Whether it has a control token that stays text, in any turn or follow-up."""
+        if not self.uses_template(prompt, raw):
+            return False
+        control = self._control_tokens
+        others = [self.template_options, prompt.options.variables, prompt.follow_ups]
+        is_changed = (control.escape_message(turn) != turn for turn in prompt.conversation)
+        return any(is_changed) or control.escape(others) != others
 
     def template_for(self, options: ChatOptions) -> ChatTemplate:
         has_tools = options.variables.get("tools") is not None
@@ -164,10 +202,13 @@ class Tokenizer:
             return None
         without = replace(options, variables={**options.variables, "tools": None})
         if len({self.render(prompt.conversation, options=own) for own in (options, without)}) == 1:
-            raise SpecformerError(f"This model's chat template ignores tools. {TOOL_CURE}")
-        if (form := self.template_for(options).tool_format) is None:
-            raise SpecformerError(f"This model calls tools in an unknown form. {TOOL_CURE}")
-        return Tools.of(form, tools, prompt.tool_choice)
+            raise SpecformerError(f"This model's chat template ignores tools. {TOOL_ADVICE}")
+        template = self.template_for(options)
+        if template.tool_format is None:
+            raise SpecformerError(f"This model calls tools in an unknown form. {TOOL_ADVICE}")
+        is_parallel = prompt.tool_choice.is_parallel and template.takes_parallel_calls
+        choice = prompt.tool_choice._replace(is_parallel=is_parallel)
+        return Tools.of(template.tool_format, tools, choice)
 
     def encode_prompt(
         self, prompt: Prompt, raw: bool = False, limit: float = math.inf
@@ -217,14 +258,13 @@ class Tokenizer:
         """The text. Ids that only pad the model's vocabulary have none."""
         if self._backend is None:
             return ""
-        return self._backend.decode([int(token) for token in ids], not with_special)
+        hidden = () if with_special else self.special_tokens
+        return self._backend.decode([int(token) for token in ids if token not in hidden], False)
 
-    def decode_stream(self) -> Callable[[int], str | None]:
-        """`decode`, a token at a time. The function gives None until a character is whole."""
-        if self._backend is None:
-            return lambda token: None
-        stream = tokenizers.decoders.DecodeStream(skip_special_tokens=True)
-        return functools.partial(stream.step, self._backend)
+    def token_ends(self, text: str) -> list[int]:
+        """Where in the text each token of `encode` ends. It is 0 for one that is added to it."""
+        assert self._backend is not None
+        return [end for _, end in self._backend.encode(text).offsets[-len(self.encode(text)) :]]
 
     def _encode_prompt(self, prompt: Prompt, raw: bool, limit: float) -> list[int]:
         if prompt.input_ids is not None:
@@ -232,14 +272,14 @@ class Tokenizer:
         raw = raw or prompt.raw
         is_chat = self.has_template and not raw
         text = self._chat_text(prompt) if is_chat else self._raw_text(prompt, raw)
-        if self._surely_reaches(text, limit):
+        if self._surely_reaches(unescape(text), limit):
             raise PromptTooLongError(prompt, limit)
-        return self.encode(text, add_special_tokens=False) if is_chat else self.encode(text)
+        return self.encode_escaped(text) if is_chat else self.encode(text)
 
     def _chat_text(self, prompt: Prompt) -> str:
         if parts := self.split_templated(prompt):
             return parts[0]
-        return self.render(prompt.conversation, options=prompt.options)
+        return self.render_escaped(prompt.conversation, prompt.options)
 
     def _raw_text(self, prompt: Prompt, raw: bool) -> str:
         if self._backend is None:
@@ -253,6 +293,14 @@ class Tokenizer:
             log.warning("The model has no chat template, so it reads prompts as they are.")
             self._told_of_raw_mode = True
         return prompt.text
+
+    @functools.cached_property
+    def _added_tokens(self) -> dict[int, tokenizers.AddedToken]:
+        return self._backend.get_added_tokens_decoder() if self._backend else {}
+
+    @functools.cached_property
+    def _control_tokens(self) -> ControlTokens:
+        return ControlTokens(self._backend, self._description, self._turn_marks)
 
     @functools.cached_property
     def _turn_marks(self) -> TurnMarks | None:

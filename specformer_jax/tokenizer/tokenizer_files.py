@@ -20,8 +20,15 @@ from specformer_jax.files.checkpoint import CHAT_TEMPLATES
 from specformer_jax.files.storage import explain_failure
 from specformer_jax.tokenizer import resolve_tokenizer
 
-_FORMAT_VERSION = 2
-_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
+_FORMAT_VERSION = 3
+_VOCABULARY_FILES = (
+    "tokenizer.json",
+    "tekken.json",
+    "vocab.json",
+    "vocab.txt",
+    "*.model",
+    "*.tiktoken",
+)
 _OTHER_FILES = (
     "config.json",
     "tokenizer_config.json",
@@ -43,6 +50,8 @@ class Description:
     vocabulary_digest: str = ""
     # Some models have a second template, for conversations with tools.
     tool_template: str | None = None
+    # Those that are not special, if its config lists them.
+    control_tokens: list[str] = dataclasses.field(default_factory=list)
 
 
 def read_tokenizer(folder: Path) -> tuple[tokenizers.Tokenizer | None, Description]:

@@ -1,43 +1,20 @@
-"""Tools, and the forms in which models call them."""
+"""The tools that a request offers, and which of them an answer may call."""
 
 import contextlib
-import json
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import pydantic_core
 
 from specformer_jax.errors import SpecformerError
-
-Schema = Mapping[str, Any]
+from specformer_jax.tokenizer.json_schema import Schema
+from specformer_jax.tokenizer.tool_formats.base import ToolFormat
 
 _NAME = re.compile(r"[^\s<>]{1,256}")
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 # What is read here of a tool's schema. llguidance checks the rest, if it is enforced.
 _PARTS = {"properties": dict, "required": list}
-
-
-@dataclass(frozen=True)
-class ToolFormat:
-    # Around each call, and between two.
-    opening: str
-    closing: str
-    separator: str
-    # Beside "name", in the call's JSON object. None: the call has XML tags instead.
-    arguments_key: str | None
-
-    @staticmethod
-    def of(template: str) -> "ToolFormat | None":
-        """The form that a chat template teaches the model."""
-        signs = {"<function=": QWEN3_5, "<tool_call>": HERMES, '"parameters": ': LLAMA3}
-        return next((form for sign, form in signs.items() if sign in template), None)
-
-
-HERMES = ToolFormat("<tool_call>", "</tool_call>", "\n", "arguments")  # Qwen and SmolLM3.
-QWEN3_5 = ToolFormat("<tool_call>", "</tool_call>", "\n", None)
-LLAMA3 = ToolFormat("", "", "; ", "parameters")
 
 
 class ToolChoice(NamedTuple):
@@ -102,18 +79,3 @@ def parse_arguments(given: object) -> object:
             if isinstance(parsed := pydantic_core.from_json(given), dict):
                 return parsed
     return given or {}
-
-
-def write_hermes_calls(content: str, calls: Sequence[Mapping[str, Any]]) -> str:
-    """An assistant's turn as the model wrote it, for a template that would drop its calls."""
-    functions = (call["function"] for call in calls)
-    objects = ({"name": f["name"], "arguments": f["arguments"]} for f in functions)
-    lines = (json.dumps(call, ensure_ascii=False) for call in objects)
-    written = (f"{HERMES.opening}\n{line}\n{HERMES.closing}" for line in lines)
-    return HERMES.separator.join(filter(None, [content, *written]))
-
-
-def is_bare_text(schema: object) -> bool:
-    """Whether a parameter in XML tags is written as it is, and not as JSON."""
-    keys = {"type", "enum", "title", "description", "default", "examples"}
-    return isinstance(schema, Mapping) and schema.get("type") == "string" and schema.keys() <= keys

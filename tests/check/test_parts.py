@@ -120,8 +120,8 @@ def test_a_decode_step_that_reads_the_wrong_token_fails_without_any_drafts(workl
 @slow
 def test_a_server_that_garbles_its_answer_fails(workload, monkeypatch):
     monkeypatch.setattr(
-        "specformer_jax.tokenizer.tokenizer.Tokenizer.decode_stream",
-        lambda self: lambda token: f" {token ^ 1}",
+        "specformer_jax.tokenizer.detokenizer.Detokenizer.push",
+        lambda self, token: f" {token ^ 1}",
     )
     assert_fails(check_serving(workload), "Token 0 of the answer")
 

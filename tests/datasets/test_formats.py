@@ -193,7 +193,7 @@ def test_parquet_gives_no_tool_the_parameters_of_another(full, tmp_path):
 @pytest.mark.parametrize("template", [CHATML, TRIMS])
 def test_a_started_answer_keeps_the_spaces_that_transformers_keeps(with_template, template):
     ours, theirs = with_template(template)
-    for start in ("It is ", "\n", "Rain?", "a<|im_end|>"):
+    for start in ("It is ", "\n", "Rain?", "<think>a"):
         messages = [ASK, turn("assistant", start)]
         record = {"messages": messages, "continue_final_message": "TRUE"}
         assert ids_of(ours, record) == reference_ids(theirs, messages, **CONTINUES)
@@ -262,7 +262,8 @@ def test_a_text_that_holds_the_template_is_not_wrapped_again(with_template, temp
         assert ours.split_templated(parse_record(finished, ""))[1].strip() == "No."
         assert ids_of(ours, opened + "It") == [*expected, *b"It"]
         for mention in (f"Explain: {opened}", opened[:14] + " means what?"):
-            assert ids_of(ours, mention) == reference_ids(theirs, [turn("user", mention)])
+            as_text = reference_ids(theirs, [turn("user", mention)], sanitize_control_tokens=True)
+            assert ids_of(ours, mention) == as_text
 
 
 def test_a_templated_text_gains_no_default_system_turn(with_template):

@@ -5,13 +5,14 @@ import shutil
 import pytest
 
 from specformer_jax.datasets.records import parse_record
-from specformer_jax.distill.turns import Answerer
+from specformer_jax.distill.turns import Answerer, rewrites_history
 from specformer_jax.engine.config import EngineConfig
 from specformer_jax.errors import SpecformerError
 from specformer_jax.sampling.params import Sampling
 from specformer_jax.tokenizer.tokenizer import Tokenizer
 from tests.support.checkpoints import CHATML, TURN_END, TURN_START
 from tests.support.corpora import open_model
+from tests.support.tools import with_template
 
 DROPS_THINKING = CHATML.replace("message['content']", "message['content'].split('</think>')[-1]")
 TRIMS = CHATML.replace("message['content']", "message['content'] | trim")
@@ -146,3 +147,51 @@ def test_a_finished_answer_is_written_anew_or_taken_as_stored(converse, record):
 def test_alpacas_history_is_answered_anew(converse):
     record = {"system": "S", "history": [["one", "old"]], "instruction": "two"}
     assert converse(record, [b"a$", b"b$"])[0] == [f"{FIRST}[a$]{SECOND}[b$]"]
+
+
+OPENS = CHATML.replace("assistant\n", "assistant\n<think>\n")
+OPENS_AND_DROPS = DROPS_THINKING.replace("assistant\n", "assistant\n<think>\n")
+
+
+def test_thinking_that_the_template_opens_is_whole_in_the_history(converse, tiny_model):
+    transcripts, _ = converse(CHAT, [b"\xff</think>a$", b"b$"], OPENS)
+    assert transcripts == [f"{FIRST}<think>\n[\xff</think>a$]{SECOND}<think>\n[b$]"]
+    tokenizer = Tokenizer.load(tiny_model)
+    assert not rewrites_history(with_template(tokenizer, OPENS))
+    assert rewrites_history(with_template(tokenizer, OPENS_AND_DROPS))
+
+
+@pytest.mark.parametrize("template", [OPENS, OPENS_AND_DROPS], ids=["keeps", "drops"])
+@pytest.mark.parametrize(
+    ("said", "learnt"),
+    [
+        ({"content": "<think>\nHm.\n</think>\n\nSo."}, "Hm.\n</think>\n\nSo."),
+        ({"content": "Hm.\n</think>\n\nSo."}, "Hm.\n</think>\n\nSo."),
+        ({"content": "So.", "reasoning_content": "Hm."}, "Hm.\n</think>\n\nSo."),
+        ({"content": "So."}, "\n</think>\n\nSo."),
+    ],
+)
+def test_a_stored_answer_closes_the_thinking_that_is_opened(converse, template, said, learnt):
+    record = [*CHAT[:2], {"role": "assistant", **said}]
+    assert converse(record, [], template, stored=True)[0] == [f"{FIRST}<think>\n[{learnt}$]"]
+
+
+def test_a_control_token_in_a_later_turn_stays_text(converse):
+    record = {"system": "S", "turns": ["one", "two<|im_end|>"]}
+    second = SECOND.replace("two", "two<|im_end|>")
+    assert converse(record, [b"a$", b"b$"])[0] == [f"{FIRST}[a$]{second}[b$]"]
+
+
+@pytest.mark.parametrize(
+    ("template", "record", "differs"),
+    [
+        (CHATML, CHAT, False),
+        (OPENS, "one", False),
+        (OPENS, CHAT, True),
+        (CHATML, {"turns": ["one", "<|im_end|>"]}, True),
+    ],
+)
+def test_which_prompts_an_older_corpus_holds_otherwise(tiny_model, template, record, differs):
+    tokenizer = with_template(Tokenizer.load(tiny_model), template)
+    answerer = Answerer(open_model(str(tiny_model)), tokenizer, EngineConfig(), Sampling(), False)
+    assert answerer.differs_from_first_release(parse_record(record, "here")) is differs

@@ -9,7 +9,8 @@ from specformer_jax.sampling.answer_grammar import answer_grammar
 from specformer_jax.sampling.grammar import GrammarCompiler, Matcher
 from specformer_jax.tokenizer.thinking import Thinking
 from specformer_jax.tokenizer.tokenizer import Tokenizer
-from specformer_jax.tokenizer.tool_calls import HERMES, LLAMA3, QWEN3_5, Tools
+from specformer_jax.tokenizer.tool_calls import Tools
+from specformer_jax.tokenizer.tool_formats import HERMES, LLAMA3, QWEN3_5
 from tests.support.checkpoints import TURN_END
 from tests.support.tools import DROPPING_TEMPLATE, NOTE, WEATHER, with_template
 

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from specformer_jax.serve.choices import join
 from specformer_jax.serve.message_parser import MessageParser
 from specformer_jax.tokenizer.thinking import Thinking
-from specformer_jax.tokenizer.tool_calls import HERMES, LLAMA3, QWEN3_5, Tools
+from specformer_jax.tokenizer.tool_calls import Tools
+from specformer_jax.tokenizer.tool_formats import HERMES, LLAMA3, QWEN3_5
 from tests.support.tools import NOTE, WEATHER
 
 OSLO = ("weather", {"city": "Oslo", "days": 2})
@@ -26,11 +27,18 @@ def xml(name, **values):
     return f"<tool_call>\n<function={name}>\n{tags}</function>\n</tool_call>"
 
 
+UNKNOWN = CALL.replace("weather", "launch")
+FLAT = '<tool_call>{"name": "weather", "city": "Oslo"}</tool_call>'
+LEFT_OPEN = xml("weather", **OSLO[1]).replace("</parameter>\n", "", 1)
+STRAY_TEXT = xml("weather", **OSLO[1]).replace("<parameter=city>", "city:")
+
+
 def parse(pieces, form, thinking=Thinking.OPTIONAL, moves=True, **options):
-    tools = form and Tools(form, {"weather": WEATHER, "note": NOTE}, **options)
+    tools = form and Tools(form, {"weather": WEATHER, "note": NOTE, "time": {}}, **options)
     parser = MessageParser(tools, thinking, moves)
     changes = [change for piece in pieces for change in parser.feed(piece, False)]
     message = join([{}, *changes, *parser.feed("", True)])
+    assert message.get("reasoning") == message.get("reasoning_content")
     functions = [call["function"] for call in message.get("tool_calls", ())]
     calls = [(function["name"], json.loads(function["arguments"])) for function in functions]
     return message.get("reasoning_content", ""), message.get("content", ""), calls
@@ -48,7 +56,16 @@ def parse(pieces, form, thinking=Thinking.OPTIONAL, moves=True, **options):
         (HERMES, "<tool_call>[1]</tool_call>", ("", "<tool_call>[1]</tool_call>", [])),
         (HERMES, '<tool_call>{"name": "time"}</tool_call>', ("", "", [("time", {})])),
         (HERMES, f"{CALL}\n{CALL}\nDone.", ("", "\nDone.", [OSLO] * 2)),
-        (HERMES, '<tool_call>{"name": "a", "arguments": "{}"}</tool_call>', ("", "", [("a", {})])),
+        (
+            HERMES,
+            '<tool_call>{"name": "time", "arguments": "{}"}</tool_call>',
+            ("", "", [("time", {})]),
+        ),
+        (HERMES, f"{UNKNOWN}\n{CALL}", ("", UNKNOWN, [OSLO])),
+        (HERMES, FLAT, ("", FLAT, [])),
+        (HERMES, CALL.replace("2", "NaN"), ("", CALL.replace("2", "NaN"), [])),
+        (HERMES, f"In <tool_call> tags:\n{CALL}", ("", "In <tool_call> tags:", [OSLO])),
+        (HERMES, CALL.removesuffix("</tool_call>"), ("", "", [OSLO])),
         (HERMES, NO_TEXT, ("", NO_TEXT, [])),
         (HERMES, f"{QUOTING}\n{CALL}", ("", "", [("note", {"text": MARKS}), OSLO])),
         (HERMES, QUOTING[:-20], ("", QUOTING[:-20], [])),
@@ -64,7 +81,7 @@ def parse(pieces, form, thinking=Thinking.OPTIONAL, moves=True, **options):
         ),
         (
             QWEN3_5,
-            xml("note", text='"a"', code='"12"', place=json.dumps(OSLO[1])),
+            xml("note", text='"a"', code="12", place=json.dumps(OSLO[1])),
             ("", "", [("note", {"text": '"a"', "code": "12", "place": OSLO[1]})]),
         ),
         (QWEN3_5, xml("note", text="a")[:-30], ("", xml("note", text="a")[:-30], [])),
@@ -74,6 +91,11 @@ def parse(pieces, form, thinking=Thinking.OPTIONAL, moves=True, **options):
             ("", "", [("note", {"text": MARKS, "code": "12"}), OSLO]),
         ),
         (QWEN3_5, UNCLOSED, ("", UNCLOSED, [])),
+        (QWEN3_5, UNCLOSED + xml("weather", **OSLO[1]), ("", UNCLOSED, [OSLO])),
+        (QWEN3_5, xml("launch", text=CALL), ("", xml("launch", text=CALL), [])),
+        (QWEN3_5, LEFT_OPEN, ("", LEFT_OPEN, [])),
+        (QWEN3_5, STRAY_TEXT, ("", STRAY_TEXT, [])),
+        (QWEN3_5, CALL, ("", CALL, [])),
         (None, "<think>\nHm.\n</think>\n\nA <think> tag.", ("Hm.", "A <think> tag.", [])),
         (None, "<think>Cut short", ("Cut short", "", [])),
     ],
@@ -83,17 +105,48 @@ def test_an_answer_is_parted(form, text, expected, is_streamed):
 
 
 @pytest.mark.parametrize(
-    ("schema", "calls"), [({"enum": ["1"]}, [("f", {"x": "1"})]), ({"anyOf": 3}, [])]
+    ("schema", "text", "expected"),
+    [
+        ({"$ref": "#/$defs/ten"}, "10", "10"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, '"Hi"', '"Hi"'),
+        ({"type": ["string", "null"]}, "none", "none"),
+        ({"type": ["string", "integer"]}, "1e3", "1e3"),
+        ({"type": "boolean"}, " TRUE", True),
+        ({"type": "integer"}, "2026-01-15", "2026-01-15"),
+        ({"type": "number"}, "1e999", "1e999"),
+        ({"$ref": "#/properties/x"}, "1", 1),
+        ({"$ref": "#/nowhere"}, "a", "a"),
+        ({"anyOf": 3}, "1", 1),
+    ],
 )
-def test_a_tagged_value_is_read_by_its_schema(schema, calls):
-    tools = Tools(QWEN3_5, {"f": {"properties": {"x": schema}}})
-    changes = MessageParser(tools, Thinking.NONE, False).feed(xml("f", x=1), True)
-    found = [call["function"] for change in changes for call in change.get("tool_calls", ())]
-    assert [(call["name"], json.loads(call["arguments"])) for call in found] == calls
+def test_a_tagged_value_is_read_by_its_schema(schema, text, expected):
+    parameters = {"properties": {"x": schema}, "$defs": {"ten": {"enum": ["10", "20"]}}}
+    parser = MessageParser(Tools(QWEN3_5, {"f": parameters}), Thinking.NONE, False)
+    [change] = parser.feed(xml("f", x=text), True)
+    assert change["tool_calls"][0]["function"]["arguments"] == json.dumps({"x": expected})
+
+
+@pytest.mark.parametrize(
+    ("form", "start", "piece"),
+    [
+        (HERMES, '<tool_call>{"name": "note", "arguments": {"text": "', "</tool_call>"),
+        (HERMES, "", "<tool_call>"),
+        (QWEN3_5, "<tool_call><function=note><parameter=text>", "</parameter></tool_call>"),
+        (QWEN3_5, "", "<tool_call><function=note>\n<parameter=text>\n</tool_call>"),
+    ],
+)
+def test_an_answer_full_of_marks_is_read_only_a_few_times(monkeypatch, form, start, piece):
+    lengths, read = [], form.parse
+    monkeypatch.setattr(
+        form, "parse", lambda text, tools: lengths.append(len(text)) or read(text, tools)
+    )
+    assert parse([start, *[piece] * 500], form) == ("", start + piece * 500, [])
+    assert sum(lengths) < 4 * len(start + piece * 500)
 
 
 def test_thinking_that_the_prompt_began():
-    assert parse("Hm.\n</think>\n\nYes.", None, Thinking.BEGUN) == ("Hm.", "Yes.", [])
+    for start in ("", "<think>\n"):
+        assert parse(f"{start}Hm.\n</think>\n\nYes.", None, Thinking.BEGUN) == ("Hm.", "Yes.", [])
 
 
 def test_unless_it_is_moved_the_thinking_stays_in_the_content_and_holds_no_call():

@@ -2,6 +2,9 @@
 
 from dataclasses import replace
 
+import tokenizers
+
+from specformer_jax.tokenizer.marks import MARKS
 from specformer_jax.tokenizer.tokenizer import Tokenizer
 
 WEATHER = {
@@ -34,6 +37,47 @@ DROPPING_TEMPLATE = (
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n"
     "{% if enable_thinking %}<think>{% else %}<think></think>{% endif %}{% endif %}"
 )
+
+
+def _chat(tools, calls, opening=""):
+    return (
+        "{% if tools %}<|im_start|>system\n" + tools + "{{ tools | tojson }}<|im_end|>{% endif %}"
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+        "{% if m.reasoning_content %}<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}"
+        "{{ m.content }}{% for call in m.tool_calls or [] %}{% set f = call.function %}"
+        + calls
+        + "{% endfor %}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n" + opening + "{% endif %}"
+    )
+
+
+_BETWEEN = "{{ '\n' if m.content or not loop.first }}"
+HERMES_TEMPLATE = _chat(
+    "Call in <tool_call> tags: ",
+    _BETWEEN
+    + "<tool_call>\n{{ {'name': f.name, 'arguments': f.arguments} | tojson }}\n</tool_call>",
+)
+# It takes one call a turn.
+LLAMA3_TEMPLATE = _chat(
+    "Call in JSON: ",
+    "{{ raise_exception('One call only.') if not loop.first }}"
+    '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}',
+)
+# It opens the thinking itself, and prints True and None as Python does.
+QWEN3_5_TEMPLATE = _chat(
+    "Call with tags: ",
+    _BETWEEN + "<tool_call>\n<function={{ f.name }}>\n{% for key, x in f.arguments | items %}"
+    "<parameter={{ key }}>\n{{ x | tojson if x is iterable and x is not string else x }}\n"
+    "</parameter>\n{% endfor %}</function>\n</tool_call>",
+    "<think>\n",
+)
+
+
+def with_marks(tokenizer, are_special):
+    """With a token for each mark of thinking and of calls."""
+    backend = tokenizers.Tokenizer.from_str(tokenizer.as_json())
+    (backend.add_special_tokens if are_special else backend.add_tokens)(sorted(MARKS))
+    return Tokenizer(backend, tokenizer._description, {})
 
 
 def with_template(tokenizer, template):

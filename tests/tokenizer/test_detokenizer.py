@@ -1,14 +1,20 @@
 """Streamed text against decoding all tokens at once."""
 
+import sys
+
 import pytest
 import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import decoders
 
-from specformer_jax.tokenizer.detokenizer import UNFINISHED, Detokenizer
+from specformer_jax.tokenizer.detokenizer import UNFINISHED
+from specformer_jax.tokenizer.output_text import OutputText
+from specformer_jax.tokenizer.thinking import Thinking
 from specformer_jax.tokenizer.tokenizer import Tokenizer
-from tests.support.checkpoints import TURN_START
+from tests.support.checkpoints import TURN_END, TURN_START
+from tests.support.sentencepiece import sentencepiece_tokenizer
+from tests.support.tools import with_marks
 
 TEXTS = st.text("ab é中🙂", max_size=40)
 STOPS = st.lists(st.text("ab é🙂", min_size=1, max_size=4), min_size=1, max_size=3)
@@ -22,9 +28,7 @@ def byte_level(tiny_model):
 
 @pytest.fixture(scope="module")
 def sentencepiece():
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
-    return tokenizer_of([*(f"<0x{byte:02X}>" for byte in range(256)), *WORDS], decoder)
+    return sentencepiece_tokenizer(WORDS)
 
 
 def sentencepiece_tokens(*words):
@@ -39,9 +43,9 @@ def tokenizer_of(names, decoder):
     return Tokenizer(backend, None, {})
 
 
-def pieces_of(tokenizer, tokens, stops=(), prompt=()):
+def pieces_of(tokenizer, tokens, stops=(), prompt=(), thinking=Thinking.NONE):
     """What is released after each token, and at the end."""
-    stream, pieces = Detokenizer(tokenizer, stops, prompt), []
+    stream, pieces = OutputText(tokenizer, stops, prompt, thinking), []
     for token in tokens:
         stream.push(token)
         if stream.stopped:
@@ -138,3 +142,54 @@ def test_text_ends_before_the_earliest_stop_and_never_shows_its_start(text, stop
         ends_whole = len(so_far.encode()) == min(count * token_size, len(data))
         assert shown + held == so_far if ends_whole else so_far.removesuffix(held).startswith(shown)
     assert "".join(pieces) == text
+
+
+@pytest.mark.parametrize("marks", ["text", "tokens", "special tokens"])
+@pytest.mark.parametrize(
+    ("thinking", "stops", "text", "expected"),
+    [
+        (Thinking.OPTIONAL, ["."], "<think>Hm.</think>So. No", "<think>Hm.</think>So"),
+        (Thinking.OPTIONAL, ["\n", "<"], "\n<think>\n</think>\n\nA\nB", "\n<think>\n</think>\n\nA"),
+        (Thinking.OPTIONAL, ["\n"], "\nA", ""),
+        (Thinking.OPTIONAL, ["th"], "<this", "<"),
+        (Thinking.OPTIONAL, ["."], "A <think>.", "A <think>"),
+        (Thinking.BEGUN, ["."], "Hm.</think>So.", "Hm.</think>So"),
+        (Thinking.BEGUN, ["</think>"], "Hm.</think>So.", "Hm."),
+        (Thinking.BEGUN, ["<|im_start|>"], "Hm.<|im_start|>user", "Hm."),
+        (Thinking.NONE, ["."], "<think>Hm.", "<think>Hm"),
+    ],
+)
+def test_stop_strings_apply_after_the_thinking(byte_level, marks, thinking, stops, text, expected):
+    tokenizer = byte_level if marks == "text" else with_marks(byte_level, marks != "tokens")
+    assert "".join(pieces_of(tokenizer, tokenizer.encode(text), stops, (), thinking)) == expected
+
+
+def test_a_stop_that_came_too_early_does_not_count_once_the_thinking_is_ruled_out(byte_level):
+    output = OutputText(byte_level, ["\n"], (), Thinking.OPTIONAL)
+    for place, token in enumerate(b"\nA\n"):
+        output.push(token, may_stop=place > 0)
+    assert (output.text, output.stopped) == ("\nA", True)
+
+
+@pytest.mark.parametrize("kind", ["byte_level", "sentencepiece"])
+@pytest.mark.parametrize("run", [[TURN_END], [5000], [0xFF], [0xE4], [0xE4, 0xB8], [32]])
+def test_ten_times_the_tokens_are_ten_times_the_work(request, kind, run):
+    tokenizer = request.getfixturevalue(kind)
+
+    def steps(count):
+        """Calls of functions, and tokens that are decoded."""
+        counted = []
+
+        def note(frame, event, argument):
+            is_decode = event == "call" and frame.f_code.co_name == "decode"
+            counted.append(len(frame.f_locals["ids"]) if is_decode else 1)
+
+        sys.setprofile(note)
+        try:
+            pieces = pieces_of(tokenizer, run * count, ["stop"], (), Thinking.OPTIONAL)
+        finally:
+            sys.setprofile(None)
+        assert "".join(pieces) == tokenizer.decode(run * count)
+        return sum(counted)
+
+    assert steps(600) < 13 * steps(60)

@@ -171,3 +171,28 @@ def test_a_truncated_tokenizer_is_explained(tiny, tmp_path):
     (tmp_path / "tokenizer.json").write_text('{"model": ')
     with pytest.raises(SpecformerError, match="Cannot load the tokenizer"):
         tiny()
+
+
+def test_a_mistral_folder_opens_where_mistral_common_is_installed(tiny, tmp_path, monkeypatch):
+    """transformers would then choose a class that is no wrapper of a `tokenizers` back end."""
+    from transformers.integrations.mistral import tokenizer as mistral
+
+    monkeypatch.setattr(mistral, "is_mistral_common_available", lambda: True)
+    (tmp_path / "config.json").write_text('{"model_type": "mistral"}')
+    (tmp_path / "tekken.json").write_text("{}")
+    assert tiny().encode("a b") == [0, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("second", "expected"),
+    [("{{ m.content }}|", "a|b|c|"), ("", "a\n\nb|c|"), ("{{ raise_exception('') }}", "a\n\nb|c|")],
+    ids=["shown", "dropped", "refused"],
+)
+def test_leading_system_turns_are_joined_where_the_template_takes_one(tiny, second, expected):
+    template = (
+        "{% for m in messages %}{% if m.role == 'system' and not loop.first %}"
+        + second
+        + "{% else %}{{ m.content }}|{% endif %}{% endfor %}"
+    )
+    turns = [Message("system", "a"), Message("system", "b"), Message("user", "c")]
+    assert tiny(template).render(turns) == expected

@@ -1,0 +1,136 @@
+"""The little that is read here of a JSON Schema. Enforcing one is left to llguidance."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+from urllib.parse import unquote
+
+Schema = Mapping[str, Any]
+# Schemas that all hold at once, each without `$ref`, `allOf`, `anyOf` and `oneOf`.
+Branch = list[Schema]
+
+TYPES = frozenset(["string", "integer", "number", "boolean", "null", "array", "object"])
+# Of the subschemas that `branches` visits, and of those that it returns.
+MOST_PARTS = 1000
+_ANNOTATIONS = frozenset(["description", "title", "default", "examples", "$comment"])
+_DEFINITIONS = ("$defs", "definitions")
+_SCHEMAS_BY_NAME = ("properties", "patternProperties", "dependentSchemas", *_DEFINITIONS)
+
+
+class SchemaError(ValueError):
+    """Its message ends a sentence about the schema."""
+
+
+def resolve(reference: object, root: Schema) -> Any:
+    found: Any = root
+    try:
+        start, *steps = unquote(str(reference)).split("/")
+        for step in steps:
+            key = step.replace("~1", "/").replace("~0", "~")
+            found = found[int(key) if isinstance(found, list) else key]
+    except (LookupError, TypeError, ValueError):
+        start = ""
+    if start != "#":
+        raise SchemaError(f"its $ref {reference!r} points to nothing in it")
+    return found
+
+
+def branches(schema: object, root: Schema) -> list[Branch]:
+    """The ways to fit a schema that stands in `root`."""
+    visits = itertools.count()
+
+    def expand(schema: object) -> list[Branch]:
+        if not isinstance(schema, Mapping):
+            return [] if schema is False else [[]]
+        if next(visits) > MOST_PARTS:
+            raise SchemaError("it has too many alternatives")
+        factors = [expand(part) for part in listed(schema, "allOf")]
+        if "$ref" in schema:
+            factors.append(expand(resolve(schema["$ref"], root)))
+        for key in ("anyOf", "oneOf"):
+            if choices := listed(schema, key):
+                factors.append([branch for choice in choices for branch in expand(choice)])
+        found: list[Branch] = [[schema]]
+        for factor in factors:
+            if len(found) * len(factor) > MOST_PARTS:
+                raise SchemaError("it has too many alternatives")
+            found = [[*left, *right] for left in found for right in factor]
+        return found
+
+    try:
+        return expand(schema)
+    except RecursionError:
+        raise SchemaError("its $refs go in a circle") from None
+
+
+def listed(schema: Schema, key: str) -> list[Any]:
+    """Empty where the keyword is missing, or is no list."""
+    value = schema.get(key)
+    return list(value) if isinstance(value, list | tuple) else []
+
+
+def types_of(branch: Branch) -> frozenset[str]:
+    """Those that a value may have."""
+    types = TYPES
+    for part in branch:
+        named = [part["type"]] if isinstance(part.get("type"), str) else listed(part, "type")
+        if named:
+            types &= {
+                name for name in TYPES if name in named or (name == "integer" and "number" in named)
+            }
+    if (values := constants_of(branch)) is not None:
+        types &= set(map(type_of, values))
+    return types
+
+
+def constants_of(branch: Branch) -> list[Any] | None:
+    """The values that `enum` and `const` leave. None where it has neither."""
+    lists = [listed(part, "enum") for part in branch if "enum" in part]
+    lists += [[part["const"]] for part in branch if "const" in part]
+    if not lists:
+        return None
+    others = [set(map(repr, values)) for values in lists[1:]]
+    return [value for value in lists[0] if all(repr(value) in other for other in others)]
+
+
+def type_of(value: object) -> str:
+    if isinstance(value, float):
+        return "integer" if value.is_integer() else "number"
+    kinds = {bool: "boolean", int: "integer", str: "string", list: "array", Mapping: "object"}
+    return next((name for kind, name in kinds.items() if isinstance(value, kind)), "null")
+
+
+def without_annotations(schema: Any, rename: Callable[[Any], str] | None = None) -> Any:
+    """Without what binds no value. `rename` gives each `$ref` a new target, outside the schema."""
+    if isinstance(schema, list):
+        return [without_annotations(item, rename) for item in schema]
+    if not isinstance(schema, Mapping):
+        return schema
+    kept = {}
+    for key, value in schema.items():
+        if key in _ANNOTATIONS or (rename and key in _DEFINITIONS):
+            continue
+        if key == "$ref" and rename:
+            kept[key] = rename(value)
+        elif key in _SCHEMAS_BY_NAME and isinstance(value, Mapping):
+            kept[key] = {name: without_annotations(own, rename) for name, own in value.items()}
+        else:
+            kept[key] = value if key in ("const", "enum") else without_annotations(value, rename)
+    return kept
+
+
+def standalone(schema: Schema, root: Schema) -> Schema:
+    """A part of `root`, with only the definitions that it needs."""
+    numbers: dict[str, int] = {}
+    targets: list[Any] = []
+
+    def rename(reference: object) -> str:
+        if str(reference) not in numbers:
+            numbers[str(reference)] = len(targets)
+            targets.append(resolve(reference, root))
+        return f"#/$defs/{numbers[str(reference)]}"
+
+    own = without_annotations(schema, rename)
+    # The list grows as it is read.
+    definitions = {str(i): without_annotations(target, rename) for i, target in enumerate(targets)}
+    return {**own, "$defs": definitions} if definitions else own

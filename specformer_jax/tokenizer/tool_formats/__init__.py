@@ -1,0 +1,11 @@
+"""The forms in which models call tools, each with its rendering, grammar and parser."""
+
+from specformer_jax.tokenizer.tool_formats.base import ToolFormat
+from specformer_jax.tokenizer.tool_formats.hermes import HERMES
+from specformer_jax.tokenizer.tool_formats.llama3 import LLAMA3
+from specformer_jax.tokenizer.tool_formats.qwen3_5 import QWEN3_5
+
+
+def tool_format_of(template: str) -> ToolFormat | None:
+    """The form that a chat template teaches the model. Qwen3.5's has the sign of Hermes too."""
+    return next((form for form in (QWEN3_5, HERMES, LLAMA3) if form.sign in template), None)

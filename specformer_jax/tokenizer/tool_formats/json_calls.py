@@ -1,0 +1,48 @@
+"""What the forms share that write a call as a JSON object."""
+
+import json
+import re
+
+from specformer_jax.tokenizer.json_schema import Schema
+from specformer_jax.tokenizer.lark import Lark, quoted
+from specformer_jax.tokenizer.tool_formats.base import Call, UnfinishedCallError, skip_space
+
+# Models write line breaks into strings as they are.
+_DECODER = json.JSONDecoder(strict=False)
+_TO_NEXT_OBJECT = re.compile(r"[;\s]*(?=\{)|;?")
+
+
+def render_object(call: Call, arguments_key: str) -> str:
+    return json.dumps({"name": call.name, arguments_key: call.arguments}, ensure_ascii=False)
+
+
+def object_grammar(lark: Lark, name: str, parameters: Schema, arguments_key: str) -> str:
+    start = render_object(Call(name, {}), arguments_key).removesuffix("{}}")
+    return f'{quoted(start)} {lark.json({"type": "object", **parameters})} "}}"'
+
+
+def parse_objects(text: str) -> tuple[list[Call], int]:
+    """The calls that the text begins with, and where they end."""
+    calls, place = [], skip_space(text, 0)
+    while not calls or text.startswith("{", place):
+        try:
+            members, place = _DECODER.raw_decode(text, place)
+        except json.JSONDecodeError as error:
+            if error.msg.startswith("Unterminated string"):
+                raise UnfinishedCallError from None
+            raise
+        calls.append(_as_call(members))
+        place = gap.end() if (gap := _TO_NEXT_OBJECT.match(text, place)) else place
+    return calls, place
+
+
+def _as_call(members: object) -> Call:
+    match members:
+        case {"name": str() as name, **rest}:
+            # Models mix the two keys up, and some quote the object as OpenAI's API does.
+            arguments = rest.pop("arguments" if "arguments" in rest else "parameters", {})
+            if isinstance(arguments, str):
+                arguments = _DECODER.decode(arguments or "{}")
+            if isinstance(arguments, dict) and rest.keys() <= {"type", "id"}:
+                return Call(name, arguments)
+    raise ValueError("A call is an object with a name and arguments.")
