@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from specformer_jax.cli.chat_history import ChatHistory
 from specformer_jax.cli.flags import ModelFlags, SamplingFlags, flag, with_flag_groups
 from specformer_jax.cli.questions import piped_lines, typed_lines
 from specformer_jax.cli.streaming import Streaming
@@ -20,9 +19,9 @@ from specformer_jax.engine.stats import Stats
 from specformer_jax.errors import SpecformerError
 
 if TYPE_CHECKING:
+    from specformer_jax.engine.conversation import Conversation
     from specformer_jax.engine.engine import Engine
     from specformer_jax.engine.sequence import Sequence
-    from specformer_jax.protocol.request import Request
 
 HELP = "/drafts colours the drafted tokens, /clear starts again, Ctrl-D leaves."
 
@@ -44,7 +43,10 @@ def chat(
     """Talk to the model. Piped input is answered line by line."""
     sampling = sampling_flags.checked()
     engine = model_flags.load()
-    session = _Session(engine, ChatHistory(engine, sampling, system), show_drafts)
+
+    from specformer_jax.engine.conversation import Conversation
+
+    session = _Session(engine, Conversation(engine, sampling, system), show_drafts)
     if not sys.stdin.isatty():
         session.answer_piped_lines()
         return
@@ -57,7 +59,7 @@ def chat(
 @dataclass
 class _Session:
     engine: "Engine"
-    history: ChatHistory
+    conversation: "Conversation"
     shows_drafts: bool
 
     def answer_piped_lines(self) -> None:
@@ -73,7 +75,7 @@ class _Session:
             self.shows_drafts = not self.shows_drafts
             say(f"Drafted tokens are {'green' if self.shows_drafts else 'no longer coloured'}.")
         elif line == "/clear":
-            self.history.clear()
+            self.conversation.clear()
             say("This is a new conversation.")
         elif line[0] == "/" and line[1:].isalpha():
             say(HELP)
@@ -84,44 +86,21 @@ class _Session:
                 say(f"Error: {error}")
 
     def _answer(self, question: str) -> bool:
-        """False if Ctrl-C ended it. What was written until then stays in the conversation."""
-        self.engine.reset_stats()
+        """False if Ctrl-C ended it."""
         try:
             with _first_ctrl_c() as is_stopped, Streaming() as out:
+
+                def write(piece: str, is_drafted: bool) -> None:
+                    out.write(piece, is_coloured=is_drafted and self.shows_drafts)
+
                 out.wait("Reading the prompt.")
-                sequence, text = self._stream(self.history.request(question), out, is_stopped)
+                sequence = self.conversation.answer(question, write, is_stopped)
                 out.write("\n")
         except KeyboardInterrupt:
             say("Stopped. That message is not kept.")
             return False
-        finally:
-            self.engine.abort_all()
-        if text or sequence.finish_reason:
-            self.history.add(question, text)
         say(_speed(sequence, self.engine.stats))
         return sequence.finish_reason is not None
-
-    def _stream(
-        self, request: "Request", out: Streaming, is_stopped: threading.Event
-    ) -> tuple["Sequence", str]:
-        sequence, text = self.engine.add_request(request, is_streamed=True), ""
-        while not (sequence.finish_reason or is_stopped.is_set()):
-            if sequence in self.engine.step():
-                start, text = len(text), text + sequence.delta().text
-                drafted = sequence.drafted if self.shows_drafts else []
-                for piece, is_drafted in _pieces(text, start, drafted):
-                    out.write(piece, is_coloured=is_drafted)
-        return sequence, text
-
-
-def _pieces(text: str, start: int, drafted: list[range]) -> Iterator[tuple[str, bool]]:
-    """The text from `start`, cut where drafts begin and end."""
-    for span in drafted:
-        if span.stop > start:
-            yield text[start : span.start], False
-            yield text[max(start, span.start) : span.stop], True
-            start = span.stop
-    yield text[start:], False
 
 
 @contextlib.contextmanager

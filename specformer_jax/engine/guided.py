@@ -53,7 +53,7 @@ def guided_step(
         for row, sequence in live.items():
             chain, most = drafts[row, : verified[row]].tolist(), verified[row] + spare
             if sequence.matcher and plan.shape.k:
-                chain = sequence.matcher.mend(chain)[: min(most, shape.k)]
+                chain = sequence.matcher.fit_drafts(chain)[: min(most, shape.k)]
                 drafts[row, : len(chain)] = chain
             verified[row] = fill_masks(sequence, chain, np.asarray(guidance.masks[place:]))
             spare, place = most - verified[row], place + 1 + verified[row]

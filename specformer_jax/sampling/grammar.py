@@ -10,9 +10,12 @@ from jaxtyping import UInt32
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from specformer_jax.errors import SpecformerError
+from specformer_jax.sampling.compile_limit import MOST_SECONDS, compiles_in_time
 from specformer_jax.tokenizer.tokenizer import Tokenizer
 
 MOST_CHARACTERS = 200_000
+# Every step goes through all the text that must come next, while the whole batch waits.
+MOST_FORCED_BYTES = 10_000
 GRAMMARS_KEPT = 32
 # What llguidance's messages say of the grammar's own text, which the user has never seen.
 _ABOUT_THE_LARK = re.compile(
@@ -26,7 +29,7 @@ class GrammarError(SpecformerError):
     def __init__(self, reason: str) -> None:
         reason = " ".join(_ABOUT_THE_LARK.sub("", reason).split())[:300].rstrip(".")
         reason = reason.replace("NoExtensionBias", "no answer fits it")
-        super().__init__(f"The schema cannot be enforced: {reason}. Mend or simplify it.")
+        super().__init__(f"The schema cannot be enforced: {reason}. Correct or simplify it.")
 
 
 class Grammar:
@@ -36,22 +39,30 @@ class Grammar:
         if len(lark) > MOST_CHARACTERS:
             raise GrammarError(f"it has over {MOST_CHARACTERS:,} characters")
         source = LLMatcher.grammar_from_lark(lark)
+        if not compiles_in_time(source):
+            raise GrammarError(f"compiling it takes over {MOST_SECONDS:g} seconds")
         self.start = LLMatcher(vocabulary, source, log_level=0, limits=_LIMITS)
         self.vocabulary, self.end_tokens = vocabulary, vocabulary.eos_tokens
         self.start.compute_bitmask()  # Every answer's copy then has it cached.
         trial = self.start.deep_copy()  # Some limits are first met in the text that is forced.
+        _check_forced_text(trial)
         trial.consume_tokens(trial.compute_ff_tokens())
         trial.compute_bitmask()
         if trial.is_error():
             raise GrammarError(trial.get_error())
 
 
+def _check_forced_text(matcher: LLMatcher) -> None:
+    if len(matcher.compute_ff_bytes()) > MOST_FORCED_BYTES:
+        raise GrammarError(f"it dictates over {MOST_FORCED_BYTES:,} bytes in a row")
+
+
 class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, size: int, end_tokens: Sequence[int]) -> None:
         """`size` is that of the model's vocabulary, which may be padded."""
-        spellings = tokenizer.tokens()
+        texts = tokenizer.tokens()
         try:
-            size = max(size, max(spellings) + 1)
+            size = max(size, max(texts) + 1)
             self._vocabulary = LLTokenizer(tokenizer.as_json(), size, list(end_tokens))
         except ValueError as error:
             raise SpecformerError(
@@ -60,7 +71,7 @@ class GrammarCompiler:
             ) from None
         is_control = self._vocabulary.is_special_token
         # Such as <think>. In a grammar, text never matches them.
-        self.control_tokens = {text: i for i, text in spellings.items() if is_control(i)}
+        self.control_tokens = {text: i for i, text in texts.items() if is_control(i)}
         self.compile = functools.lru_cache(GRAMMARS_KEPT)(self._compile)
 
     def token_bytes(self, token: int) -> bytes:
@@ -68,7 +79,7 @@ class GrammarCompiler:
         return self._vocabulary.decode_bytes([token])
 
     def token_text(self, token: int) -> str:
-        """Part of a character is spelled as OpenAI does, so that no two tokens read the same."""
+        """Part of a character is in OpenAI's form, so that no two tokens read the same."""
         data = self.token_bytes(token)
         try:
             return data.decode()
@@ -90,7 +101,7 @@ class Matcher:
         """Those that must come next."""
         return self._caught_up().compute_ff_tokens()
 
-    def mend(self, drafts: list[int]) -> list[int]:
+    def fit_drafts(self, drafts: list[int]) -> list[int]:
         """The drafts as far as they fit, to the byte, and then the text that is forced.
 
         A drafter that ends a string with `"}` where `", "age": ` must follow is then right.
@@ -115,6 +126,7 @@ class Matcher:
         masks[0] = np.frombuffer(matcher.compute_bitmask(), np.uint32, masks.shape[1])
         if matcher.is_error():
             raise GrammarError(matcher.get_error())
+        _check_forced_text(matcher)
         # llguidance's latest mask stays cached through a rollback. It could then give a rejected
         # draft's mask to the token that took the draft's place, so drafts are walked on a copy.
         matcher = matcher.deep_copy() if drafts else matcher

@@ -185,4 +185,5 @@ class EngineThread:
 
     def _send(self, events: list[tuple[Ticket, Update | ApiError]]) -> None:
         """All at once, so that the event loop wakes once for each step."""
-        self._loop.call_soon_threadsafe(self._receive, events)
+        with contextlib.suppress(RuntimeError):  # The server has stopped without this step.
+            self._loop.call_soon_threadsafe(self._receive, events)

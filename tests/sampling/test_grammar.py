@@ -112,16 +112,16 @@ def test_what_a_grammar_allows(compiler, tokenizer, thinking, schema, tools, goo
 
 
 @pytest.mark.parametrize(
-    ("drafts", "mended"),
+    ("drafts", "fitted"),
     [("lo", 'lo", "days": '), ('lo"}', 'lo", "days": '), ('lo", "days": 1}!', 'lo", "days": 1}')],
 )
 def test_drafts_are_cut_where_they_break_and_get_what_is_forced(
-    compiler, tokenizer, drafts, mended
+    compiler, tokenizer, drafts, fitted
 ):
     grammar = answer_grammar(compiler, Thinking.NONE, WEATHER)
     matcher = Matcher(grammar, tokenizer.encode('{"city": "Os'))
     for _ in range(2):
-        assert tokenizer.decode(matcher.mend(tokenizer.encode(drafts))) == mended
+        assert tokenizer.decode(matcher.fit_drafts(tokenizer.encode(drafts))) == fitted
 
 
 def test_a_rejected_draft_does_not_lend_its_mask_to_the_answer(compiler, tokenizer):

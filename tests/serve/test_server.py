@@ -1,16 +1,22 @@
+import json
 import re
 import signal
 import socket
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import openai
 import pytest
 
 from specformer_jax import Engine, SpecformerError
-from specformer_jax.serve.server import bind
-from tests.support.server import API_KEY, connect, read_metrics, serving
+from specformer_jax.serve import connection
+from specformer_jax.serve.access import Access
+from specformer_jax.serve.engine_thread import EngineThread
+from specformer_jax.serve.server import bind, run_server
+from tests.support.server import API_KEY, connect, read_metrics, running, serving, wait_until
 
 
 def test_the_command_is_private_and_finishes_its_requests_on_sigterm(tiny_model):
@@ -37,7 +43,61 @@ def test_the_command_is_private_and_finishes_its_requests_on_sigterm(tiny_model)
             server.kill()
 
 
-def test_a_port_in_use_is_refused_with_the_cure():
+def open_request(server, data):
+    """A client that will not read, with as small a buffer as it can get."""
+    client = socket.socket()
+    client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
+    client.connect(("127.0.0.1", int(server.url.rpartition(":")[2])))
+    client.sendall(data)
+    return client
+
+
+def post(**body):
+    data = json.dumps(body)
+    headers = f"Host: localhost\r\nContent-Length: {len(data)}"
+    return f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n{data}".encode()
+
+
+@pytest.fixture(scope="module")
+def own_engine(tiny_model):
+    return Engine.load(tiny_model, "lookup", k=2, batch_size=4, max_length=300)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_client_that_stops_reading_or_asking_is_cut_off(own_engine, monkeypatch, stream):
+    monkeypatch.setattr(connection, "SECONDS_BETWEEN_CHECKS", 0.5)
+    large = post(prompt="a", stream=stream, n=4, max_tokens=100, logprobs=20, ignore_eos=True)
+    with running(EngineThread(own_engine, 0), Access()) as server:
+        server._listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
+        with open_request(server, large), open_request(server, b"POST /v1/comp"):
+            wait_until(lambda: server.server_state.tasks)
+            wait_until(lambda: not server.server_state.connections and not own_engine.busy)
+
+
+def test_a_stuck_engine_cannot_keep_the_server_from_stopping(own_engine, monkeypatch):
+    is_free, step = threading.Event(), own_engine.step
+    monkeypatch.setattr(own_engine, "step", lambda: is_free.wait(60) and step())
+    monkeypatch.setattr("specformer_jax.serve.server.SECONDS_TO_FINISH", 0)
+    monkeypatch.setattr("specformer_jax.serve.engine_thread.SECONDS_FOR_THE_LAST_STEP", 0)
+    thread = EngineThread(own_engine, 0)
+    with running(thread, Access()) as server:
+        client = open_request(server, post(prompt="a"))
+        wait_until(lambda: own_engine.busy)
+    with client:
+        assert thread.is_alive and client.recv(1) == b""
+    is_free.set()
+    wait_until(lambda: not thread.is_alive)
+
+
+def test_a_public_address_with_no_key_is_refused_before_the_model_loads(monkeypatch):
+    listener = mock.MagicMock()
+    listener.__enter__().getsockname.return_value = ("0.0.0.0", 8000)
+    monkeypatch.setattr("specformer_jax.serve.server.bind", lambda host, port: listener)
+    with pytest.raises(SpecformerError, match="--no-auth"):
+        run_server(pytest.fail, 8000, Access(host="0.0.0.0"), moves_thinking=True)
+
+
+def test_a_port_in_use_is_refused_with_the_fix():
     with socket.create_server(("127.0.0.1", 0)) as other:
         port = other.getsockname()[1]
         with pytest.raises(SpecformerError, match=f"port {port}: address already in use.*--port"):

@@ -16,18 +16,24 @@ API_KEY = "test-key"
 
 
 @contextlib.contextmanager
-def serving(engine, max_queue):
-    """Yields an official client."""
+def running(engine_thread, access):
     with bind("127.0.0.1", 0) as listener:
-        server = Server(EngineThread(engine, max_queue), listener, Access(API_KEY))
+        server = Server(engine_thread, listener, access)
         thread = threading.Thread(target=server.run)
         thread.start()
         try:
-            with connect(f"{server.url}/v1") as client:
-                yield client
+            yield server
         finally:
             server.should_exit = True
             thread.join()
+
+
+@contextlib.contextmanager
+def serving(engine, max_queue):
+    """Yields an official client."""
+    thread = EngineThread(engine, max_queue)
+    with running(thread, Access(API_KEY)) as server, connect(f"{server.url}/v1") as client:
+        yield client
 
 
 def connect(url):

@@ -1,17 +1,19 @@
-"""The turns of a chat, and the engine's request for each answer."""
+"""A chat: its turns, and each answer as it is written."""
 
 import itertools
-from typing import TYPE_CHECKING
+import logging
+import threading
+from collections.abc import Callable, Iterator
 
-from specformer_jax.cli.terminal import count, say
 from specformer_jax.datasets.records import parse_record
+from specformer_jax.engine.engine import Engine
+from specformer_jax.engine.sequence import Sequence
 from specformer_jax.errors import SpecformerError
+from specformer_jax.protocol.request import Request
 from specformer_jax.sampling.params import Sampling
 from specformer_jax.tokenizer.prompt import Message, Prompt
 
-if TYPE_CHECKING:
-    from specformer_jax.engine.engine import Engine
-    from specformer_jax.protocol.request import Request
+log = logging.getLogger(__name__)
 
 # A longer cache means compiling and reading the turns again, so it starts roomy and doubles.
 SHORTEST_CACHE = 1024
@@ -19,8 +21,8 @@ SHORTEST_CACHE = 1024
 ANSWER_SHARE = 0.25
 
 
-class ChatHistory:
-    def __init__(self, engine: "Engine", sampling: Sampling, system: str | None) -> None:
+class Conversation:
+    def __init__(self, engine: Engine, sampling: Sampling, system: str | None) -> None:
         if not engine.tokenizer.has_template:
             raise SpecformerError(
                 f"{engine.model.name} has no chat template. Choose an instruction-tuned model, or "
@@ -33,7 +35,33 @@ class ChatHistory:
         # What would fail at every turn fails now.
         engine.request(self._prompt("Hi", [], "The chat"), sampling, False, 0)
 
-    def request(self, question: str) -> "Request":
+    def answer(
+        self, question: str, write: Callable[[str, bool], None], is_stopped: threading.Event
+    ) -> Sequence:
+        """`write` gets each piece of text, and whether it was drafted.
+
+        An answer that is stopped stays in the conversation as far as it got.
+        """
+        engine, text = self._engine, ""
+        engine.reset_stats()
+        sequence = engine.add_request(self._request(question), is_streamed=True)
+        try:
+            while not (sequence.finish_reason or is_stopped.is_set()):
+                if sequence in engine.step():
+                    start, text = len(text), text + sequence.delta().text
+                    for piece, is_drafted in _pieces(text, start, sequence.drafted):
+                        write(piece, is_drafted)
+        finally:
+            engine.abort_all()
+        if text or sequence.finish_reason:
+            self._exchanges.append((Message("user", question), Message("assistant", text)))
+            self._answers += 1
+        return sequence
+
+    def clear(self) -> None:
+        self._exchanges = []
+
+    def _request(self, question: str) -> Request:
         """With the cache ready for it. The earliest turns give way when room runs out."""
         engine, kept = self._engine, self._exchanges
         room = min(self._sampling.max_new_tokens, ANSWER_SHARE * engine.longest)
@@ -43,16 +71,10 @@ class ChatHistory:
         length = max(1 << (request.limit - 1).bit_length(), SHORTEST_CACHE)
         engine.reserve(1, min(length, engine.longest), lazily=True)
         if forgotten := len(self._exchanges) - len(kept):
-            say(f"Forgot the first {count(forgotten, 'exchange')}, to make room.")
+            plural = "s" if forgotten > 1 else ""
+            log.info("Forgot the first %d exchange%s, to make room.", forgotten, plural)
         self._exchanges = kept
         return request
-
-    def add(self, question: str, answer: str) -> None:
-        self._exchanges.append((Message("user", question), Message("assistant", answer)))
-        self._answers += 1
-
-    def clear(self) -> None:
-        self._exchanges = []
 
     def _tokens(self, question: str, exchanges: list[tuple[Message, Message]]) -> int:
         return len(self._engine.tokenizer.encode_prompt(self._prompt(question, exchanges)))
@@ -62,3 +84,13 @@ class ChatHistory:
     ) -> Prompt:
         earlier = (*self._system, *itertools.chain(*exchanges))
         return Prompt(origin, messages=(*earlier, *parse_record(question, origin).conversation))
+
+
+def _pieces(text: str, start: int, drafted: list[range]) -> Iterator[tuple[str, bool]]:
+    """The text from `start`, cut where drafts begin and end."""
+    for span in drafted:
+        if span.stop > start:
+            yield text[start : span.start], False
+            yield text[max(start, span.start) : span.stop], True
+            start = span.stop
+    yield text[start:], False
