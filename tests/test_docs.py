@@ -24,7 +24,8 @@ SCRIPTS["python -m specformer_jax"] = "specformer"
 def commands(command=None, name="specformer"):
     """Each command's flags. A group has those of its members, since `submit` implies `start`."""
     command = command or typer.main.get_command(app)
-    found = {name: {"--help", *(flag for each in command.params for flag in each.opts)}}
+    flags = (flag for each in command.params for flag in (*each.opts, *each.secondary_opts))
+    found = {name: {"--help", *flags}}
     for word, member in getattr(command, "commands", {}).items():
         found |= commands(member, f"{name} {word}")
     return found | {name: found[name] | found.get(f"{name} start", set())}

@@ -36,7 +36,7 @@ class Reply:
             "id": f"{'cmpl' if is_text else 'chatcmpl'}-{uuid.uuid4().hex}",
             "object": "text_completion" if is_text else chat_kind,
             "created": int(time.time()),
-            "model": engine.model.name,
+            "model": engine.model.public_name,
         }
 
     async def whole(self, updates: AsyncIterable[Update]) -> Json:

@@ -64,7 +64,7 @@ class _Routes:
         self._thread, self._access, self._moves_thinking = thread, access, moves_thinking
         self._preparer = Preparer(thread.engine, thread.defaults)
         self._preparing = 0
-        self._name = thread.engine.model.name
+        self._name = thread.engine.model.public_name
         self._card = {
             "id": self._name,
             "object": "model",

@@ -46,7 +46,7 @@ def serve(*flags):
 
 @pytest.fixture(scope="class")
 def large():
-    flags = "--batch-size 1 --max-length 1024 --k 4 --head lookup --reasoning"
+    flags = "--batch-size 1 --max-length 1024 --k 4 --head lookup"
     with serve(
         "--model", LARGE, *flags.split(), "--template-option", "enable_thinking=false"
     ) as url:

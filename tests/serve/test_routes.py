@@ -227,7 +227,8 @@ def test_only_health_is_open_without_the_key(client):
 
 def test_models_lists_the_one_model(client, tiny_model):
     (model,) = client.models.list()
-    assert Model.model_validate(model.to_dict(), strict=True).id == str(tiny_model)
+    assert Model.model_validate(model.to_dict(), strict=True).id == tiny_model.name
+    assert chat(client, max_tokens=1).model == model.id
     assert client.models.retrieve(model.id) == model and model.root == model.id
     with pytest.raises(openai.NotFoundError):
         client.models.retrieve("another")
