@@ -1,4 +1,4 @@
-"""Whatever a user can cause or cure ends in one line. Only our own faults get a traceback."""
+"""Whatever a user can cause or fix ends in one line. Only our own faults get a traceback."""
 
 import contextlib
 import errno

@@ -39,8 +39,10 @@ class _Bars:
                 task, total=total, completed=done, position="", note=""
             )
         row = self._rows[task]
-        display.update(row, completed=done, total=total, note=note)
-        position = _position(next(shown for shown in display.tasks if shown.id == row))
+        shown = next(shown for shown in display.tasks if shown.id == row)
+        shown.total = total  # It may be an estimate, and `update` would forget the pace.
+        display.update(row, completed=done, note=note)
+        position = _position(shown)
         display.update(row, position=position if done or total else "")
         return position
 
@@ -64,8 +66,8 @@ def _position(task: rich.progress.Task) -> str:
     if task.total is None:
         return f"{task.completed:,}"
     count = f"{task.completed:,}/{task.total:,}"
-    if task.finished_time is not None:
-        return f"{count} in {timedelta(seconds=round(task.finished_time))}"
+    if task.completed >= task.total:
+        return f"{count} in {timedelta(seconds=round(task.finished_time or 0))}"
     if task.time_remaining is not None:
         return f"{count}, {timedelta(seconds=task.time_remaining)} left"
     return count

@@ -15,13 +15,13 @@ from specformer_jax.cli.flags import flag, with_flag_groups
 from specformer_jax.cli.terminal import count, say
 from specformer_jax.cli.train import ConfigFile, Overrides
 from specformer_jax.cloud.gcloud import Command, Gcloud, default_project
-from specformer_jax.cloud.job import Job, find_job
+from specformer_jax.cloud.job import Job, find_job, handle_of
+from specformer_jax.cloud.status import Status, printable, read_logs, read_status
 from specformer_jax.errors import SpecformerError
 
 if TYPE_CHECKING:
     from specformer_jax.cloud.bundle import Bundle
-    from specformer_jax.cloud.status import Status
-    from specformer_jax.training.config import TrainConfig
+    from specformer_jax.cloud.forecast import Forecast
 
 JobName = Annotated[str, typer.Argument(metavar="JOB", help="Its name, or its gs:// folder.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print every command, and run none.")]
@@ -61,9 +61,16 @@ class JobFlags:
         list[str] | None, flag("--FLAG=VALUE", "For the gcloud command that creates. Repeats.")
     ] = None
     poll_seconds: Annotated[float, flag("S", "How often workers report.")] = Job.poll_seconds
+    skip_release_check: Annotated[
+        bool,
+        typer.Option(
+            "--skip-release-check", help="Submit though the slice may be unable to delete itself."
+        ),
+    ] = False
 
     def checked(self, output_dir: str, gcloud: Gcloud) -> Job:
         values = dict(vars(self))
+        del values["skip_release_check"]
         bucket, create_flags = values.pop("bucket"), values.pop("create_flag")
         folder_name = re.sub(r"[^a-z0-9]+", "-", PurePosixPath(output_dir).name.lower())
         name = folder_name.strip("-") if self.name is None else self.name
@@ -87,18 +94,14 @@ def start(
     overrides: Overrides = None,
 ) -> None:
     """Train on a Cloud TPU slice, which is released when the job ends."""
-    from specformer_jax.cloud.inputs import check_config, make_bundle
-    from specformer_jax.files.hub import is_hub_name
+    from specformer_jax.cloud.training_job import prepare_training
     from specformer_jax.training.config import load_train_config
 
     settings = load_train_config(config, overrides or ())
     gcloud = Gcloud(dry_run)
     job = flags.checked(settings.output_dir, gcloud)
-    check_config(settings, job)
-    needs = _check_fit(settings, job, dry_run)
-    bundle = make_bundle(settings, job.output_dir)
-    job = dataclasses.replace(job, prefetches=is_hub_name(settings.model))
-    _submit(job, needs, bundle, gcloud)
+    job, bundle, forecast = prepare_training(settings, job, dry_run=dry_run)
+    _submit(job, _describe_needs(job, forecast), bundle, gcloud, flags)
 
 
 @app.command()
@@ -109,14 +112,12 @@ def check(flags: JobFlags, dry_run: DryRun = False) -> None:
 
     gcloud = Gcloud(dry_run)
     job = dataclasses.replace(flags.checked("check", gcloud), task="check")
-    _submit(job, [], Bundle({}, extras=(*SLICE_EXTRAS, "serve")), gcloud)
+    _submit(job, [], Bundle({}, extras=(*SLICE_EXTRAS, "serve")), gcloud, flags)
 
 
 @app.command()
 def status(name: JobName) -> None:
     """Show the job, its slice and each host's last line."""
-    from specformer_jax.cloud.status import read_status
-
     job = find_job(name, Gcloud())
     current = read_status(job, Gcloud())
     print(_summary(job, current))
@@ -132,13 +133,11 @@ def logs(
     lines: Annotated[int | None, flag("N", "Only the last N lines of each.", min=1)] = None,
 ) -> None:
     """Print each host's log."""
-    from specformer_jax.cloud.status import read_logs
-
     by_host = read_logs(find_job(name, Gcloud()), Gcloud())
     if not by_host:
         say("No host has reported yet.")
     for host, log in by_host.items():
-        print(f"==> {host} <==", *map(_printable, log.splitlines()[-(lines or 0) :]), sep="\n")
+        print(f"==> {host} <==", *map(printable, log.splitlines()[-(lines or 0) :]), sep="\n")
 
 
 @app.command()
@@ -148,7 +147,7 @@ def watch(name: JobName) -> None:
 
     shown = ""
 
-    def show(job: Job, current: "Status") -> None:
+    def show(job: Job, current: Status) -> None:
         nonlocal shown
         if (summary := _summary(job, current)) != shown:
             say(f"{time.strftime('%H:%M:%S')} {summary}")
@@ -174,46 +173,27 @@ def cancel(name: JobName) -> None:
     print(_summary(job, follow.cancel(job, Gcloud())))
 
 
-def _submit(job: Job, needs: list[str], bundle: "Bundle", gcloud: Gcloud) -> None:
+def _submit(job: Job, needs: list[str], bundle: "Bundle", gcloud: Gcloud, flags: JobFlags) -> None:
     from specformer_jax.cloud.submit import submit
 
-    job = submit(job, bundle, gcloud)
+    job = submit(job, bundle, gcloud, check_release=not flags.skip_release_check)
     if gcloud.dry_run:
         _print_plan(job, needs, bundle, gcloud.skipped)
     else:
         say("\n".join([*needs, f"Submitted {_describe(job)}. Follow it:"]))
-        print(f"specformer submit watch {job.name}")
+        print(f"specformer submit watch {handle_of(job)}")
 
 
-def _check_fit(settings: "TrainConfig", job: Job, dry_run: bool) -> list[str]:
-    """Refuses a run that the slice cannot hold, and says what one that it can would take."""
-    from specformer_jax.cloud.inputs import check_mesh
-    from specformer_jax.models.chips import CHIPS
-    from specformer_jax.models.files import fetch_model
-    from specformer_jax.tokenizer.tokenizer import Tokenizer
-    from specformer_jax.training.planning.cost_model import CostModel
-    from specformer_jax.training.planning.preflight import check_pack_length
-
-    try:
-        files = fetch_model(settings.model, settings.revision, weights=False)
-    except SpecformerError as error:
-        if not dry_run:
-            raise
-        return [f"The mesh and the memory are not checked. {error}"]
-    if settings.data.corpus is None:
-        check_pack_length(settings, files.config.context)
-    if job.tpu is None:
-        return ["The mesh and the memory are not checked. Give the VM's size with --tpu."]
-    shape, chip = job.shape, CHIPS[job.shape.chip]
-    check_mesh(settings, files.config, shape)
-    costs = CostModel.on_chips(settings, files.config, shape.chips, shape.hosts)
-    size, chip_hours = costs.with_template(Tokenizer.load(files.folder)).estimate(chip)
-    memory = f"{size / 1e9:.1f} GB a chip, of {chip.usable_bytes / 1e9:.1f} GB"
-    if chip_hours is None:
+def _describe_needs(job: Job, forecast: "Forecast | str") -> list[str]:
+    if isinstance(forecast, str):
+        return [f"The mesh and the memory are not checked. {forecast}"]
+    memory = f"{forecast.bytes_a_chip / 1e9:.1f} GB a chip, of {forecast.usable_bytes / 1e9:.1f} GB"
+    if forecast.chip_hours is None:
         duration = "chip-hours are unknown without data.answer_tokens"
     else:
-        duration = f"{chip_hours:.2f} chip-hours, or {chip_hours / shape.chips:.2f} h after set-up"
-        if chip_hours / shape.chips > job.max_hours:
+        hours = forecast.chip_hours / job.shape.chips
+        duration = f"{forecast.chip_hours:.2f} chip-hours, or {hours:.2f} h after set-up"
+        if hours > job.max_hours:
             duration += ". That is past --max-hours"
     return [f"Memory (modelled): {memory}", f"Time (modelled): {duration}"]
 
@@ -223,7 +203,7 @@ def _describe(job: Job) -> str:
         place = job.existing
     else:
         size = f"{count(job.shape.chips, 'chip')}, {count(job.shape.hosts, 'host')}"
-        place = f"{'spot ' * job.spot}{job.tpu} ({size})"
+        place = f"spot {job.tpu} ({size})" if job.spot else f"{job.tpu} ({size})"
     return (
         f"{job.name} on {place} in {job.zone}, for up to {job.max_hours:g} h, to {job.output_dir}"
     )
@@ -233,10 +213,8 @@ def _print_plan(job: Job, needs: list[str], bundle: "Bundle", commands: list[Com
     from specformer_jax.cloud.scripts import read_token_command, worker_steps
     from specformer_jax.cloud.slices import slice_of
 
-    files = bundle.inputs | bundle.carried
-    uploads = [f"Uploads {source} as {target}" for target, source in files.items()]
-    for note in (_describe(job), *needs, *uploads):
-        print(f"# {_printable(note)}")
+    for note in (_describe(job), *needs, *bundle.describe_uploads()):
+        print(f"# {printable(note)}")
     sections = {
         "On this machine": commands,
         "On every host": [step for step in (read_token_command(job), *worker_steps(job)) if step],
@@ -247,13 +225,8 @@ def _print_plan(job: Job, needs: list[str], bundle: "Bundle", commands: list[Com
             print(f"\n# {title}", *map(shlex.join, section), sep="\n")
 
 
-def _summary(job: Job, current: "Status") -> str:
+def _summary(job: Job, current: Status) -> str:
     lines = [f"{job.name}: {current.state} (attempt {job.attempt}, slice {current.slice.phase})"]
     lines += [f"  {line}" for line in current.detail.splitlines()]
     lines += [f"  {report.host} [{report.state}] {report.line}" for report in current.reports]
-    return "\n".join(map(_printable, lines))
-
-
-def _printable(line: str) -> str:
-    """Logs quote users' data, which must not drive the terminal."""
-    return "".join(c if c.isprintable() or c == "\t" else ascii(c)[1:-1] for c in line)
+    return "\n".join(map(printable, lines))

@@ -38,7 +38,8 @@ def train(config: ConfigFile = None, dry_run: DryRun = False, overrides: Overrid
       specformer train model=NAME output_dir=DIR
 
     With no --config, the other keys are chosen for the model and the devices, and saved in
-    DIR/config.yaml. docs/training.md and docs/corpus.md explain them all.
+    DIR/config.yaml. A file with format_version: 2 gets the same defaults. docs/training.md and
+    docs/corpus.md explain them all.
 
     \b
     Keys:
@@ -77,7 +78,7 @@ def train(config: ConfigFile = None, dry_run: DryRun = False, overrides: Overrid
         from specformer_jax.training import run
 
         result = run.train(settings, progress)
-        plot = _plot(settings, result)
+        plot = run.save_curves(settings, result)
     say(f"Trained {result.head} for {count(result.steps, 'step')}.")
     if result.tokens_per_step is not None:
         say(f"On the validation prompts, with {count(settings.head.depth, 'draft')}:")
@@ -106,13 +107,10 @@ def distill(config: ConfigFile = None, overrides: Overrides = None) -> None:
 def _open_config(file: str | None, overrides: list[str] | None) -> "SavedConfig":
     warn_of_idle_accelerator()
     with explain_wait("Starting JAX.", seconds=0.5):
-        from specformer_jax.training.config import load_train_config
         from specformer_jax.training.planning.saved_config import SavedConfig
 
-    if file is not None:
-        return SavedConfig(load_train_config(file, overrides or ()))
     with explain_wait("Choosing settings for the model and the devices."):
-        return SavedConfig.open(overrides or ())
+        return SavedConfig.open(overrides or (), file)
 
 
 @contextlib.contextmanager
@@ -141,25 +139,13 @@ def _resumable_run(
         stop("Stopped, with the work so far saved. The same command resumes.", interruption.signal)
 
 
-def _plot(config: "TrainConfig", result: "TrainResult") -> str | None:
-    if not result.metrics:
-        return None
-    from specformer_jax.files.storage import as_path, write_atomically
-    from specformer_jax.training.output.curves import as_png, draw_curves
-
-    title = f"A {config.head.kind} head for {config.model}"
-    figure = draw_curves(title, result.metrics, result.lookup_tokens_per_step)
-    write_atomically(file := as_path(config.output_dir) / "curves.png", as_png(figure))
-    return str(file)
-
-
 def _scores(result: "TrainResult") -> dict[str, float]:
     scores = {"this head": result.tokens_per_step, "lookup": result.lookup_tokens_per_step}
     return {name: score for name, score in scores.items() if score is not None}
 
 
 def _command(name: str, *arguments: str) -> str:
-    """Spelled the way that this one was started."""
+    """Written the way that this one was started."""
     script = Path(sys.argv[0])
     if script.name == "train.py":
         return shlex.join(["python", str(script.with_name(f"{name}.py")), *arguments])

@@ -11,8 +11,20 @@ from typing import Any
 
 from specformer_jax.files.yaml_writer import dump_yaml
 
-PACKAGE = Path(__file__).resolve().parents[1]
+PACKAGE = Path(__file__).absolute().parents[1]
 SLICE_EXTRAS = ("tpu", "gcs")
+# As in a wheel. Whatever else lies in a checkout stays here.
+_PACKAGE_SUFFIXES = (
+    ".py",
+    ".typed",
+    ".cc",
+    ".h",
+    ".json",
+    ".jsonl",
+    ".md",
+    ".safetensors",
+    ".yaml",
+)
 
 
 @dataclass(frozen=True)
@@ -22,14 +34,18 @@ class Bundle:
     carried: dict[str, Path] = field(default_factory=dict)  # By their path beside the code.
     extras: tuple[str, ...] = SLICE_EXTRAS
 
+    def describe_uploads(self) -> list[str]:
+        files = self.inputs | self.carried
+        return [f"Uploads {source} as {target}" for target, source in files.items()]
+
     def write_archive(self, path: Path) -> None:
         texts = {
             "config.yaml": dump_yaml(self.config),
             "requirements.txt": "".join(f"{line}\n" for line in pinned_requirements(self.extras)),
         }
         with tarfile.open(path, "w:gz", compresslevel=1, dereference=True) as archive:
-            for name, source in {PACKAGE.name: PACKAGE, **self.carried}.items():
-                archive.add(source, name, filter=_skip_bytecode)
+            for name, source in (_package_files() | self.carried).items():
+                archive.add(source, name)
             for name, text in texts.items():
                 member = tarfile.TarInfo(name)
                 member.size = len(text.encode())
@@ -66,5 +82,11 @@ def _requirements(extras: tuple[str, ...]) -> list[str]:
     return [requirement for requirement, _, marker in lines if marker.strip() in wanted]
 
 
-def _skip_bytecode(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
-    return None if member.name.endswith("__pycache__") else member
+def _package_files() -> dict[str, Path]:
+    """Some installers make every file a link. Any other link is a stray one."""
+    is_linked = (PACKAGE / "__init__.py").is_symlink()
+    return {
+        str(file.relative_to(PACKAGE.parent)): file
+        for file in sorted(PACKAGE.rglob("[!.]*"))
+        if file.suffix in _PACKAGE_SUFFIXES and file.is_file() and file.is_symlink() == is_linked
+    }

@@ -1,27 +1,27 @@
 """What can be found out in seconds, and would otherwise fail after an hour in the queue."""
 
-import logging
-import os
-
 from specformer_jax.cloud.gcloud import Gcloud, GcloudError
 from specformer_jax.cloud.job import Job
 from specformer_jax.cloud.slices import ExistingVM
 from specformer_jax.errors import SpecformerError
-
-logger = logging.getLogger(__name__)
 
 # The roles that may delete a slice. The first is the one to recommend.
 _RELEASE_ROLES = {
     "queued": ["roles/tpu.admin"],
     "compute": ["roles/compute.instanceAdmin.v1", "roles/compute.admin"],
 }
+# With one of these the slice acts as another account, or with fewer of its rights.
+_IDENTITY_FLAGS = ("--service-account", "--no-service-account", "--scopes", "--no-scopes")
 
 
-def check_access(job: Job, gcloud: Gcloud) -> None:
+def check_access(job: Job, gcloud: Gcloud, *, check_release: bool) -> None:
     _check_bucket(job, gcloud)
     _check_secret(job, gcloud)
-    if not job.existing:
-        _check_release_role(job, gcloud)
+    if check_release and not job.existing and (doubt := _doubt_of_release(job, gcloud)):
+        raise SpecformerError(
+            f"A slice that cannot delete itself is billed without end. {doubt}\nIf a custom or "
+            "inherited role serves, or you will keep `watch` running, add --skip-release-check."
+        )
 
 
 def count_existing_hosts(job: Job, gcloud: Gcloud) -> int:
@@ -53,8 +53,6 @@ def _check_bucket(job: Job, gcloud: Gcloud) -> None:
 
 def _check_secret(job: Job, gcloud: Gcloud) -> None:
     if job.hf_secret is None:
-        if os.environ.get("HF_TOKEN"):
-            logger.warning("HF_TOKEN stays on this machine. A gated model needs --hf-secret.")
         return
     flags = [f"--secret={job.hf_secret}", f"--project={job.project}"]
     found = gcloud.describe(["gcloud", "secrets", "versions", "describe", "latest", *flags])
@@ -65,26 +63,29 @@ def _check_secret(job: Job, gcloud: Gcloud) -> None:
         )
 
 
-def _check_release_role(job: Job, gcloud: Gcloud) -> None:
-    """Only warns, since a custom or inherited role may serve and cannot be seen from here."""
+def _doubt_of_release(job: Job, gcloud: Gcloud) -> str | None:
+    """None if the slice's account is seen to hold a role that deletes it."""
+    for flag in job.create_flags:
+        if (name := flag.partition("=")[0]) in _IDENTITY_FLAGS:
+            return f"With --create-flag={name} its rights are unknown. Use --service-account."
     try:
         project = gcloud.describe(["gcloud", "projects", "describe", job.project])
         policy = gcloud.describe(["gcloud", "projects", "get-iam-policy", job.project])
-    except GcloudError:
-        logger.warning(
-            "Cannot read %s's roles to see if the slice may release itself.", job.project
-        )
-        return
+    except GcloudError as error:
+        return f"The roles in {job.project} cannot be read: {error}"
     if project is None or policy is None:
-        return
+        return None if gcloud.dry_run else f"There is no project {job.project}. Check --project."
     default = f"{project['projectNumber']}-compute@developer.gserviceaccount.com"
     member = f"serviceAccount:{job.service_account or default}"
-    held = {grant["role"] for grant in policy.get("bindings", []) if member in grant["members"]}
-    if held.isdisjoint([*_RELEASE_ROLES[job.via], "roles/editor", "roles/owner"]):
-        logger.warning(
-            "The slice may be unable to release itself. Keep `watch` running, or run: "
-            "gcloud projects add-iam-policy-binding %s --member=%s --role=%s",
-            job.project,
-            member,
-            _RELEASE_ROLES[job.via][0],
+    held = {
+        grant["role"]
+        for grant in policy.get("bindings", [])
+        if member in grant["members"] and "condition" not in grant
+    }
+    roles = _RELEASE_ROLES[job.via]
+    if held.isdisjoint([*roles, "roles/editor", "roles/owner"]):
+        return (
+            "Its account has no role for that. Run: gcloud projects add-iam-policy-binding "
+            f"{job.project} --member={member} --role={roles[0]}"
         )
+    return None

@@ -11,7 +11,7 @@ from specformer_jax.errors import SpecformerError
 Command = list[str]
 
 _MISSING = r"NOT_FOUND|was not found|matched no objects"
-_CURES = {
+_ADVICE = {
     r"gcloud auth login|Reauthentication": "Sign in with `gcloud auth login`.",
     r"SERVICE_DISABLED|has not been used in project": (
         "Turn the API on with `gcloud services enable tpu.googleapis.com compute.googleapis.com`."
@@ -38,11 +38,11 @@ class GcloudError(SpecformerError):
         return re.search(r"ALREADY_EXISTS|already exists", str(self)) is not None
 
 
-def with_cure(message: str) -> str:
+def with_advice(message: str) -> str:
     """Google's message, then what to do about it where we know."""
-    for pattern, cure in _CURES.items():
+    for pattern, advice in _ADVICE.items():
         if re.search(pattern, message, re.IGNORECASE):
-            return f"{message}\n{cure}"
+            return f"{message}\n{advice}"
     return message
 
 
@@ -67,7 +67,9 @@ class Gcloud:
                 "in with `gcloud auth login`."
             ) from None
         if done.returncode != 0:
-            raise GcloudError(with_cure(done.stderr.strip() or f"gcloud exited {done.returncode}."))
+            raise GcloudError(
+                with_advice(done.stderr.strip() or f"gcloud exited {done.returncode}.")
+            )
         return done.stdout
 
     def run_if_present(self, command: Command) -> str:

@@ -5,27 +5,19 @@ import logging
 import re
 from pathlib import Path
 
+from specformer_jax.cloud import uploads
 from specformer_jax.cloud.bundle import Bundle
 from specformer_jax.cloud.job import Job
-from specformer_jax.cloud.shapes import Shape
-from specformer_jax.datasets.containers.file import SUFFIXES, format_suffix
-from specformer_jax.datasets.containers.folder import find_files
 from specformer_jax.datasets.sources import Source
 from specformer_jax.distill.config import SELF, DataSettings
 from specformer_jax.distill.shards import Manifest, ShardFolder
 from specformer_jax.errors import SpecformerError
-from specformer_jax.files.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CHAT_TEMPLATES
 from specformer_jax.files.hub import fetch_folder, is_hub_name
 from specformer_jax.files.storage import as_path, explain_failure, is_remote
-from specformer_jax.models.config import ModelConfig
-from specformer_jax.models.files import fetch_model
-from specformer_jax.models.mesh import MODEL, make_mesh
+from specformer_jax.models.files import ModelFiles, fetch_model
 from specformer_jax.training.config import TrainConfig
 
 logger = logging.getLogger(__name__)
-
-# The rest of a model's or a corpus's folder is never read, and may be large or private.
-_READ_SUFFIXES = (".json", ".jinja", ".model", ".safetensors", ".tiktoken", ".txt")
 
 
 def check_config(config: TrainConfig, job: Job) -> None:
@@ -41,47 +33,53 @@ def check_config(config: TrainConfig, job: Job) -> None:
             raise SpecformerError(f"There is no folder at '{name}' to upload. Check the path.")
 
 
-def check_mesh(config: TrainConfig, model: ModelConfig, shape: Shape) -> None:
-    """Lays the mesh out as the trainer will, with numbers in place of the chips."""
-    mesh = make_mesh(config.mesh_shape, model, range(shape.chips))
-    per_host = shape.chips // shape.hosts
-    if mesh.shape[MODEL] > per_host:
-        raise SpecformerError(
-            f"Each host holds a whole model, and a host of {shape.accelerator_type} has "
-            f"{per_host} chips. Set the mesh's model axis to at most {per_host}."
-        )
-    if shape.hosts > 1 and mesh.size < shape.chips:
-        raise SpecformerError(
-            f"The mesh uses {mesh.size} of the {shape.chips} chips of {shape.accelerator_type}. "
-            f"Set mesh=model={mesh.shape[MODEL]} to use them all, or choose a smaller --tpu."
-        )
+def check_hub_access(config: TrainConfig, files: ModelFiles, job: Job) -> None:
+    """The token that opens a gated model here stays here."""
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+
+    if job.hf_secret or job.existing:  # A VM may have a token of its own.
+        return
+    drafters = config.train.init_from, config.data.head, config.data.draft_model
+    on_the_hub = [name for name in drafters if name and "/" in name and is_hub_name(name)]
+    for name in (*files.commits, *on_the_hub):
+        try:
+            get_hf_file_metadata(hf_hub_url(name, "config.json"), token=False, timeout=10)
+        except errors.RepositoryNotFoundError:  # Which a gated one raises too.
+            raise SpecformerError(
+                f"The slice cannot download {name}, which is gated, private or missing. Put a "
+                "token in Secret Manager, and name it with --hf-secret."
+            ) from None
+        except Exception:  # A hub that does not answer here may answer there.
+            continue
 
 
 def make_bundle(config: TrainConfig, output_dir: str) -> Bundle:
-    values = config.model_dump(mode="json")
-    # The slice fills in the rest, since a run that it resumes may have begun with other defaults.
-    values["head"] = config.head.model_dump(mode="json", exclude_unset=True)
+    # The slice fills in the rest, from its devices or from a run that it resumes.
+    values = {"data": {}} | config.model_dump(mode="json", exclude_unset=True)
     values["output_dir"] = output_dir
     bundle, data = Bundle(values), config.data
     values["model"] = _move_model(config, bundle)
     if config.train.init_from:
         values["train"]["init_from"] = _move_checkpoint(config.train.init_from, "head", bundle)
-    if data.head and data.head not in ("lookup", "none"):
-        values["data"]["head"] = _move_checkpoint(data.head, "head", bundle)
-    if data.draft_model:
-        values["data"]["draft_model"] = _move_checkpoint(data.draft_model, "model", bundle)
     if data.corpus and not is_remote(data.corpus):
-        if _has_finished_corpus(data.corpus, data):
-            values["data"]["corpus"] = _upload("corpus", _files_read_in(data.corpus), bundle)
-            return bundle  # It needs no sources.
+        if manifest := _finished_corpus(data.corpus, data):
+            files = uploads.corpus_files(Path(as_path(data.corpus)), manifest)
+            values["data"]["corpus"] = _upload("corpus", files, bundle)
+            return bundle  # It needs no sources and no drafter.
         logger.info("%s holds no corpus, so the slice makes one in %s.", data.corpus, output_dir)
         values["data"]["corpus"] = None
-    if not values["data"]["corpus"] and data.is_endless and data.answer_tokens is None:
+    is_chosen = config.chooses_defaults and "answer_tokens" not in data.model_fields_set
+    has_size = data.answer_tokens or is_chosen
+    if not values["data"].get("corpus") and data.is_endless and not has_size:
         raise SpecformerError(
             "The model's own prompts never run out. Set data.answer_tokens, data.sources, or "
             "data.corpus to a finished corpus."
         )
-    for source, moved in zip(data.sources, values["data"]["sources"], strict=True):
+    if data.head and data.head not in ("lookup", "none"):
+        values["data"]["head"] = _move_checkpoint(data.head, "head", bundle)
+    if data.draft_model:
+        values["data"]["draft_model"] = _move_checkpoint(data.draft_model, "model", bundle)
+    for source, moved in zip(data.sources, values["data"].get("sources", []), strict=True):
         moved["path"] = _move_source(source, data.skip_bad, bundle)
     return bundle
 
@@ -95,28 +93,31 @@ def _move_model(config: TrainConfig, bundle: Bundle) -> str:
     base = lora and lora.settings.base_model_name_or_path
     if not lora or not base or is_remote(base) or is_hub_name(base):
         return _move_checkpoint(name, "model", bundle)
-    model = fetch_model(name, None, weights=True)
-    weights = {n: file for n, file in _files_read_in(model.base).items() if ".safetensors" in n}
-    adapter = {n: lora.path.with_name(n) for n in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}
-    return _upload("model", weights | _files_read_in(model.folder) | adapter, bundle)
+    model, adapter = fetch_model(name, None, weights=True), lora.path.parent
+    for folder in (model.base, adapter):  # `model.folder` may hold copies of what they link to.
+        uploads.description_files(folder)
+    files = uploads.weight_files(model.base) | uploads.description_files(model.folder)
+    return _upload("model", files | uploads.adapter_files(adapter), bundle)
 
 
 def _move_checkpoint(name: str, what: str, bundle: Bundle) -> str:
     if is_remote(name) or not as_path(name).exists():
         return name
-    return _upload(what, _files_read_in(fetch_folder(name, what=what)), bundle)
+    folder = fetch_folder(name, what=what)
+    files = uploads.description_files(folder) | uploads.weight_files(folder)
+    return _upload(what, files | uploads.adapter_files(folder), bundle)
 
 
-def _has_finished_corpus(folder: str, data: DataSettings) -> bool:
+def _finished_corpus(folder: str, data: DataSettings) -> Manifest | None:
     if (manifest := Manifest.read(folder)) is None:
-        return False
+        return None
     ending = ShardFolder(folder, manifest).read_ending()
     if ending is None or not (ending.out_of_prompts or data.answer_tokens or data.is_endless):
         raise SpecformerError(
             f"The corpus in {folder} is unfinished. Finish it with `specformer distill`, or set "
             "data.corpus=null to have the slice make one."
         )
-    return True
+    return manifest
 
 
 def _move_source(source: Source, skip_bad: bool, bundle: Bundle) -> str:
@@ -126,12 +127,7 @@ def _move_source(source: Source, skip_bad: bool, bundle: Bundle) -> str:
         return _move_tfds_folder(source.path, bundle)
     if source.check(skip_bad=skip_bad) is None:
         raise SpecformerError(f"A slice cannot read the pipe {source.path}. Save it to a file.")
-    # Numbers keep the files' order, and leave behind whatever in their names means more than text.
-    files = {}
-    for index, name in enumerate(find_files(source.path)):
-        suffix = format_suffix(name)
-        files[f"{index}{suffix if suffix in SUFFIXES else ''}"] = Path(as_path(name))
-    return f"{_upload('prompts', files, bundle)}/*"
+    return f"{_upload('prompts', uploads.prompt_files(source.path), bundle)}/*"
 
 
 def _move_tfds_folder(source: str, bundle: Bundle) -> str:
@@ -140,20 +136,12 @@ def _move_tfds_folder(source: str, bundle: Bundle) -> str:
     if is_remote(folder) or not (as_path(folder) / "dataset_info.json").exists():
         return source
     target = f"data-sets/{len(bundle.carried)}"
-    bundle.carried[target] = Path(as_path(folder))
+    for name, file in uploads.tfds_files(Path(as_path(folder))).items():
+        bundle.carried[f"{target}/{name}"] = file
     return source.replace(f"tfds:{folder}", f"tfds:{target}", 1)
 
 
-def _files_read_in(folder: str | Path) -> dict[str, Path]:
-    root = Path(as_path(folder))
-    return {
-        str(file.relative_to(root)): file
-        for file in (*root.iterdir(), *root.glob(f"{CHAT_TEMPLATES}/*"))
-        if file.suffix in _READ_SUFFIXES and file.is_file()
-    }
-
-
-def _upload(what: str, files: dict[str, Path], bundle: Bundle) -> str:
+def _upload(what: str, files: uploads.Files, bundle: Bundle) -> str:
     """Named by content: the same files make the same run again, and others overwrite nothing."""
     digest = hashlib.sha256()
     for name, file in sorted(files.items()):

@@ -1,5 +1,6 @@
 """The record of a submitted job. It lives in the bucket, so any machine can follow the job."""
 
+import contextlib
 import json
 import re
 import secrets
@@ -115,7 +116,19 @@ JOB_FORMAT = Format(Job, 2, remedy="Move it, or use another --name.")
 def save_job(job: Job, gcloud: Gcloud) -> None:
     gcloud.write(f"{job.output_dir}/job/job.json", json.dumps(JOB_FORMAT.dump(job), indent=2))
     if not gcloud.dry_run:
-        write_atomically(cache_dir("jobs") / job.name, job.output_dir.encode())
+        with contextlib.suppress(SpecformerError):  # Its folder names the job too.
+            write_atomically(cache_dir("jobs") / job.name, job.output_dir.encode())
+
+
+def handle_of(job: Job) -> str:
+    """The shortest name that `find_job` knows it by."""
+    return job.name if _remembered_folder(job.name) == job.output_dir else job.output_dir
+
+
+def _remembered_folder(name: str) -> str | None:
+    with contextlib.suppress(OSError):
+        return (cache_dir("jobs") / name).read_text(errors="replace")
+    return None
 
 
 def read_job(output_dir: str, gcloud: Gcloud) -> Job | None:
@@ -127,9 +140,8 @@ def read_job(output_dir: str, gcloud: Gcloud) -> Job | None:
 
 def find_job(name: str, gcloud: Gcloud) -> Job:
     """The job with this name, if this machine submitted it, or with this output folder."""
-    output_dir = name.rstrip("/")
-    if re.fullmatch(_NAME, name) and (pointer := cache_dir("jobs") / name).exists():
-        output_dir = pointer.read_text(errors="replace")
+    remembered = _remembered_folder(name) if re.fullmatch(_NAME, name) else None
+    output_dir = remembered or name.rstrip("/")
     if re.fullmatch(_FOLDER, output_dir) and (job := read_job(output_dir, gcloud)):
         return job
     raise SpecformerError(

@@ -10,9 +10,10 @@ from specformer_jax.cloud.job import Job
 from specformer_jax.cloud.slices import slice_of
 
 # TPU images come with Python 3.10 at best, so uv brings a newer one.
-# Its installer is saved first, since a pipe would hide a failed download.
+UV_INSTALLER = "https://astral.sh/uv/0.13.7/install.sh"
+# It is saved first, since a pipe would hide a failed download.
 _INSTALL_UV = (
-    "command -v uv || (curl --retry 5 -LsSf -o install-uv.sh https://astral.sh/uv/install.sh"
+    f"command -v uv || (curl --retry 5 -LsSf -o install-uv.sh {UV_INSTALLER}"
     " && UV_UNMANAGED_INSTALL=bin sh install-uv.sh)"
 )
 

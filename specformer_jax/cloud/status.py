@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 from typing import Literal
 
-from specformer_jax.cloud.gcloud import Gcloud, with_cure
+from specformer_jax.cloud.gcloud import Gcloud, with_advice
 from specformer_jax.cloud.job import Job
 from specformer_jax.cloud.slices import SliceState, slice_of
 
@@ -81,7 +81,12 @@ def judge(
     if "timed out" in states or time.time() > job.deadline:
         return "timed out", f"Its {job.max_hours:g} hours are up. Submit it again to resume."
     if is_down or (has_settled and "interrupted" in states):
-        return "preempted", with_cure(slice_state.detail)
+        return "preempted", with_advice(slice_state.detail)
     if reports or slice_state.phase == "running":
         return "running", ""
-    return "queued", with_cure(slice_state.detail)
+    return "queued", with_advice(slice_state.detail)
+
+
+def printable(line: str) -> str:
+    """Logs and file names hold users' data, which must not drive the terminal."""
+    return "".join(c if c.isprintable() or c == "\t" else ascii(c)[1:-1] for c in line)

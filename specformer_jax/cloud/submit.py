@@ -13,15 +13,15 @@ from specformer_jax.cloud.gcloud import Gcloud, GcloudError
 from specformer_jax.cloud.job import Job, read_job, save_job
 from specformer_jax.cloud.scripts import write_scripts
 from specformer_jax.cloud.slices import release, slice_of
-from specformer_jax.cloud.status import read_status, write_verdict
+from specformer_jax.cloud.status import printable, read_status, write_verdict
 from specformer_jax.errors import SpecformerError
 
 logger = logging.getLogger(__name__)
 
 
-def submit(job: Job, bundle: Bundle, gcloud: Gcloud) -> Job:
+def submit(job: Job, bundle: Bundle, gcloud: Gcloud, *, check_release: bool = True) -> Job:
     """Returns once the slice is asked for. From then on the job needs nothing of this machine."""
-    check_access(job, gcloud)
+    check_access(job, gcloud, check_release=check_release)
     hosts = count_existing_hosts(job, gcloud) if job.existing else job.shape.hosts
     job = replace(job, hosts=hosts, python="{}.{}".format(*sys.version_info))
     _retire_earlier_job(job, gcloud)
@@ -66,6 +66,9 @@ def _retire_earlier_job(job: Job, gcloud: Gcloud) -> None:
 
 
 def _upload(job: Job, bundle: Bundle, gcloud: Gcloud) -> None:
+    if not gcloud.dry_run:  # Its plan lists them.
+        for line in bundle.describe_uploads():
+            logger.info("%s", printable(line))
     with tempfile.TemporaryDirectory(prefix="specformer-") as staging:
         own_folder = Path(staging, "job", job.id)
         own_folder.mkdir(parents=True)

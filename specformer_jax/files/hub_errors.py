@@ -1,4 +1,4 @@
-"""What went wrong with the hub, in words that name a cure."""
+"""What went wrong with the hub, in words that name a fix."""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ class MissingRevisionError(SpecformerError):
 
 @contextlib.contextmanager
 def explain_hub_failure(name: str, what: str, revision: str | None = None) -> Iterator[None]:
-    """Turns the hub client's errors into messages with a cure."""
+    """Turns the hub client's errors into messages with a fix."""
     from huggingface_hub import errors
 
     try:
@@ -50,7 +50,7 @@ def _why(error: Exception) -> str:
     if constants.HF_HUB_OFFLINE:
         return "it is not all in the cache, and HF_HUB_OFFLINE is set. Unset it and run again."
     if response is None and isinstance(error, OSError) and error.strerror:
-        return f"{error.strerror.lower()}. Mend that, or set HF_HOME to another disk."
+        return f"{error.strerror.lower()}. Fix that, or set HF_HOME to another disk."
     if response is None:
         return (
             f"the hub cannot be reached ({type(cause).__name__}). Check the network and run "

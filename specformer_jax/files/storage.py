@@ -16,7 +16,7 @@ from specformer_jax.errors import SpecformerError
 from specformer_jax.files.text import decode_text
 
 _NO_PERMISSION = "Check its permissions, or choose another place."
-_CURES = {
+_ADVICE = {
     errno.ENOENT: "Check the path.",
     errno.ENOSPC: "Free some space and run again.",
     errno.EDQUOT: "Free some space and run again.",
@@ -59,7 +59,7 @@ def _stop_caching_listings() -> None:
 
 @contextlib.contextmanager
 def explain_failure(action: str, path: str | os.PathLike[str]) -> Iterator[None]:
-    """Turns a storage failure into a message such as "Cannot write PATH: why. Cure." """
+    """Turns a storage failure into a message such as "Cannot write PATH: why. Fix." """
     try:
         yield
     except SpecformerError:
@@ -68,7 +68,7 @@ def explain_failure(action: str, path: str | os.PathLike[str]) -> Iterator[None]
         if isinstance(error, FileNotFoundError):
             why = "it does not exist. Check the path."
         elif isinstance(error, OSError) and error.strerror:
-            why = f"{error.strerror.lower()}. {_CURES.get(error.errno or 0, 'Check the path.')}"
+            why = f"{error.strerror.lower()}. {_ADVICE.get(error.errno or 0, 'Check the path.')}"
         elif is_remote(path):  # The bucket's libraries share no base class for their errors.
             why = f"{error}. Check the network and `gcloud auth application-default login`."
         elif isinstance(error, OSError):
@@ -117,7 +117,7 @@ def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise SpecformerError(
-            f"{source} is cut short or is not JSON ({error}). Mend it, or copy it again."
+            f"{source} is cut short or is not JSON ({error}). Correct it, or copy it again."
         ) from None
     if not isinstance(value, dict):
         raise SpecformerError(f"{source} should hold a JSON object, {{...}}. Check the path.")

@@ -52,15 +52,15 @@ class BatchSource:
         packs = packs.padded_to(mesh.size)
         if cache is None:
             return self._teach(packs)
-        keys = [self._key(*packs.take([row])) for row in range(len(packs.tokens))]
+        keys = [self._key(*packs.take([pack])) for pack in range(len(packs.tokens))]
         batches = [cache.get(key) for key in keys]
-        missing = (row for row, batch in enumerate(batches) if batch is None)
-        while rows := list(itertools.islice(missing, mesh.size)):
-            part = packs.take(rows).padded_to(mesh.size)
+        missing = (pack for pack, batch in enumerate(batches) if batch is None)
+        while chosen := list(itertools.islice(missing, mesh.size)):
+            part = packs.take(chosen).padded_to(mesh.size)
             taught = jax.device_get(self._teach(part, *self._recorded(part, cache)))
-            for place, row in enumerate(rows):
-                batch = batches[row] = TrainingBatch._make(x[place] for x in taught)
-                cache.put(keys[row], batch, self._sequence_keys(packs.take([row])))
+            for place, pack in enumerate(chosen):
+                batch = batches[pack] = TrainingBatch._make(x[place] for x in taught)
+                cache.put(keys[pack], batch, self._sequence_keys(packs.take([pack])))
         return distribute(jax.tree.map(lambda *xs: np.stack(xs), *batches), mesh, BATCHES)
 
     @cached_property

@@ -17,7 +17,9 @@ from specformer_jax.files.storage import as_path
 from specformer_jax.files.versioned import stored_version
 from specformer_jax.training.output.run_record import RUN_FORMAT
 
-FORMAT_VERSION = 1
+# In version 2, `recommended.py` chooses the keys that are left out. Version 1, which a config that
+# names none has, leaves them at the fields' own defaults.
+FORMAT_VERSION = 2
 COMMAND_LINE = "The command line"
 
 
@@ -56,11 +58,15 @@ class TrainConfig(DistillConfig):
     head: SerializeAsAny[TrainedSettings]
     train: TrainSettings = Field(default_factory=TrainSettings)
 
+    @property
+    def chooses_defaults(self) -> bool:
+        return self.format_version >= 2
+
 
 def load_train_config(
     path: str | os.PathLike[str] | None, overrides: Sequence[str] = ()
 ) -> TrainConfig:
-    """A key that is not set takes its released default. See also `recommended.py`."""
+    """As it is written. `SavedConfig.open` also chooses what version 2 leaves out."""
     origin = COMMAND_LINE if path is None else os.fspath(path)
     return parse_train_config(read_settings(path, overrides), origin)
 

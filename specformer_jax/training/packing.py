@@ -25,9 +25,9 @@ class Packs(NamedTuple):
 
     def sequences(self) -> Iterator[tuple[int, slice]]:
         """Where each stands. Unused positions are none."""
-        for row, first in enumerate(self.first):
-            for start in np.unique(first[self.is_answer[row]]).tolist():
-                yield row, slice(start, start + int((first == start).sum()))
+        for pack, first in enumerate(self.first):
+            for start in np.unique(first[self.is_answer[pack]]).tolist():
+                yield pack, slice(start, start + int((first == start).sum()))
 
     def padded_to(self, multiple: int) -> "Packs":
         """Adds empty packs, which teach nothing."""
@@ -60,11 +60,11 @@ class Packer:
 
     def packs(self, numbers: Sequence[int]) -> Packs:
         packs = empty_packs(len(numbers), self.length)
-        for row, number in enumerate(numbers):
+        for pack, number in enumerate(numbers):
             start = 0
             for index in self._members[number]:
                 tokens, is_answer = self._sequences[index]
-                where = row, slice(start, start + len(tokens))
+                where = pack, slice(start, start + len(tokens))
                 packs.tokens[where], packs.is_answer[where] = tokens, is_answer
                 packs.first[where] = start
                 start += len(tokens)

@@ -15,10 +15,10 @@ from specformer_jax.distill.corpus_folder import (
     check_sources,
     corpus_folder,
     ensure_corpus,
-    is_started,
 )
 from specformer_jax.drafters.registry import WHOLE_VOCABULARY_KINDS
 from specformer_jax.errors import SpecformerError
+from specformer_jax.files.storage import as_path, write_atomically
 from specformer_jax.models.loader import ModelSource
 from specformer_jax.models.mesh import MODEL, make_mesh
 from specformer_jax.platform.machine import remember_compilations
@@ -34,6 +34,7 @@ from specformer_jax.training.output.folder import RunFolder
 from specformer_jax.training.planning.preflight import (
     check_fits,
     check_pack_length,
+    is_yet_to_distil,
     load_parent,
     pinned_revision,
 )
@@ -94,6 +95,18 @@ def train(config: TrainConfig, progress: Progress = no_progress) -> TrainResult:
         score = trainer.validate(state).tokens_per_step or None
         lookup = _compare_with_lookup(score, corpus, config.head.depth)
         return TrainResult(str(folder.head), trainer.steps, score, lookup, folder.metrics.lines)
+
+
+def save_curves(config: TrainConfig, result: TrainResult) -> str | None:
+    """Returns the plot's path, if this host has the metrics for one."""
+    if not result.metrics:
+        return None
+    from specformer_jax.training.output.curves import as_png, draw_curves  # Slow to import.
+
+    title = f"A {config.head.kind} head for {config.model}"
+    figure = draw_curves(title, result.metrics, result.lookup_tokens_per_step)
+    write_atomically(file := as_path(config.output_dir) / "curves.png", as_png(figure))
+    return str(file)
 
 
 def _useful_corpus(config: TrainConfig, model: ModelSource, progress: Progress) -> Corpus:
@@ -188,7 +201,7 @@ def _open_model(config: TrainConfig, folder: RunFolder, *, trains: bool) -> Mode
         )
         model = quantised(model, config.quantization)
         check_fits(config, model, trains=trains)
-        if trains and not is_started(corpus_folder(config)):
+        if trains and is_yet_to_distil(config, folder):
             check_pack_length(config, model.config.context)
     log.info("Running %s on %s.", model.name, model.describe_devices())
     if trains and (idle := -config.train.batch_size % model.mesh.size):

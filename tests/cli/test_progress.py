@@ -28,6 +28,13 @@ def test_time_before_the_count_moves_is_left_out_of_the_pace(capsys):
     ]
 
 
+def test_a_total_that_is_revised_keeps_the_time_left(capsys):
+    progress = Lines(clock=lambda: 60 * done)
+    for done in range(4):
+        progress("Distilling", done, 10 + done)
+    assert capsys.readouterr().err.endswith("Distilling: 3/13, 0:10:00 left\n")
+
+
 def test_bars_show_text_that_looks_like_markup_as_it_is(capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")

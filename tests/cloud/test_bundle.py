@@ -22,6 +22,17 @@ def test_requirements_are_the_versions_installed_here_with_the_extras_for_a_slic
     assert not any(line.startswith(("torch", "jax[cuda")) for line in lines)
 
 
+def test_strays_in_a_checkout_stay_behind(tmp_path, monkeypatch):
+    (package := tmp_path / "package").mkdir()
+    for name in ("__init__.py", ".env", "notes.txt", "../key.json"):
+        (package / name).touch()
+    (package / "link.json").symlink_to(tmp_path / "key.json")
+    (package / "folder").symlink_to(tmp_path)
+    monkeypatch.setattr("specformer_jax.cloud.bundle.PACKAGE", package)
+    Bundle({}).write_archive(archive := tmp_path / "a.tar.gz")
+    assert set(contents(archive)) == {"package/__init__.py", "config.yaml", "requirements.txt"}
+
+
 def test_an_installed_wheel_ships_what_its_checkout_does(tmp_path, monkeypatch):
     checkout = tmp_path / "checkout"
     shutil.copytree(PACKAGE, checkout / PACKAGE.name)

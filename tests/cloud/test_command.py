@@ -35,7 +35,12 @@ def request_(tmp_path, tiny_model):
     config = {
         "model": str(tiny_model),
         "output_dir": "runs/First_Try",
-        "data": {"sources": [str(prompts)], "max_new_tokens": 16, "validation_prompts": 0},
+        "data": {
+            "sources": [str(prompts)],
+            "max_new_tokens": 16,
+            "max_length": 64,
+            "validation_prompts": 0,
+        },
         "head": {"kind": "specformer"},
         "train": {"steps": 100, "pack_length": 64, "log_every": 1, "optimizer": "adamw"},
     }
@@ -120,6 +125,33 @@ def test_a_dry_run_prints_commands_that_a_shell_reads_back_unchanged(cloud, requ
     assert "v6e-8 (8 chips, 1 host)" in result.stdout
 
 
+def test_the_uploads_are_listed_and_the_release_check_can_be_skipped(cloud, request_, tiny_model):
+    cloud.run_out_of_capacity()
+    cloud.grant("projects/my-project/roles/custom")
+    assert (run(*request_).exit_code, cloud.resources()) == (1, [])
+    listed = re.findall(r"Uploads .* as (\S+)", run(*request_, "--skip-release-check").stderr)
+    folder = cloud.root / "buckets/bucket/first-try"
+    assert sorted(folder / name for name in listed) == sorted(folder.glob("inputs/*/*"))
+    assert len(listed) == len(files_of(tiny_model)) + 1
+    assert cloud.slices()
+
+
+def test_a_job_goes_by_its_folder_where_the_cache_cannot_be_written(cloud, tmp_path):
+    cloud.run_out_of_capacity()
+    (tmp_path / "cache").touch()
+    assert run(*CHECK, "--tpu=v6e-8").stdout == "specformer submit watch gs://bucket/check\n"
+
+
+def test_a_gated_model_needs_a_secret(cloud, request_, tiny_model, monkeypatch, tmp_path):
+    plan = [*request_, "--dry-run", "model=lab/tiny"]
+    with stand_in_hub(monkeypatch, tmp_path) as hub:
+        hub.add("lab/tiny", files_of(tiny_model))
+        assert run(*plan).exit_code == 0
+        hub.gated.add("lab/tiny")  # This machine has its files, as it would with a token.
+        assert "slice cannot download lab/tiny" in run(*plan).stderr
+        assert run(*plan, "--hf-secret=hub").exit_code == 0
+
+
 def test_a_dry_run_shows_modelled_memory_and_time(cloud, request_):
     def modelled(tokens):
         text = run(
@@ -148,8 +180,8 @@ def test_mistakes_get_one_message_and_reach_no_cloud(cloud, request_):
         "Give a --bucket": [word for word in request_ if "--bucket" not in word],
         "train.steps": [*request_, "train.stepz=1"],
         "cannot split": [*request_, "mesh=model=4"],
-        "GB a device": [*request_, "data.batch_size=1000000"],
-        "leaves no room for a prompt": [*request_, "train.pack_length=16"],
+        "GB a device": [*request_, "data.batch_size=100000000"],
+        "Raise it to 64": [*request_, "train.pack_length=63", "data.corpus=/absent/corpus"],
         "no model folder": [*request_, "model=/absent/model"],
         "no folder at '/absent/head'": [*request_, "train.init_from=/absent/head"],
         "Set quantization=null": [*request_, "quantization=int8"],

@@ -2,20 +2,25 @@ import errno
 import json
 import shutil
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from specformer_jax.cloud.inputs import check_mesh, make_bundle
+from specformer_jax.cloud.forecast import check_mesh, forecast
+from specformer_jax.cloud.inputs import make_bundle
 from specformer_jax.cloud.shapes import find_shape
 from specformer_jax.datasets.sources import Source
 from specformer_jax.distill.shards import Ending, Manifest, ShardFolder
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.families.registry import read_model_config
+from specformer_jax.models.files import fetch_model
 from specformer_jax.models.loader import TargetModel
+from specformer_jax.models.presets import PRESETS
 from specformer_jax.training.config import load_train_config, parse_train_config
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import files_of
+from tests.support.prompt_files import save
 
 RUN = "gs://bucket/run"
 
@@ -23,6 +28,10 @@ RUN = "gs://bucket/run"
 def config_with(**values):
     overrides = [f"{key.replace('__', '.')}={json.dumps(value)}" for key, value in values.items()]
     return load_train_config(None, ["output_dir=runs/a", *overrides])
+
+
+def bundle_of(model, **values):
+    return make_bundle(config_with(model=str(model), data__answer_tokens=9, **values), RUN)
 
 
 def test_awkwardly_named_prompt_files_read_the_same_from_the_bucket(tmp_path):
@@ -66,8 +75,26 @@ def test_the_config_arrives_as_it_was(tmp_path):
     assert bundle.inputs == bundle.carried == {}
 
 
+def test_a_config_of_version_2_leaves_its_defaults_to_the_slice(tiny_model):
+    files = replace(
+        fetch_model(str(tiny_model), None, weights=False), base_config=PRESETS["qwen3-14b"]
+    )
+    with pytest.raises(SpecformerError, match="raise the model axis"):
+        forecast(config_with(), files, find_shape("v5e-8"))
+    config = config_with(format_version=2, model="lab/large")
+    assert forecast(config, files, find_shape("v5e-8")).chip_hours > 0
+    sent = make_bundle(config, RUN).config
+    assert sent == {
+        "format_version": 2,
+        "model": "lab/large",
+        "output_dir": RUN,
+        "data": {},
+        "head": {"kind": "specformer-plus"},
+    }
+
+
 def test_an_eagle3_run_of_the_first_release_goes_on_as_it_began(tmp_path):
-    (tmp_path / "run.json").write_text('{"settings": {"head.kind": "eagle3"}}')
+    (tmp_path / "run.json").write_text('{"corpus": "", "settings": {"head.kind": "eagle3"}}')
     bundle = make_bundle(config_with(head__kind="eagle3", data__answer_tokens=9), str(tmp_path))
     assert parse_train_config(bundle.config, "The slice's config").head.centred
 
@@ -80,7 +107,10 @@ def test_a_local_model_is_named_by_its_content_and_goes_without_its_neighbours(
 
     model = shutil.copytree(tiny_model, tmp_path / "model")
     first = shipped()
-    (model / ".env").write_text("HF_TOKEN=secret")
+    for name in (".env", "key.json", "notes.txt", "other.model"):
+        (model / name).write_text("private")
+    shutil.copy(model / "model.safetensors", model / "optimizer.safetensors")
+    (model / "link.json").symlink_to("/absent")
     (model / "config.json").touch()
     assert shipped() == first
     assert {Path(name).name for name in first.inputs} == {f.name for f in tiny_model.iterdir()}
@@ -91,6 +121,54 @@ def test_a_local_model_is_named_by_its_content_and_goes_without_its_neighbours(
     bundle = shipped()
     folder = bundle.config["model"].removeprefix(f"{RUN}/")
     assert f"{folder}/additional_chat_templates/tool_use.jinja" in bundle.inputs
+
+
+def test_only_the_weights_in_the_index_go(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    shutil.copy(model / "model.safetensors", model / "consolidated.safetensors")
+    (model / "model.safetensors").rename(model / "1.safetensors")
+    index = model / "model.safetensors.index.json"
+    index.write_text('{"weight_map": {"w": "1.safetensors"}}')
+    sent = {file.name for file in bundle_of(model).inputs.values()}
+    assert {name for name in sent if "safetensors" in name} == {"1.safetensors", index.name}
+    index.write_text(json.dumps({"weight_map": {"w": f"{tiny_model}/model.safetensors"}}))
+    with pytest.raises(SpecformerError, match="leads out of"):
+        bundle_of(model)
+
+
+@pytest.mark.parametrize(
+    "link",
+    [
+        "model/vocab.txt",
+        "adapter/merges.txt",
+        "prompts/b.txt",
+        "globbed/b.txt",
+        "tfds/a.labels.txt",
+    ],
+)
+def test_a_link_out_of_a_folder_is_refused(tiny_model, tmp_path, monkeypatch, link):
+    monkeypatch.chdir(tmp_path)
+    adapter = write_adapter(tmp_path / "adapter", shutil.copytree(tiny_model, tmp_path / "model"))
+    for name in ("private.txt", "prompts/a.txt", "globbed/a.txt", "tfds/dataset_info.json"):
+        save(tmp_path / name, "Why?\n")
+    # A file that the config names itself may be a link to anywhere.
+    Path("prompts/named").symlink_to(tmp_path / "private.txt")
+    sources = ["prompts", "globbed/*.txt", "tfds:tfds", "prompts/named"]
+    bundle_of(adapter, data__sources=sources)
+    Path(link).symlink_to(tmp_path / "private.txt")
+    with pytest.raises(SpecformerError, match=rf"{link} leads out of .*private\.txt"):
+        bundle_of(adapter, data__sources=sources)
+
+
+def test_linked_weights_and_the_links_of_the_hubs_cache_are_followed(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    (model / "model.safetensors").unlink()
+    (model / "model.safetensors").symlink_to(tiny_model / "model.safetensors")
+    blobs = shutil.copytree(tiny_model, tmp_path / "hub/models--lab--tiny/blobs")
+    (snapshot := blobs.parent / "snapshots/abc").mkdir(parents=True)
+    for blob in blobs.iterdir():
+        (snapshot / blob.name).symlink_to(f"../../blobs/{blob.name}")
+    assert len({bundle_of(x).config["model"] for x in (tiny_model, model, snapshot)}) == 1
 
 
 def test_a_file_that_cannot_be_read_is_named(tiny_model, monkeypatch):
@@ -115,10 +193,12 @@ def test_an_adapter_takes_its_local_base_along(tiny_model, tmp_path):
 
 
 def test_a_prepared_tfds_folder_travels_with_the_code(tmp_path):
-    (tmp_path / "dataset_info.json").touch()
+    wanted = ["dataset_info.json", "a-train.array_record-00000-of-00001"]
+    for name in (*wanted, "key.json", "downloads/raw.txt"):
+        save(tmp_path / name, "")
     bundle = make_bundle(config_with(data__sources=[f"tfds:{tmp_path}:train[:10]"]), RUN)
     assert bundle.config["data"]["sources"][0]["path"] == "tfds:data-sets/0:train[:10]"
-    assert bundle.carried == {"data-sets/0": tmp_path}
+    assert bundle.carried == {f"data-sets/0/{name}": tmp_path / name for name in wanted}
 
 
 def test_a_local_corpus_goes_only_once_it_is_finished(tmp_path):
@@ -129,9 +209,12 @@ def test_a_local_corpus_goes_only_once_it_is_finished(tmp_path):
     with pytest.raises(SpecformerError, match="unfinished"):
         make_bundle(config, RUN)
     ShardFolder(tmp_path, manifest).write_ending(Ending(2, out_of_prompts=False))
+    own = sorted(tmp_path.iterdir())
+    for name in ("notes.txt", "0ther7a9-00001.safetensors"):
+        save(tmp_path / name, "")
     bundle = make_bundle(config, RUN)
     assert bundle.config["data"]["corpus"].startswith(f"{RUN}/inputs/corpus-")
-    assert sorted(bundle.inputs.values()) == sorted(tmp_path.iterdir())
+    assert sorted(bundle.inputs.values()) == own
 
 
 @pytest.mark.parametrize(

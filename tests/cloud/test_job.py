@@ -5,7 +5,7 @@ from dataclasses import asdict
 import pytest
 
 from specformer_jax.cloud.gcloud import Gcloud
-from specformer_jax.cloud.job import find_job, save_job
+from specformer_jax.cloud.job import find_job
 from specformer_jax.cloud.shapes import SHAPES, find_shape
 from specformer_jax.errors import SpecformerError
 
@@ -52,12 +52,6 @@ def test_a_record_of_version_1_is_a_training_job(cloud, make_job):
     cloud.put(cloud.locate("gs://bucket/run/job/job.json"), text.encode())
     assert find_job("gs://bucket/run", Gcloud()) == job
     assert job.result == "gs://bucket/run/head"
-
-
-def test_a_cache_that_cannot_be_written_is_explained(cloud, make_job, tmp_path):
-    (tmp_path / "cache").touch()
-    with pytest.raises(SpecformerError, match="Cannot write"):
-        save_job(make_job(), Gcloud())
 
 
 def test_shapes_add_up():

@@ -1,5 +1,6 @@
 """From the command to a released slice, with nobody watching."""
 
+import re
 import subprocess
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from specformer_jax.cloud.bundle import Bundle
 from specformer_jax.cloud.gcloud import Gcloud
 from specformer_jax.cloud.job import find_job
+from specformer_jax.cloud.scripts import worker_steps
 from specformer_jax.cloud.status import read_logs, read_status
 from specformer_jax.cloud.submit import submit
 from specformer_jax.errors import SpecformerError
@@ -100,7 +102,7 @@ def test_an_existing_vm_that_cannot_write_to_the_bucket_fails_at_once(cloud, sta
     assert cloud.resources() == [("instances", "mine")]
 
 
-def test_a_quota_error_names_the_cure_and_leaves_nothing_behind(cloud, start):
+def test_a_quota_error_names_the_fix_and_leaves_nothing_behind(cloud, start):
     cloud.fail("instance-groups managed create", QUOTA_ERROR)
     with pytest.raises(SpecformerError, match=r"Limit: 0 in zone us-east5-b.\nAsk for quota"):
         start(tpu="v6e-16", via="compute")
@@ -122,13 +124,27 @@ def test_what_is_missing_is_found_before_a_slice_is_asked_for(cloud, start, chan
     assert not any({"create", "ssh", "rsync"} & set(command) for command in cloud.calls())
 
 
-def test_a_slice_that_could_not_release_itself_gets_a_warning(cloud, start, caplog):
-    cloud.run_out_of_capacity()
-    start()
-    assert caplog.messages == []
-    cloud.grant("roles/storage.objectAdmin")
-    start(name="other", output_dir="gs://bucket/other")
-    assert "--role=roles/tpu.admin" in caplog.text
+@pytest.mark.parametrize(
+    ("scene", "changes", "message"),
+    [
+        (lambda cloud: cloud.grant("roles/storage.objectAdmin"), {}, "--role=roles/tpu.admin"),
+        (lambda cloud: cloud.grant("roles/tpu.admin"), {"via": "compute"}, "instanceAdmin"),
+        (lambda cloud: cloud.grant("roles/editor", condition={}), {}, "no role for that"),
+        (lambda cloud: cloud.fail("get-iam-policy", "PERMISSION_DENIED"), {}, "cannot be read"),
+        (lambda cloud: None, {"service_account": "me@a.com"}, "serviceAccount:me@a.com"),
+        (lambda cloud: None, {"create_flags": ["--no-scopes"]}, "its rights are unknown"),
+    ],
+)
+def test_a_slice_that_may_not_release_itself_is_refused(cloud, start, scene, changes, message):
+    scene(cloud)
+    with pytest.raises(SpecformerError, match=f"(?s)billed.*{message}.*--skip-release-check"):
+        start(**changes)
+    assert not any({"create", "rsync"} & set(command) for command in cloud.calls())
+
+
+def test_the_installer_has_a_fixed_version(make_job):
+    [url] = re.findall(r"https://\S+", str(worker_steps(make_job())))
+    assert re.search(r"/uv/\d+\.\d+\.\d+/", url)
 
 
 def test_a_live_job_is_not_replaced_but_a_preempted_one_is(cloud, start):

@@ -101,7 +101,7 @@ def test_json_in_any_unicode_encoding(tmp_path, encoding):
         (b'{"a": ', "cut short"),
         (b"[" * 100_000, "not JSON"),
         (b"[1]", "JSON object"),
-        (b'{\n"a": "caf\x81"}', "line 2: .* Save the file as UTF-8"),
+        (b'{\n"a": "caf\x81"}', "line 2: .* Save it as UTF-8"),
     ],
     ids=["missing", "truncated", "deep", "array", "not-text"],
 )

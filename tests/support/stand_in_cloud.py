@@ -74,9 +74,9 @@ class StandInCloud(Cloud):
         (self.root / name).write_text(text)
         (self.root / name).chmod(0o755)
 
-    def grant(self, role):
+    def grant(self, role, **more):
         members = ["serviceAccount:42-compute@developer.gserviceaccount.com"]
-        policy = {"bindings": [{"role": role, "members": members}]}
+        policy = {"bindings": [{"role": role, "members": members, **more}]}
         (self.root / "policy.json").write_text(json.dumps(policy))
 
     def fail(self, command, message, *, times=-1, on_host=False):

@@ -1,5 +1,7 @@
 import contextlib
 import resource
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -49,6 +51,35 @@ def test_a_save_without_room_leaves_the_last_checkpoint_whole(tmp_path, caplog):
 
     Checkpoints(epath.Path(tmp_path)).save(2, state_at(2))
     assert sorted(path.name for path in tmp_path.iterdir()) == ["1", "2"]
+
+
+FAILURES = """
+import resource, sys
+import jax, jax.numpy as jnp
+from etils import epath
+from specformer_jax import SpecformerError
+from specformer_jax.training.output.checkpoints import Checkpoints
+
+folder = epath.Path(sys.argv[1])
+checkpoints = Checkpoints(folder)
+state = {str(n): jax.random.bits(jax.random.key(n), 2**16) for n in range(12)}
+checkpoints.save(1, state)
+for file in folder.glob("1/*/ocdbt.process_0/d/*"):
+    file.write_bytes(file.read_bytes()[:5000])
+resource.setrlimit(resource.RLIMIT_FSIZE, (2**15, 2**15))
+for step, action in enumerate([checkpoints.restore, checkpoints.save], 1):
+    try:
+        action(step, state)
+    except SpecformerError as error:
+        print(error)
+"""
+
+
+def test_a_failure_prints_nothing_else_even_at_exit(tmp_path):
+    command = [sys.executable, "-B", "-c", FAILURES, tmp_path]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert [line.split()[1] for line in result.stdout.splitlines()] == ["read", "write"]
+    assert result.stderr == ""
 
 
 def test_a_damaged_checkpoint_is_named(tmp_path):

@@ -31,17 +31,21 @@ def test_it_refuses_in_the_words_of_the_run(configure, unbroken, tmp_path, chang
         train(configure(change))
 
 
+@pytest.mark.parametrize("length", [12, 13, 63])
 @pytest.mark.parametrize("start", [train, check_without_weights])
-def test_packs_too_short_for_an_answer_are_refused_before_distillation(configure, tmp_path, start):
-    with pytest.raises(SpecformerError, match=r"pack_length is 12, .* Raise it to 64, or"):
-        start(configure("train.pack_length=12"))
+def test_packs_that_may_be_too_short_are_refused_first(configure, tmp_path, start, length):
+    with pytest.raises(SpecformerError, match=rf"pack_length is {length}, .* Raise it to 64, or"):
+        start(configure(f"train.pack_length={length}"))
     assert not (tmp_path / "corpus").exists()
 
 
-@pytest.mark.parametrize(("length", "warns"), [(13, True), (63, True), (64, False)])
-def test_packs_that_may_be_too_short_get_a_warning(configure, caplog, length, warns):
-    check_without_weights(configure(f"train.pack_length={length}"))
-    assert ("one longer sequence" in caplog.text) == warns
+def test_short_packs_are_refused_until_the_corpus_is_finished(configure, unbroken, tmp_path):
+    corpus = shutil.copytree(unbroken / "corpus", tmp_path / "corpus")
+    check_without_weights(configure("train.pack_length=63"))
+    next(corpus.glob("*-ending.json")).unlink()
+    check_without_weights(configure("train.pack_length=64"))
+    with pytest.raises(SpecformerError, match="Raise it to 64"):
+        check_without_weights(configure("train.pack_length=63"))
 
 
 def test_a_corpus_that_is_there_is_judged_by_its_own_sequences(configure, unbroken):

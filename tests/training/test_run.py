@@ -122,8 +122,8 @@ def test_an_unknown_key_is_refused_with_the_nearest(configure, typo, meant):
 
 def test_a_config_from_a_later_release_is_named_before_its_unknown_keys(configure):
     assert configure("format_version=1") == configure()
-    with pytest.raises(SpecformerError, match=r"format version 2, .* Upgrade"):
-        configure("format_version=2", "head.novelty=3")
+    with pytest.raises(SpecformerError, match=r"format version 3, .* Upgrade"):
+        configure("format_version=3", "head.novelty=3")
 
 
 @pytest.mark.parametrize("change", ["seed=1", "train.steps=7", "head.depth=3", "data.raw=true"])

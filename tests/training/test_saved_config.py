@@ -15,7 +15,7 @@ from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.presets import PRESETS
 from specformer_jax.tokenizer.tokenizer import Tokenizer
 from specformer_jax.training.config import load_train_config
-from specformer_jax.training.planning import preflight, recommended, saved_config
+from specformer_jax.training.planning import preflight, recommended
 from specformer_jax.training.planning.cost_model import CostModel
 from specformer_jax.training.planning.saved_config import SavedConfig
 from tests.support.checkpoints import CHATML
@@ -33,6 +33,7 @@ def test_given_keys_hold_and_the_others_suit_them(choose):
     assert config.data.shard_prompts * config.data.max_new_tokens < 2 * 3000
     assert config.train.batch_size == 8  # One pack for each device.
     assert choose("data.max_length=700").config.train.pack_length == 1400
+    assert choose("train.pack_length=300").config.data.max_length == 300
     assert config.head.vocabulary is None  # Or it would not export.
 
 
@@ -77,15 +78,52 @@ def test_eight_chips_get_the_smallest_model_axis_that_fits(
     assert CostModel.on_chips(config, PRESETS[name], 8).peak_bytes < CHIPS[chip].usable_bytes
 
 
-def test_a_later_start_reads_the_file_and_chooses_nothing(choose, tmp_path, monkeypatch):
+def test_a_later_start_reads_the_file_and_keeps_its_choices(choose, tmp_path, monkeypatch):
     first = choose("data.sources=[{path: '1234e56', limit: 3}]", 'template_options.a="é\\Nb"')
     first.save()
-    monkeypatch.delattr(saved_config, "recommend")
+    monkeypatch.setattr(recommended, "ON_A_CPU", recommended.ON_AN_ACCELERATOR)
     again = SavedConfig.open([f"output_dir={tmp_path}"])
     assert again.config == first.config == load_train_config(first.file)
     assert again.unsaved is None
     with pytest.raises(SpecformerError, match=r"config\.yaml: .*'train\.steps'"):
         choose("train.step=1")
+
+
+@pytest.fixture
+def from_file(tiny_model, tmp_path):
+    def from_file(text):
+        (file := tmp_path / "mine.yaml").write_text(
+            f"model: {tiny_model}\noutput_dir: {tmp_path}\ntrain.cache_gb: 1\n{text}"
+        )
+        return SavedConfig.open([], str(file))
+
+    return from_file
+
+
+def test_a_file_of_version_2_has_the_defaults_of_the_command_line(choose, from_file):
+    assert from_file("format_version: 2").config == choose("train.cache_gb=1").config
+    for text in ("", "format_version: 1"):
+        old = from_file(text)
+        assert (old.config.head.vocabulary, old.config.train.epochs, old.unsaved) == (None, 1, None)
+
+
+def test_a_files_defaults_are_chosen_once_and_its_own_keys_are_not_kept(from_file, monkeypatch):
+    (first := from_file("format_version: 2\nseed: 3\nhead.depth: 4")).save()
+    monkeypatch.setattr(recommended, "ON_A_CPU", recommended.ON_AN_ACCELERATOR)
+    again = from_file("format_version: 2")
+    assert (again.config, again.unsaved) == (first.config.model_copy(update={"seed": 0}), None)
+    other = from_file("format_version: 2\nhead.kind: dflash").config
+    assert (other.data, other.head.vocabulary) == (first.config.data, None)
+    first.file.write_text("seed: 1  # Mine.")
+    with pytest.raises(SpecformerError, match=r"defaults\.yaml, which is another file"):
+        from_file("format_version: 2")
+
+
+def test_a_saved_config_of_version_1_gets_no_new_choices(tmp_path):
+    header = "# This run's settings. With no --config, specformer reads and rewrites this file."
+    (tmp_path / "config.yaml").write_text(f"{header}\nformat_version: 1\noutput_dir: {tmp_path}")
+    chosen = SavedConfig.open([f"output_dir={tmp_path}"])
+    assert (chosen.config.data.answer_tokens, chosen.unsaved) == (None, None)
 
 
 def test_another_kind_of_head_keeps_the_corpus_keys(choose):

@@ -1,8 +1,12 @@
 """Checkpoints of a run, through Orbax. A save that does not finish leaves the last one whole."""
 
 import errno
+import functools
 import logging
 import os
+import sys
+import traceback
+from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
@@ -42,6 +46,7 @@ class Checkpoints:
             try:
                 self._manager.save(step, args=ocp.args.StandardSave(state), force=True)
             except Exception as error:
+                _hide_abandoned_transfers()
                 why = next((w for w in map(os.strerror, _NO_ROOM) if w in _story(error)), None)
                 if why is None:
                     raise
@@ -57,12 +62,32 @@ class Checkpoints:
         try:
             return self._manager.restore(step, args=ocp.args.StandardRestore(layout))
         except Exception as error:
+            _hide_abandoned_transfers()
             if "RESOURCE_EXHAUSTED" in _story(error):
                 raise
             raise SpecformerError(
                 f"Cannot read {self._folder / str(step)} ({_story(error)[:160]}). Run again, and "
                 "if it is damaged, delete it: the run resumes from the checkpoint before."
             ) from error
+
+
+@functools.cache
+def _hide_abandoned_transfers() -> None:
+    """Orbax raises the first array's failure. Each of the others would print its own, later."""
+
+    def is_abandoned(error: BaseException | None) -> bool:
+        frames = traceback.walk_tb(error.__traceback__) if error else ()
+        in_orbax = any(f.f_globals.get("__name__", "").startswith("orbax.") for f, _ in frames)
+        return in_orbax or str(error) == "Event loop is closed"
+
+    def report(unraisable: Any) -> None:
+        if not is_abandoned(unraisable.exc_value):
+            report_others(unraisable)
+
+    report_others, sys.unraisablehook = sys.unraisablehook, report
+    logging.getLogger("asyncio").addFilter(
+        lambda record: not (record.exc_info and is_abandoned(record.exc_info[1]))
+    )
 
 
 def _story(error: BaseException | None) -> str:

@@ -95,12 +95,17 @@ class RunFolder:
         if self.writes:
             self.metrics.append(metrics)
 
-    def _read_record(self) -> RunRecord | None:
-        """None until there is a checkpoint or a head."""
+    @property
+    def has_progress(self) -> bool:
+        """Whether there is a checkpoint or a head."""
         with explain_failure("read", self.path):
             saved = self.checkpoints.iterdir() if self.checkpoints.exists() else ()
-            if not (any(path.name.isdigit() for path in saved) or self.head.exists()):
-                return None
+            return any(path.name.isdigit() for path in saved) or self.head.exists()
+
+    def _read_record(self) -> RunRecord | None:
+        if not self.has_progress:
+            return None
+        with explain_failure("read", self.path):
             if not self._record.exists():
                 raise SpecformerError(
                     f"{self.path} holds a head or checkpoints, but no run.json to resume them "

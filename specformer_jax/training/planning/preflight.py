@@ -1,6 +1,5 @@
 """What can be said of a run on this machine's devices, before any weights are read."""
 
-import logging
 from dataclasses import replace
 
 import jax
@@ -12,7 +11,7 @@ from specformer_jax.distill.corpus_folder import (
     is_started,
 )
 from specformer_jax.distill.recipe import check_usable, manifest_for
-from specformer_jax.distill.shards import Manifest
+from specformer_jax.distill.shards import Manifest, ShardFolder
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.drafters.registry import as_overrides
 from specformer_jax.errors import SpecformerError
@@ -26,8 +25,6 @@ from specformer_jax.training.config import TrainConfig
 from specformer_jax.training.output.folder import RunFolder
 from specformer_jax.training.planning.cost_model import CostModel
 from specformer_jax.training.quantization import quantised
-
-log = logging.getLogger(__name__)
 
 
 def check_without_weights(config: TrainConfig) -> ModelSource:
@@ -44,7 +41,7 @@ def check_without_weights(config: TrainConfig) -> ModelSource:
     if parent:  # Whether it is this model's own head is not known.
         replace(parent, base_fingerprint=None).for_model(model, tokenizer)
     _check_corpus(config, model, tokenizer)
-    if not is_started(corpus_folder(config)):
+    if is_yet_to_distil(config, folder):
         check_pack_length(config, model.config.context)
     return model
 
@@ -64,24 +61,23 @@ def check_fits(config: TrainConfig, model: ModelSource, *, trains: bool = True) 
     return costs
 
 
+def is_yet_to_distil(config: TrainConfig, folder: RunFolder) -> bool:
+    """If not, the corpus's own sequences tell how long a pack must be."""
+    path = corpus_folder(config)
+    if folder.has_progress:
+        return False
+    manifest = Manifest.read(path) if is_started(path) else None
+    return manifest is None or ShardFolder(path, manifest).read_ending() is None
+
+
 def check_pack_length(config: TrainConfig, context: int) -> None:
-    """Against the corpus to be written. Short prompts may keep that well below its limit."""
-    data, length = config.data, config.train.pack_length
-    longest = min(data.max_length, context)
-    if length is None or length >= longest:
-        return
-    cure = f"Raise it to {longest}, or lower data.max_length to {length}."
-    if data.answers == "model" and length <= data.max_new_tokens:
+    """Against the longest sequence that distillation may write."""
+    length, longest = config.train.pack_length, min(config.data.max_length, context)
+    if length is not None and length < longest:
         raise SpecformerError(
-            f"train.pack_length is {length}, which leaves no room for a prompt and an answer of "
-            f"data.max_new_tokens={data.max_new_tokens}. {cure}"
+            f"train.pack_length is {length}, and the corpus may get a sequence of {longest} "
+            f"tokens. Raise it to {longest}, or lower data.max_length to {length}."
         )
-    log.warning(
-        "Warning: train.pack_length is %d, and one longer sequence would stop the run after "
-        "distillation. %s",
-        length,
-        cure,
-    )
 
 
 def pinned_revision(config: TrainConfig, folder: RunFolder) -> Revision:

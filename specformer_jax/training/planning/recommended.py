@@ -1,9 +1,9 @@
-"""Sound settings for a model on this machine's devices, for the keys that the user has not set."""
+"""The defaults of a config of version 2, which suit its model and its devices."""
 
 import contextlib
 import math
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,8 +15,8 @@ from specformer_jax.drafters.registry import WHOLE_VOCABULARY_KINDS
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.settings import Settings
 from specformer_jax.files.storage import as_path, is_remote
+from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.files import ModelFiles, fetch_model
-from specformer_jax.models.loader import ModelSource
 from specformer_jax.models.mesh import model_axes
 from specformer_jax.tokenizer.prompt import ChatOptions, Message
 from specformer_jax.tokenizer.tokenizer import Tokenizer
@@ -36,9 +36,22 @@ class Scale(NamedTuple):
     vocabulary: int
     mlp_width: int
     # The most, in distillation and in training. They are halved until the run fits.
-    rows: int
+    sequences: int
     slice_length: int
     tokens_a_step: int
+
+
+class Hardware(NamedTuple):
+    """This machine's devices, or a slice's."""
+
+    is_cpu: bool
+    devices_a_host: int
+    costs: Callable[[TrainConfig], CostModel]
+    check_fits: Callable[[TrainConfig], object]
+
+    @property
+    def scale(self) -> Scale:
+        return ON_A_CPU if self.is_cpu else ON_AN_ACCELERATOR
 
 
 # After configs/smollm3-3b.yaml and configs/qwen3-8b.yaml.
@@ -60,14 +73,26 @@ def recommend(given: Values) -> Values:
     """`given` with its gaps filled. It reads the model's config and tokenizer, and no weights."""
     config = _parse(given)
     files = fetch_model(config.model, config.revision, weights=False)
-    model = without_weights(config, files)
-    scale = ON_A_CPU if model.is_on_cpu else ON_AN_ACCELERATOR
-    values = _filled(given, _template(config, files) | {"head": _head(config, model, scale)})
+    hardware = Hardware(
+        is_cpu=without_weights(config, files).is_on_cpu,
+        devices_a_host=jax.local_device_count(),
+        costs=lambda config: CostModel.of(config, without_weights(config, files)),
+        check_fits=lambda config: check_fits(config, without_weights(config, files)),
+    )
+    values = _filled(given, _template(config, files))
+    return recommend_for(values, files.config, hardware, is_started(corpus_folder(config)))
+
+
+def recommend_for(
+    given: Values, model: ModelConfig, hardware: Hardware, has_corpus: bool
+) -> Values:
+    config = _parse(given)
+    values = _filled(given, {"head": _head(config, model, hardware)})
     # A corpus that is there already has a recipe and a size, and sequences of its own length.
-    if not is_started(corpus_folder(config)):
-        values = _filled(values, _corpus(config, model, scale))
-    values = _filled(values, {"train": _schedule(_parse(values), model, scale)})
-    return _fitted(values, files, scale)
+    if not has_corpus:
+        values = _filled(values, _corpus(config, model, hardware.scale))
+    values = _filled(values, {"train": _schedule(_parse(values), model, hardware)})
+    return _fitted(values, model, hardware)
 
 
 def _template(config: TrainConfig, files: ModelFiles) -> Values:
@@ -82,31 +107,33 @@ def _template(config: TrainConfig, files: ModelFiles) -> Values:
     return {"template_options": NO_THINKING} if can_think else {}
 
 
-def _head(config: TrainConfig, model: ModelSource, scale: Scale) -> Values:
+def _head(config: TrainConfig, model: ModelConfig, hardware: Hardware) -> Values:
+    scale = hardware.scale
     if config.train.init_from:
         return {}  # That head's keys hold.
     keys = {
         "kind": config.head.kind,
         "vocabulary": None if config.head.kind in WHOLE_VOCABULARY_KINDS else scale.vocabulary,
-        "mlp_width": min(model.config.layers[-1].mlp_width, scale.mlp_width),
-        "chooser_width": min(model.config.width, 1024),
-        "max_drafts": 2 * min(config.head.depth, 16) if model.is_on_cpu else None,
+        "mlp_width": min(model.layers[-1].mlp_width, scale.mlp_width),
+        "chooser_width": min(model.width, 1024),
+        "max_drafts": 2 * min(config.head.depth, 16) if hardware.is_cpu else None,
     }
     return {key: value for key, value in keys.items() if key in type(config.head).model_fields}
 
 
-def _corpus(config: TrainConfig, model: ModelSource, scale: Scale) -> Values:
+def _corpus(config: TrainConfig, model: ModelConfig, scale: Scale) -> Values:
     data = config.data
     answers = data.answer_tokens or scale.answer_tokens
     longest = max(scale.max_length, data.max_length) if data.sources else scale.max_length
-    longest = min(_unless_set(data, "max_length", longest), model.config.context)
+    longest = min(longest, config.train.pack_length or longest)
+    longest = min(_unless_set(data, "max_length", longest), model.context)
     prompts = answers / _unless_set(data, "max_new_tokens", scale.max_new_tokens)
     keys = {
         "answer_tokens": answers,
         "max_new_tokens": scale.max_new_tokens,
         "max_length": longest,
         "validation_prompts": _clip(prompts / 16, 8, 64),
-        "shard_prompts": _clip(prompts / SHARDS, 16, 16 * scale.rows),
+        "shard_prompts": _clip(prompts / SHARDS, 16, 16 * scale.sequences),
     }
     if EPOCHS * answers < FEWEST_STEPS * longest:
         return {"data": keys}  # The shortest packs give it the most steps.
@@ -114,19 +141,19 @@ def _corpus(config: TrainConfig, model: ModelSource, scale: Scale) -> Values:
     return {"data": keys, "train": {"pack_length": max(longest, min(2 * longest, 2048), 8)}}
 
 
-def _schedule(config: TrainConfig, model: ModelSource, scale: Scale) -> Values:
-    train, devices = config.train, model.mesh.size
-    costs, answers = CostModel.of(config, model), config.data.answer_tokens or scale.answer_tokens
+def _schedule(config: TrainConfig, model: ModelConfig, hardware: Hardware) -> Values:
+    train, scale, costs = config.train, hardware.scale, hardware.costs(config)
+    devices, answers = costs.devices, config.data.answer_tokens or scale.answer_tokens
     epochs = _unless_set(train, "epochs", EPOCHS)
     pack = train.pack_length or config.data.max_length
     packs = epochs * answers * costs.tokens_an_answer_token / pack
-    is_wide = model.is_on_cpu and model.config.width > WIDEST_FOR_MUON
+    is_wide = hardware.is_cpu and model.width > WIDEST_FOR_MUON
     optimizer = _unless_set(train, "optimizer", "adamw" if is_wide else "muon")
     most_packs = 1 if is_wide else math.ceil(scale.tokens_a_step / pack)
     batch_size = _clip(packs / FEWEST_STEPS, 1, most_packs)
     batch_size = devices * math.ceil(batch_size / devices)
     steps = packs / batch_size if train.steps is None else train.steps
-    rate = RATE_AT_WIDTH_ONE[optimizer] / model.config.width**0.5 / (3 if train.init_from else 1)
+    rate = RATE_AT_WIDTH_ONE[optimizer] / model.width**0.5 / (3 if train.init_from else 1)
     keys = {
         "epochs": epochs,
         "batch_size": batch_size,
@@ -136,28 +163,28 @@ def _schedule(config: TrainConfig, model: ModelSource, scale: Scale) -> Values:
         "validate_every": _clip(steps / 10, 4, 200),
         "log_every": _clip(steps / 200, 1, 10),
     }
-    if model.is_on_cpu and not is_remote(folder := train.cache_dir or config.output_dir):
+    if hardware.is_cpu and not is_remote(folder := train.cache_dir or config.output_dir):
         # There the target model's second pass costs far more than reading its states from disk.
         room = min(2 * costs.cache_bytes(answers), _free_disk(folder) / 2)
         keys["cache_gb"] = math.ceil(room / 1e8) / 10
     return keys
 
 
-def _fitted(values: Values, files: ModelFiles, scale: Scale) -> Values:
+def _fitted(values: Values, model: ModelConfig, hardware: Hardware) -> Values:
     """With the widest batch that fits, on the smallest model axis. Else the run will say why."""
-    config, local = _parse(values), jax.local_device_count()
-    axes = [1] if scale is ON_A_CPU else [n for n in model_axes(files.config) if local % n == 0]
-    rows = min(scale.rows, config.data.shard_prompts)
+    scale, local = hardware.scale, hardware.devices_a_host
+    axes = [1] if hardware.is_cpu else [n for n in model_axes(model) if local % n == 0]
+    sequences = min(scale.sequences, _parse(values).data.shard_prompts)
     for halvings in range(4):
         for axis in axes:
             sizes = {
                 **({"mesh": f"model={axis}"} if axis > 1 else {}),
-                "data": {"batch_size": max(rows >> halvings, 1)},
+                "data": {"batch_size": max(sequences >> halvings, 1)},
                 "train": {"slice_length": scale.slice_length >> halvings},
             }
             config = _parse(candidate := _filled(values, sizes))
             with contextlib.suppress(SpecformerError):
-                check_fits(config, without_weights(config, files))
+                hardware.check_fits(config)
                 return candidate
     return candidate
 
