@@ -3,7 +3,7 @@ CUDA ?= cuda13
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --requirement requirements.txt
 
-.PHONY: references check-exports check-clients tpu-compile bench-gpu bench-tpu peers demo test test-gpu lint
+.PHONY: references check-exports check-clients tpu-compile bench-gpu bench-tpu peers demo test test-newest test-gpu lint
 
 demo: .venv/has-run-time
 	$(BIN)/python decode.py --compare --batch-size 1 --max-new-tokens 128 \
@@ -13,6 +13,27 @@ demo: .venv/has-run-time
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+	@$(MAKE) --no-print-directory test-newest
+
+# A newer Python gets a newer JAX. These tests lean on JAX the most, and need no torch.
+QUICK_TESTS := tests/stored/test_release_b813469.py tests/serve/test_routes.py \
+	tests/ops/test_pallas.py tests/training/test_lowering.py tests/training/test_checkpoints.py \
+	tests/platform/test_machine.py tests/files
+test-newest: | .venv/pyvenv.cfg
+	@newest=$$($(BIN)/python .ci/newest_python.py) || exit; \
+	if [ -z "$$newest" ]; then \
+		echo "No Python on the PATH or in pyenv is newer than $$($(BIN)/python --version), so no tests ran on a newer one."; \
+	else \
+		environment=build/$$(basename "$$newest"); \
+		$(MAKE) --no-print-directory $$environment/has-tests NEWEST="$$newest" && \
+		OMP_NUM_THREADS=1 $$environment/bin/pytest --numprocesses 2 --dist loadfile $(QUICK_TESTS); \
+	fi
+
+build/%/has-tests: requirements.txt pyproject.toml
+	"$(NEWEST)" -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile --requirement requirements.txt \
+		--editable '.[test]'
+	touch $@
 
 # With a driver older than 580: make test-gpu CUDA=cuda12
 test-gpu: .venv/has-development

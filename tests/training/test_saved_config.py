@@ -11,7 +11,7 @@ from specformer_jax.distill.shards import Manifest
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.models.chips import CHIPS
 from specformer_jax.models.files import fetch_model
-from specformer_jax.models.loader import TargetModel
+from specformer_jax.models.loader import ModelSource
 from specformer_jax.models.presets import PRESETS
 from specformer_jax.tokenizer.tokenizer import Tokenizer
 from specformer_jax.training.config import load_train_config
@@ -71,7 +71,7 @@ def test_eight_chips_get_the_smallest_model_axis_that_fits(
 ):
     files = replace(fetch_model(str(tiny_model), None, weights=False), base_config=PRESETS[name])
     monkeypatch.setattr(recommended, "fetch_model", lambda *_, **__: files)
-    monkeypatch.setattr(TargetModel, "is_on_cpu", False)
+    monkeypatch.setattr(ModelSource, "is_on_cpu", False)
     monkeypatch.setattr(preflight, "free_bytes", lambda _: CHIPS[chip].usable_bytes)
     config = choose("dtype=bfloat16").config
     assert (config.mesh, config.data.batch_size, config.train.cache_gb) == (mesh, 128, 0)
