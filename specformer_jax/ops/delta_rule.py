@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
@@ -19,6 +20,7 @@ State = Float[Array, "rows heads key_dim value_dim"]
 Keys = Float[Array, "rows heads time key_dim"]
 Values = Float[Array, "rows heads time value_dim"]
 Gates = Float[Array, "rows heads time"]
+Square = Float[Array, "rows heads time time"]
 
 _product = partial(jnp.einsum, precision=EXACT)
 
@@ -82,9 +84,27 @@ def _chunk(
     updates = beta[..., None] * (values - since_start * recalled)
     if time > 1:
         overlap = beta[..., None] * between * _product("rhtk,rhsk->rhts", keys, keys)
-        updates = lax.linalg.triangular_solve(
-            overlap, updates, left_side=True, lower=True, unit_diagonal=True
-        )
+        updates = _product("rhts,rhsv->rhtv", _unit_lower_inverse(overlap), updates)
     scores = between * _product("rhtk,rhsk->rhts", queries, keys)
     outputs = since_start * read + _product("rhts,rhsv->rhtv", scores, updates)
     return outputs, Updates(keys, updates, log_alpha)
+
+
+def _unit_lower_inverse(matrix: Square) -> Square:
+    """Of the part below the diagonal plus the identity, by forward substitution in blocks.
+
+    Each round joins the inverses of neighbouring blocks on the diagonal. `triangular_solve` would
+    call LAPACK on a CPU, where it waits for XLA's threads, so that two at once can deadlock.
+    """
+    time = matrix.shape[-1]
+    row, column = np.indices((time, time))
+
+    def corners(size: int) -> Square:
+        is_corner = (row // size % 2 == 1) & (column // size == row // size - 1)
+        return jnp.where(is_corner, matrix, 0)
+
+    inverse = jnp.eye(time) - corners(1)
+    for level in range(1, (time - 1).bit_length()):
+        right = _product("rhts,rhsu->rhtu", corners(2**level), inverse)
+        inverse -= _product("rhts,rhsu->rhtu", inverse, right)
+    return inverse
