@@ -12,9 +12,10 @@ from specformer_jax.datasets.sources import Source
 from specformer_jax.distill.config import SELF, DataSettings
 from specformer_jax.distill.shards import Manifest, ShardFolder
 from specformer_jax.errors import SpecformerError
+from specformer_jax.files.checkpoint import ADAPTER_CONFIG
 from specformer_jax.files.hub import fetch_folder, is_hub_name
 from specformer_jax.files.storage import as_path, explain_failure, is_remote
-from specformer_jax.models.files import ModelFiles, fetch_model
+from specformer_jax.models.files import ModelFiles, config_for_weights_beside, fetch_model
 from specformer_jax.training.config import TrainConfig
 
 logger = logging.getLogger(__name__)
@@ -97,7 +98,8 @@ def _move_model(config: TrainConfig, bundle: Bundle) -> str:
     for folder in (model.base, adapter):  # `model.folder` may hold copies of what they link to.
         uploads.description_files(folder)
     files = uploads.weight_files(model.base) | uploads.description_files(model.folder)
-    return _upload("model", files | uploads.adapter_files(adapter), bundle)
+    files |= uploads.adapter_files(adapter) | {ADAPTER_CONFIG: config_for_weights_beside(adapter)}
+    return _upload("model", files, bundle)
 
 
 def _move_checkpoint(name: str, what: str, bundle: Bundle) -> str:

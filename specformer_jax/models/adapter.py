@@ -14,7 +14,7 @@ from specformer_jax.files.storage import read_json
 
 MERGE_IT = "Merge it with peft's merge_and_unload, and give the saved model."
 _TRAIN_A_LORA = "It cannot be merged into weights: train a LoRA instead."
-# Keys that make a LoRA something else than W + scale * B A: the method's name, and the cure.
+# Keys that make a LoRA something else than W + scale * B A: the method's name, and what to do.
 _VARIANTS = {
     "use_dora": ("DoRA", MERGE_IT),
     "use_qalora": ("QA-LoRA", MERGE_IT),
@@ -32,7 +32,7 @@ _PROMPT_METHODS = ("PREFIX_TUNING", "PROMPT_TUNING", "P_TUNING", "MULTITASK_PROM
 
 
 class LoraConfig(pydantic.BaseModel):
-    """The keys of peft's `LoraConfig` that decide the merged weights, with its defaults."""
+    """The keys of peft's `LoraConfig` that decide the model, with its defaults."""
 
     base_model_name_or_path: str | None = None
     revision: str | None = None
@@ -92,8 +92,8 @@ def _matches(pattern: str, module: str) -> bool:
 
 
 def _refuse_unsupported(name: str, raw: dict[str, Any]) -> None:
-    def refuse(kind: str, cure: str) -> NoReturn:
-        raise SpecformerError(f"The adapter {name} {kind}, which is not supported. {cure}")
+    def refuse(kind: str, advice: str) -> NoReturn:
+        raise SpecformerError(f"The adapter {name} {kind}, which is not supported. {advice}")
 
     if (method := raw.get("peft_type")) is None:
         refuse(f"has no peft_type in its {ADAPTER_CONFIG}", "Give a LoRA that peft saved.")
@@ -101,8 +101,8 @@ def _refuse_unsupported(name: str, raw: dict[str, Any]) -> None:
         refuse(f"is of the type {method}", _TRAIN_A_LORA if method in _PROMPT_METHODS else MERGE_IT)
     if (task := raw.get("task_type", "CAUSAL_LM")) != "CAUSAL_LM":
         refuse(f"has the task_type {task}", "Choose an adapter for CAUSAL_LM.")
-    for key, (variant, cure) in _VARIANTS.items():
+    for key, (variant, advice) in _VARIANTS.items():
         if raw.get(key):
-            refuse(f"uses {variant} ({key})", cure)
+            refuse(f"uses {variant} ({key})", advice)
     if (init := str(raw.get("init_lora_weights", True))).lower() not in _PLAIN_INITS:
         refuse(f"rewrites its base weights by {init} (init_lora_weights)", MERGE_IT)

@@ -71,6 +71,8 @@ class ModelConfig:
     embedding_scale: float = 1.0
     # Tables, and matrices on the CPU kernels, stay bfloat16. Any other type becomes float32.
     stored_in_bfloat16: bool = True
+    # Its name in families/registry.py. No arithmetic depends on it.
+    family: str = "Llama"
 
     @property
     def width(self) -> int:

@@ -2,6 +2,8 @@
 
 import fnmatch
 import hashlib
+import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,7 +19,7 @@ from specformer_jax.files.checkpoint import (
 )
 from specformer_jax.files.hub import Fetched, fetch, is_hub_name
 from specformer_jax.files.hub_errors import MissingRevisionError
-from specformer_jax.files.storage import explain_failure, write_atomically
+from specformer_jax.files.storage import as_path, explain_failure, read_json, write_atomically
 from specformer_jax.models.adapter import MERGE_IT, LoraConfig
 from specformer_jax.models.checkpoint import Checkpoint, SafetensorsCheckpoint, fit_config
 from specformer_jax.models.config import ModelConfig
@@ -91,10 +93,18 @@ def fetch_model(
         own = get(name, "model", revision, ADAPTER_WEIGHTS)
         settings = LoraConfig.read(name, own.folder, own.files)
     base = folder = own.folder
-    if not ("config.json" in own.files and own.files & {WEIGHTS, WEIGHT_INDEX}):
-        cure = f"base_model_name_or_path in its {ADAPTER_CONFIG}"
+    key = f"base_model_name_or_path in its {ADAPTER_CONFIG}"
+    if "config.json" in own.files and own.files & {WEIGHTS, WEIGHT_INDEX}:
+        if not _names_itself(name, settings.base_model_name_or_path):
+            raise SpecformerError(
+                f"{name} holds both whole weights and an adapter for another base "
+                f"({settings.base_model_name_or_path}). If the adapter is merged into those "
+                f"weights already, remove {ADAPTER_CONFIG}. If it is still to be applied to them, "
+                f'set {key} to ".".'
+            )
+    else:
         if not (base_name := settings.base_model_name_or_path):
-            raise SpecformerError(f"The adapter {name} names no base model. Set {cure}.")
+            raise SpecformerError(f"The adapter {name} names no base model. Set {key}.")
         try:
             fetched = get(base_name, "model", settings.revision if is_hub_name(base_name) else None)
             if ADAPTER_CONFIG in fetched.files:
@@ -102,11 +112,29 @@ def fetch_model(
             read_model_config(base := fetched.folder)
         except SpecformerError as error:
             raise SpecformerError(
-                f"The adapter {name} needs the model {base_name} ({cure}). {error}"
+                f"The adapter {name} needs the model {base_name} ({key}). {error}"
             ) from error
         folder = _overlay(own.folder, base)
     config = read_model_config(folder)
     return ModelFiles(base, folder, config, commits, Lora(name, own.folder, settings, config))
+
+
+def config_for_weights_beside(adapter: Path) -> Path:
+    """A copy of an adapter's config, for a folder that also holds its base's weights."""
+    values = read_json(adapter / ADAPTER_CONFIG) | {"base_model_name_or_path": "."}
+    data = json.dumps(values, indent=2).encode()
+    path = cache_dir("adapters") / hashlib.sha256(data).hexdigest()[:32] / ADAPTER_CONFIG
+    write_atomically(path, data)
+    return path
+
+
+def _names_itself(name: str, base: str | None) -> bool:
+    """peft reads a relative path from the working folder. "." holds wherever the folder moves."""
+    if not base:
+        return False
+    if Path(base) == Path() or base.rstrip("/") == name.rstrip("/"):
+        return True
+    return os.path.realpath(as_path(base)) == os.path.realpath(as_path(name))
 
 
 def _overlay(adapter: Path, base: Path) -> Path:

@@ -37,6 +37,10 @@ _KEY = re.compile(
     r"base_model\.model\.(.+?)\."
     r"((?:lora_|base_layer\.|token_adapter\.|original_module\.|modules_to_save\.).+|weight|bias)"
 )
+# The parts of a multimodal model that text never passes through.
+_NOT_TEXT = re.compile(
+    r"base_model\.model\.(model\.)?(vision_tower|visual|multi_modal_projector)\."
+)
 # What a wrapper calls the weights of the module inside it.
 _WRAPPED = ("base_layer.", "token_adapter.base_layer.", "original_module.")
 
@@ -67,7 +71,7 @@ _Update = _LowRank | _BiasUpdate | _TrainedTokens
 
 
 class Lora:
-    """An adapter's tensors, sorted by the weight that each replaces or updates."""
+    """The text model's part of an adapter, by the weight that each tensor replaces or updates."""
 
     def __init__(self, name: str, folder: Path, settings: LoraConfig, base: ModelConfig) -> None:
         self.name, self.settings, self.path = name, settings, folder / ADAPTER_WEIGHTS
@@ -82,10 +86,12 @@ class Lora:
 
         modules: dict[str, dict[str, str]] = defaultdict(dict)
         for key in sorted(self.tensors.shapes):
+            if _NOT_TEXT.match(key):
+                continue
             if (match := _KEY.fullmatch(key)) is None:
                 self._refuse_tensor(key)
             modules[match[1]][match[2]] = key
-        if not modules:
+        if not self.tensors.shapes:
             raise SpecformerError(f"{self.path} holds no tensors. Save the adapter again.")
         # A tokenizer that gained tokens made the saved tables taller.
         tables = (key for table in _TABLES for key in _whole(modules.get(table, {}), "weight"))

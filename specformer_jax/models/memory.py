@@ -1,6 +1,7 @@
 """What a model takes of a device's memory, and what the device has."""
 
 import math
+import os
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,8 @@ from specformer_jax.models.weights import weight_table
 from specformer_jax.platform.cgroup import memory_left
 
 NARROWEST, FLOAT32 = 2, 4  # Bytes a weight.
+# The share of a GPU that JAX takes by default, and the most that leaves room for CUDA itself.
+DEFAULT_GPU_SHARE, MOST_GPU_SHARE = 0.75, 0.95
 
 
 def free_bytes(mesh: Mesh) -> int:
@@ -51,13 +54,26 @@ def check_weights_fit(name: str, config: ModelConfig, compute: Compute, mesh: Me
     needed = weight_bytes(config, compute.shards, itemsize)
     if needed <= free:
         return
-    cures = ["Use a machine with more memory"]
+    remedies = ["Use a machine with more memory"]
     if weight_bytes(config, compute.shards, NARROWEST) <= free:
-        cures.append("set the dtype to bfloat16")
+        remedies.append("set the dtype to bfloat16")
     axes = [n for n in model_axes(config) if weight_bytes(config, n, itemsize) <= free]
     if axes and mesh.devices.flat[0].platform != "cpu":
-        cures.append(f"spread them over {axes[0]} devices with the mesh model={axes[0]}")
+        remedies.append(f"spread them over {axes[0]} devices with the mesh model={axes[0]}")
     raise SpecformerError(
         f"The weights of {name} need {needed / 1e9:.1f} GB a device, and {free / 1e9:.1f} GB is "
-        f"free. {', or '.join(cures)}."
+        f"free. {_larger_gpu_share(mesh, needed - free) or ', or '.join(remedies)}."
     )
+
+
+def _larger_gpu_share(mesh: Mesh, missing: int) -> str | None:
+    """How to find the missing bytes, if they are on the GPU and JAX has not taken them."""
+    device = (mesh.local_devices or jax.local_devices())[0]
+    if device.platform != "gpu" or not (stats := device.memory_stats()):
+        return None
+    older = "XLA_PYTHON_CLIENT_MEM_FRACTION"  # JAX refuses to start with both.
+    variable = older if os.environ.get(older) else "XLA_CLIENT_MEM_FRACTION"
+    share = float(os.environ.get(variable) or DEFAULT_GPU_SHARE)
+    if missing > stats["bytes_limit"] * (MOST_GPU_SHARE / share - 1):
+        return None
+    return f"JAX has taken only {share:.0%} of the GPU's memory: set {variable}={MOST_GPU_SHARE}"

@@ -60,7 +60,9 @@ def test_what_cannot_run_exactly_is_refused_by_name(family, changes, named, tmp_
         TargetModel.open(str(tmp_path))
 
 
-@pytest.mark.parametrize("family", ["mistral", "smollm3", "gemma3_text", "qwen3_5_text"])
+@pytest.mark.parametrize(
+    "family", ["mistral", "ministral", "smollm3", "gemma3_text", "qwen3_5_text"]
+)
 def test_a_key_that_is_left_out_means_what_it_does_to_transformers(family):
     sizes = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"]
     sizes += ["num_attention_heads", "max_position_embeddings", "eos_token_id"]

@@ -1,10 +1,12 @@
 """LoRA adapters, held to peft."""
 
 import json
+import os
 import shutil
 
 import jax
 import numpy as np
+import peft
 import pytest
 import safetensors.numpy
 import torch
@@ -23,7 +25,7 @@ from specformer_jax.models.weights import weight_table
 from specformer_jax.ops import AttentionMetadata
 from specformer_jax.tokenizer.prompt import Prompt
 from specformer_jax.tokenizer.tokenizer import Tokenizer
-from tests.models.test_transformer import TOKENS, forward
+from tests.models.test_transformer import TOKENS, forward, write_multimodal
 from tests.support.adapters import load_with_peft, write_adapter
 from tests.support.checkpoints import files_of, write_tiny_model
 from tests.support.reference import load_reference, states_and_logits
@@ -107,9 +109,9 @@ def expected_logits(adapter, base, vocab_size=None):
     return states_and_logits(load_with_peft(adapter, base, vocab_size), TOKENS)[1]
 
 
-def assert_weights_compute_as_peft(adapter, base, vocab_size=None):
+def logits_of_weights(model, base):
     """transformers runs our weights, so that no case needs a compilation."""
-    model, weights = ModelSource.open(str(adapter)), {}
+    weights = {}
     for weight in weight_table(model.config):
         for name, shape in weight.tensors.items():
             values = read_merged(model.checkpoint, name, shape, slice(None))
@@ -118,7 +120,11 @@ def assert_weights_compute_as_peft(adapter, base, vocab_size=None):
     config.tie_word_embeddings, config.vocab_size = False, model.config.vocab_size
     ours = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     ours.load_state_dict(weights)
-    found = states_and_logits(ours, TOKENS)[1]
+    return states_and_logits(ours, TOKENS)[1]
+
+
+def assert_weights_compute_as_peft(adapter, base, vocab_size=None):
+    found = logits_of_weights(ModelSource.open(str(adapter)), base)
     np.testing.assert_allclose(found, expected_logits(adapter, base, vocab_size), atol=3e-4)
 
 
@@ -225,13 +231,36 @@ def test_earlier_work_goes_on_only_if_merging_changed_nothing(base, options, dif
     assert model.why_answers_differ(model.fingerprint) is None
 
 
-def test_weights_beside_the_adapter_are_its_base(adapter, copy, tiny_model):
+def test_weights_beside_an_adapter_are_its_base_only_if_it_names_them(adapter, copy, tiny_model):
     edit_config(copy, base_model_name_or_path="/gone")
     shutil.copy(tiny_model / "config.json", copy)  # Some trainers save this without the weights.
     with pytest.raises(SpecformerError, match=r"needs the model /gone \(base_model_name_or_path"):
         fingerprint(copy)
     shutil.copytree(tiny_model, copy, dirs_exist_ok=True)
-    assert fingerprint(copy) == fingerprint(adapter) != fingerprint(tiny_model)
+    for other in ("/gone", str(tiny_model), "lab/base", None):
+        with pytest.raises(SpecformerError, match=r"merged into those .* still to be applied"):
+            fingerprint(edit_config(copy, base_model_name_or_path=other))
+    for itself in (".", f"{copy}/", os.path.relpath(copy)):
+        edit_config(copy, base_model_name_or_path=itself)
+        assert fingerprint(copy) == fingerprint(adapter) != fingerprint(tiny_model)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("gemma3", {"target_modules": ["q_proj", "v_proj"]}),
+        ("gemma3", {"target_modules": Q, "modules_to_save": ["multi_modal_projector"]}),
+        ("qwen3_5", {"target_modules": "all-linear"}),
+        ("mistral3", {"target_modules": "all-linear"}),
+    ],
+)
+def test_of_a_multimodal_adapter_the_text_models_part_applies(family, options, tmp_path):
+    whole = write_multimodal(tmp_path, family)
+    whole.name_or_path = str(tmp_path / "whole")
+    adapted = peft.get_peft_model(whole, peft.LoraConfig(r=4, init_lora_weights=False, **options))
+    adapted.save_pretrained(tmp_path / "adapter")
+    found = logits_of_weights(ModelSource.open(str(tmp_path / "adapter")), tmp_path / "text")
+    np.testing.assert_allclose(found, states_and_logits(adapted.eval(), TOKENS)[1], atol=3e-4)
 
 
 def test_an_adapters_further_templates_are_kept(copy):
@@ -251,7 +280,7 @@ def test_the_adapters_own_template_tokenizer_and_end_tokens_win(copy, tiny_model
     grown["added_tokens"].append({**grown["added_tokens"][-1], "id": 259, "content": "<a>"})
     (copy / "tokenizer.json").write_text(json.dumps(grown))
     shutil.copy(tiny_model / "tokenizer_config.json", copy)
-    assert tokenizer().encode_prompt(Prompt("", text="<a>")) == [*b"Q: ", 259]
+    assert tokenizer().tokens()[259] == "<a>"
     (copy / "generation_config.json").write_text('{"eos_token_id": 7}')
     assert ModelSource.open(str(copy)).config.end_tokens == (7,)
 

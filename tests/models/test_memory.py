@@ -1,4 +1,6 @@
 import tracemalloc
+from dataclasses import replace
+from unittest import mock
 
 import jax
 import numpy as np
@@ -7,8 +9,11 @@ import pytest
 from specformer_jax import SpecformerError
 from specformer_jax.models import loader, memory
 from specformer_jax.models.checkpoint import LM_HEAD, RandomCheckpoint, SafetensorsCheckpoint
+from specformer_jax.models.compute import Compute
 from specformer_jax.models.loader import ModelSource, TargetModel
 from specformer_jax.models.memory import count_bytes, matrix_itemsize, weight_bytes
+from specformer_jax.models.presets import PRESETS
+from specformer_jax.ops import Backend
 from tests.support.checkpoints import write_tiny_model
 
 
@@ -87,3 +92,24 @@ def test_weights_that_cannot_fit_are_refused_before_they_load(tiny_model, reads,
     with pytest.raises(SpecformerError, match=r"The weights of .* set the dtype to bfloat16"):
         TargetModel.open(str(tiny_model), "float32", "data=2", jax.devices("cpu"))
     assert not reads
+
+
+@pytest.mark.parametrize(
+    ("layers", "variables", "advice"),
+    [
+        (96, {}, "only 75% .* XLA_CLIENT_MEM_FRACTION=0.95"),
+        (96, {"XLA_PYTHON_CLIENT_MEM_FRACTION": ".75"}, "XLA_PYTHON_CLIENT_MEM_FRACTION=0.95"),
+        (96, {"XLA_CLIENT_MEM_FRACTION": "0.94"}, "more memory"),
+        (128, {}, "more memory"),
+    ],
+)
+def test_a_gpu_is_asked_for_its_other_quarter_where_that_helps(
+    layers, variables, advice, monkeypatch
+):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    gpu = mock.Mock(platform="gpu", memory_stats=lambda: {"bytes_limit": 63e9, "bytes_in_use": 0})
+    mesh = mock.Mock(local_devices=[gpu], devices=mock.Mock(flat=[gpu]))
+    config = replace(PRESETS["qwen3-14b"], layers=PRESETS["qwen3-14b"].layers[:1] * layers)
+    with pytest.raises(SpecformerError, match=advice):
+        memory.check_weights_fit("It", config, Compute(Backend(), "bfloat16"), mesh)

@@ -23,13 +23,13 @@ LLAMA_3 = {
     "original_max_position_embeddings": 64,
 }
 CHECKPOINTS = {
-    "llama 3, old RoPE spelling, three files": {
+    "llama 3, old RoPE keys, three files": {
         "head_dim": 16,
         "rope_theta": 500.0,
         "rope_scaling": LLAMA_3,
         "files": 3,
     },
-    "llama 3, new RoPE spelling, tied, float16": {
+    "llama 3, new RoPE keys, tied, float16": {
         "head_dim": 16,
         "rope_theta": None,
         "rope_parameters": {**LLAMA_3, "rope_theta": 500.0},
@@ -74,6 +74,7 @@ CHECKPOINTS = {
         "rope_scaling": {
             **{"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 128},
             **{"beta_fast": 8, "beta_slow": 2, "mscale": 2, "mscale_all_dim": 1, "truncate": False},
+            **{"attn_factor": 0.88, "extrapolation_factor": 1, "finetuned": True},  # Ignored.
         },
     },
     "smollm3, a window where there is no RoPE": {
@@ -132,22 +133,51 @@ def test_layers_match_transformers(name, mesh, tmp_path):
     assert_matches_transformers(TargetModel.open(str(folder), "float32", mesh, devices))
 
 
-GEMMA_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 32}
+SMALL = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 8, "out_hidden_size": 48}
+# The text model's family, and the vision tower.
+MULTIMODAL = {
+    "gemma3": ("gemma3_text", {**SMALL, "image_size": 32}),
+    "qwen3_5": ("qwen3_5_text", QWEN_VISION),
+    "mistral3": ("mistral", {**SMALL, "image_size": 32}),
+}
 
 
-@pytest.mark.parametrize(
-    ("family", "vision"),
-    [("gemma3", {**GEMMA_VISION, "num_attention_heads": 2}), ("qwen3_5", QWEN_VISION)],
-)
-def test_the_text_model_of_a_multimodal_checkpoint_runs(family, vision, tmp_path):
-    text = load_reference(write_tiny_model(tmp_path / "text", f"{family}_text"))
+def write_multimodal(folder, family, **text_options):
+    """Saves it in `whole`, and its text model in `text`."""
+    text_family, vision = MULTIMODAL[family]
+    text = load_reference(write_tiny_model(folder / "text", text_family, **text_options))
     config = transformers.AutoConfig.for_model(
         family, text_config=text.config.to_dict(), vision_config=vision, tie_word_embeddings=False
     )
     whole = transformers.AutoModelForImageTextToText.from_config(config)
     whole.model.language_model, whole.lm_head = text.model, text.lm_head
-    whole.save_pretrained(tmp_path / "whole")
+    whole.save_pretrained(folder / "whole")
+    return whole
+
+
+def test_a_mistral_with_layer_types_runs_as_transformers_saves_it(tmp_path):
+    kinds = ["full_attention", "sliding_attention"]
+    reference = load_reference(write_tiny_model(tmp_path / "first", "mistral", layer_types=kinds))
+    reference.save_pretrained(tmp_path / "saved")
+    assert reference.config.model_type == "ministral"
+    assert_matches_transformers(TargetModel.open(str(tmp_path / "saved"), "float32"), reference)
+
+
+def test_ministral_3_runs_as_far_as_it_leaves_its_queries_unscaled(tmp_path):
+    rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": TOKENS.shape[1]}
+    rope |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1, "rope_theta": 1e4}
+    named = {"model_type": "ministral3", "architectures": ["Ministral3ForCausalLM"]}
+    write_multimodal(tmp_path, "mistral3", rope_parameters=rope, sliding_window=None, **named)
+    model = TargetModel.open(str(tmp_path / "whole"), "float32")
+    assert model.config.context == TOKENS.shape[1]
+    assert_matches_transformers(model, load_reference(tmp_path / "text"))
+
+
+@pytest.mark.parametrize("family", MULTIMODAL)
+def test_the_text_model_of_a_multimodal_checkpoint_runs(family, tmp_path):
+    write_multimodal(tmp_path, family)
+    text = load_reference(tmp_path / "text")
     assert_matches_transformers(TargetModel.open(str(tmp_path / "whole"), "float32"), text)
 
 

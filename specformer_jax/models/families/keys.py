@@ -1,4 +1,4 @@
-"""Keys of `config.json` that all families spell alike."""
+"""Keys of `config.json` that all families write alike."""
 
 import math
 from collections.abc import Mapping
@@ -22,6 +22,8 @@ _ROPE_KEYS = {"type", "rope_type", "rope_theta", "partial_rotary_factor", "facto
 _ROPE_KEYS |= {"original_max_position_embeddings", "attention_factor", "mscale", "mscale_all_dim"}
 # Text has one position for all of M-RoPE's sections.
 _ROPE_KEYS |= {"beta_fast", "beta_slow", "truncate", "mrope_section", "mrope_interleaved"}
+# Left in configs by other implementations of YaRN. transformers ignores them.
+_ROPE_KEYS |= {"attn_factor", "extrapolation_factor", "finetuned", "max_position_embeddings"}
 
 
 def count(raw: Json, key: str, default: int | None = None) -> int:

@@ -6,6 +6,8 @@ from specformer_jax.errors import SpecformerError
 from specformer_jax.models.config import LayerSpec
 from specformer_jax.models.families.keys import Json, count, read_layer, read_window
 
+_QUERY_SCALING = "llama_4_scaling_beta"
+
 
 def llama(raw: Json, index: int) -> LayerSpec:
     is_set = bool(raw.get("use_sliding_window", True) and raw.get("sliding_window"))
@@ -20,6 +22,21 @@ def llama(raw: Json, index: int) -> LayerSpec:
 def mistral(raw: Json, index: int) -> LayerSpec:
     raw = {"sliding_window": 4096, "num_key_value_heads": 8, **raw}
     return replace(read_layer(raw), window=read_window(raw, index, bool(raw["sliding_window"])))
+
+
+def ministral3(raw: Json, index: int) -> LayerSpec:
+    """It scales its queries only past `ministral3_context`."""
+    rope = {key: value for key, value in _ministral3_rope(raw).items() if key != _QUERY_SCALING}
+    return mistral({**raw, "rope_scaling": rope}, index)
+
+
+def ministral3_context(raw: Json) -> int:
+    rope, context = _ministral3_rope(raw), count(raw, "max_position_embeddings")
+    return count(rope, "original_max_position_embeddings") if rope[_QUERY_SCALING] else context
+
+
+def _ministral3_rope(raw: Json) -> Json:
+    return raw.get("rope_scaling") or raw["rope_parameters"]
 
 
 def qwen2(raw: Json, index: int) -> LayerSpec:

@@ -21,14 +21,24 @@ class Family(NamedTuple):
     layer: Callable[[Json, int], LayerSpec]
     defaults: Json = MappingProxyType({})
     scales_embedding: bool = False
+    # The context within which its arithmetic is ours, if that is not all of it.
+    exact_context: Callable[[Json], int] | None = None
 
 
 _GEMMA3 = Family("Gemma3", gemma.gemma3, gemma.DEFAULTS, scales_embedding=True)
 _QWEN3_5 = Family("Qwen3_5", qwen3_5.qwen3_5, qwen3_5.DEFAULTS)
+_MINISTRAL3 = Family(
+    "Ministral3",
+    llama.ministral3,
+    {"sliding_window": None, "head_dim": 128, "rms_norm_eps": 1e-5},
+    exact_context=llama.ministral3_context,
+)
 # By `model_type`. Of a multimodal checkpoint, the text model runs.
 FAMILIES = {
     "llama": Family("Llama", llama.llama),
     "mistral": Family("Mistral", llama.mistral),
+    "ministral": Family("Ministral", llama.mistral),
+    "ministral3": _MINISTRAL3,
     "qwen2": Family("Qwen2", llama.qwen2),
     "qwen3": Family("Qwen3", llama.qwen3),
     "smollm3": Family("SmolLM3", llama.smollm3, {"tie_word_embeddings": True}),
@@ -67,6 +77,8 @@ def read_model_config(folder: Path) -> ModelConfig:
 
 def parse_model_config(raw: Json) -> ModelConfig:
     family = _family_of(raw)
+    if raw["model_type"] == "mistral3":
+        raw = {"tie_word_embeddings": True, **raw}
     if text := raw.get("text_config"):
         shared = ("eos_token_id", "tie_word_embeddings", "quantization_config")
         raw = {**raw, **text, **{key: raw[key] for key in shared if raw.get(key) is not None}}
@@ -83,22 +95,29 @@ def parse_model_config(raw: Json) -> ModelConfig:
         for spec in layers
         if isinstance(scaling := spec.rope.scaling, YarnScaling)
     ]
+    context = max([count(raw, "max_position_embeddings"), *stretched])
     ends = raw.get("eos_token_id")
     return ModelConfig(
         vocab_size=count(raw, "vocab_size"),
-        context=max([count(raw, "max_position_embeddings"), *stretched]),
+        context=min(context, family.exact_context(raw)) if family.exact_context else context,
         layers=layers,
         tied=bool(raw.get("tie_word_embeddings")),
         end_tokens=tuple(map(int, [ends] if isinstance(ends, int) else ends or [])),
         embedding_scale=math.sqrt(layers[0].width) if family.scales_embedding else 1.0,
         stored_in_bfloat16=(raw.get("dtype") or raw.get("torch_dtype")) in ("bfloat16", None),
+        family=family.name,
     )
 
 
 def _family_of(raw: Json) -> Family:
     kind, named = raw.get("model_type"), raw.get("architectures") or []
+    if kind == "mistral3" and named in ([], ["Mistral3ForConditionalGeneration"]):
+        # It puts a vision tower before a text model of any family.
+        return _family_of({"model_type": raw["text_config"].get("model_type", "mistral")})
     if family := FAMILIES.get(str(kind)):
         classes = {f"{family.name}For{task}" for task in ("CausalLM", "ConditionalGeneration")}
+        if family.layer is llama.mistral:  # transformers renames a Mistral that has layer_types.
+            classes = {"MistralForCausalLM", "MinistralForCausalLM"}
         if not named or classes.intersection(named):
             return family
     supported = ", ".join(dict.fromkeys(family.name for family in FAMILIES.values()))
