@@ -22,4 +22,4 @@ def export(
     from specformer_jax.drafters.formats.export import export_head
 
     export_head(head, out, model, revision)
-    say(f"Wrote {out}. Its README.md has the command for each engine.")
+    say(f"Wrote {out}. Its README.md has the command for each engine that can serve it.")

@@ -39,8 +39,8 @@ def parse_head_settings(values: object, origin: str) -> TrainedSettings:
     kind = kind_of(values)
     if kind not in KINDS:
         nearest = difflib.get_close_matches(kind, KINDS, 1)
-        cure = f"Did you mean '{nearest[0]}'?" if nearest else f"Use one of {', '.join(KINDS)}."
-        raise SpecformerError(f"{origin}: head.kind '{kind}' is not a kind that trains. {cure}")
+        advice = f"Did you mean '{nearest[0]}'?" if nearest else f"Use one of {', '.join(KINDS)}."
+        raise SpecformerError(f"{origin}: head.kind '{kind}' is not a kind that trains. {advice}")
     settings = validate(KINDS[kind].Settings, {**values, "kind": kind}, origin, prefix="head")
     return cast(TrainedSettings, settings)
 

@@ -1,6 +1,7 @@
 """`specformer export`."""
 
 import json
+import re
 import shlex
 import shutil
 from dataclasses import replace
@@ -12,12 +13,13 @@ import pytest
 import safetensors.numpy
 from markdown_it import MarkdownIt
 
-from specformer_jax import Engine, Sampling
+from specformer_jax import Engine, Sampling, SpecformerError
 from specformer_jax.cli import main
 from specformer_jax.drafters.formats.head import Head
-from specformer_jax.drafters.registry import KINDS
+from specformer_jax.drafters.formats.model_card import model_card
+from specformer_jax.drafters.registry import KINDS, parse_head_settings
 from specformer_jax.models import memory
-from specformer_jax.models.loader import TargetModel
+from specformer_jax.models.loader import ModelSource, TargetModel
 from specformer_jax.ops.cpu import CpuBackend
 from tests.support.checkpoints import write_tiny_model
 from tests.support.engines import lively_head, ragged_prompts
@@ -53,6 +55,10 @@ def read(folder):
 
 @pytest.mark.parametrize("case", ["eagle", "zlab", "deepspec-dspark"])
 def test_the_authors_own_head_comes_out_as_they_wrote_it(case, export, references, tmp_path):
+    if case == "deepspec-dspark":  # It reads the embedding, which an export may not.
+        case = shutil.copytree(case, tmp_path / "theirs")
+        config = read(case)[0] | {"target_layer_ids": [0, 2, 5]}
+        (case / "config.json").write_text(json.dumps(config))
     assert export(case, "--model", "target")[0] == 0
     (config, tensors), (their_config, theirs) = read(tmp_path / "out"), read(references / case)
     assert tensors.keys() == theirs.keys()
@@ -105,7 +111,7 @@ def test_loaded_back_it_drafts_as_before(kind, settings, export, tmp_path, monke
         monkeypatch.setattr(CpuBackend, "pack_int8", CpuBackend.pack)
     for name in ("head", "out"):
         drafts.append([])
-        engine = Engine.load(head=tmp_path / name, k=3, batch_size=1)
+        engine = Engine.load(folder, tmp_path / name, k=3, batch_size=1)
         engine.generate(ragged_prompts((5, 40)), Sampling(20))
         jax.effects_barrier()
     assert len(set(drafts[0])) > 50
@@ -113,19 +119,22 @@ def test_loaded_back_it_drafts_as_before(kind, settings, export, tmp_path, monke
 
 
 @pytest.mark.parametrize(
-    ("kind", "settings", "cure"),
+    ("kind", "settings", "advice"),
     [
         ("medusa", {}, "head.kind=eagle3, dflash, dspark"),
         ("eagle3", {"copy": True}, "head.copy=false"),
         ("dflash", {"vocabulary": 20}, "head.vocabulary=null"),
         ("eagle3", {"layer": {"qk_norm": True}}, "head.layer.qk_norm=null"),
+        ("eagle3", {"aux_layers": (0, 2, 4)}, "head.aux_layers set to"),
+        ("eagle3", {"aux_layers": (4, 2, 3)}, "head.aux_layers set to"),
+        ("dflash", {"aux_layers": (2, 8)}, "head.aux_layers set to"),
     ],
 )
-def test_what_the_layout_cannot_hold_is_refused_with_the_cure(
-    kind, settings, cure, export, tmp_path
+def test_what_the_layout_cannot_hold_is_refused_with_the_advice(
+    kind, settings, advice, export, tmp_path
 ):
     code, said = export(saved(tmp_path, kind, **settings))
-    assert (code, cure in said, (tmp_path / "out").exists()) == (1, True, False), said
+    assert (code, advice in said, (tmp_path / "out").exists()) == (1, True, False), said
 
 
 def test_an_eagle3_head_of_the_first_release_is_refused(export, references, tmp_path):
@@ -144,9 +153,36 @@ def test_nothing_is_overwritten(export, tmp_path):
 
 def test_the_models_name_stays_text_in_the_card(export, tmp_path):
     model = shutil.copytree("target", tmp_path / "it's $(mine)\n```\n<b>{x}")
-    assert export("deepspec-dspark", "--model", model)[0] == 0
+    assert export("zlab", "--model", model)[0] == 0
     page = (tmp_path / "out" / "README.md").read_text()
     assert "<b>" not in MarkdownIt().render(page)
     commands = [shlex.split(part.content) for part in MarkdownIt().parse(page) if part.info == "sh"]
     assert [words[0] for words in commands] == ["vllm", "python", "python", "specformer"]
-    assert all(str(model) in words for words in commands)
+    assert all(model.name in words for words in commands)
+
+
+def test_no_path_of_this_machine_is_exported(export, tmp_path):
+    model = shutil.copytree("target", tmp_path / "private" / "tuned")
+    assert export(saved(tmp_path, "dflash", model, layers=1))[0] == 0
+    for name in ("README.md", "config.json"):
+        text = (tmp_path / "out" / name).read_text()
+        assert ("tuned" in text, "private" in text) == (True, False)
+    with pytest.raises(SpecformerError, match="the folder tuned, which is not here"):
+        Engine.load(head=tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "engines"),
+    [
+        ("qwen3", "dflash", ["vLLM", "SGLang", "llama.cpp"]),
+        ("qwen2", "eagle3", ["vLLM", "SGLang"]),
+        ("qwen2", "dspark", ["vLLM"]),
+        ("smollm3", "eagle3", ["vLLM"]),
+        ("gemma3_text", "eagle3", ["SGLang"]),
+        ("gemma3_text", "dflash", []),
+    ],
+)
+def test_the_card_names_only_engines_that_can_serve_the_target(family, kind, engines, tmp_path):
+    target = ModelSource.open(str(write_tiny_model(tmp_path, family)))
+    card = model_card(parse_head_settings({"kind": kind}, "test"), target, {})
+    assert re.findall("^## (.*)", card, re.MULTILINE) == [*engines, "specformer-jax"]

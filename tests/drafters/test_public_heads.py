@@ -2,7 +2,10 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -39,7 +42,9 @@ def changed(references, tmp_path):
     ("case", "keys", "message"),
     [
         ("zlab", {"architectures": ["DFlash2DraftModel"]}, "DFlash2DraftModel is not supported"),
-        ("zlab", {"architectures": ["Qwen3ForCausalLM"]}, "--draft-model"),
+        ("zlab", {"architectures": ["Qwen3ForCausalLM"]}, "as draft_model"),
+        ("zlab", {"architectures": ["DominoDraftModel"]}, "DominoDraftModel is not supported"),
+        ("zlab", {"projector_type": "domino"}, 'projector_type "domino" is not supported'),
         ("zlab", {"architectures": 3}, "'architectures' should be a list"),
         ("zlab", {"output_multiplier": 2}, "output_multiplier 2 is not supported. Choose"),
         ("zlab", {"dflash_config": {}}, "mask_token_id is missing"),
@@ -78,6 +83,39 @@ def test_weights_that_do_not_fit_the_config_are_refused(tensors, message, change
         Head.load(changed("eagle", tensors=tensors))
 
 
+def test_specforges_dspark_is_deepspecs_with_its_keys_in_a_section(changed):
+    theirs = json.loads(Path("deepspec-dspark/config.json").read_text())
+    moved = ["markov_rank", "confidence_head_with_markov", "mask_token_id", "target_layer_ids"]
+    section = {key: theirs[key] for key in moved}
+    section |= {"projector_type": "dspark", "confidence_head_alpha": 1.0, "attention_mode": "gqa"}
+    keys = dict.fromkeys([*moved, "enable_confidence_head"])
+    keys |= {"architectures": ["DSparkDraftModel"], "dflash_config": section}
+    borrowed = dict.fromkeys(["embed_tokens.weight", "lm_head.weight"])
+    head = Head.load(changed("deepspec-dspark", keys, borrowed))
+    assert head.settings == Head.load("deepspec-dspark").settings
+
+
+@pytest.mark.slow
+def test_the_command_for_a_pickled_head_works_as_given(references, tmp_path, monkeypatch):
+    import safetensors.torch
+    import torch
+
+    torch.save(safetensors.torch.load_file("eagle/model.safetensors"), tmp_path / "pickle")
+    files = {"pytorch_model.bin": (tmp_path / "pickle").read_bytes()}
+    with stand_in_hub(monkeypatch, tmp_path / "hub") as hub:
+        hub.add("lab/head", files | {"config.json": files_of("eagle")["config.json"]})
+        with pytest.raises(SpecformerError) as refusal:
+            Head.load("lab/head")
+        # It inherits nothing, so that it knows no other server and no token.
+        off = ("TELEMETRY", "UPDATE_CHECK", "XET", "IMPLICIT_TOKEN")
+        env = {f"HF_HUB_DISABLE_{name}": "1" for name in off}
+        env |= {"HF_ENDPOINT": hub.url, "HOME": str(tmp_path)}
+        env["PATH"] = str(Path(sys.executable).parent)
+        command = str(refusal.value).partition("running: ")[2]
+        subprocess.run(command, shell=True, check=True, cwd=tmp_path, env=env)
+    assert Head.load(tmp_path / "converted-head").settings == Head.load("eagle").settings
+
+
 def test_sglangs_key_for_the_layers_counts_outputs_and_vllms_inputs(changed):
     key = "eagle_aux_hidden_state_layer_ids"
     folder = changed("eagle", {"eagle_config": {key: [0, 2, 5]}})
@@ -102,7 +140,7 @@ def test_its_keys_are_known_without_reading_a_tensor(case, references, monkeypat
 def test_a_head_finds_the_model_that_it_names_or_asks_for_one(changed, tiny_model):
     for case in ("speculators-dspark", "deepspec-eagle3"):
         assert Engine.load(head=case, k=0).model.config.width == 16
-    with pytest.raises(SpecformerError, match=r"names no target model\. Give .* --model"):
+    with pytest.raises(SpecformerError, match=r"names no target model\. Set model to"):
         Engine.load(head="zlab")
     with pytest.raises(SpecformerError, match="/models/qwen, which is not here"):
         Engine.load(head=changed("eagle", {"target_model_name_or_path": "/models/qwen"}))
@@ -121,7 +159,8 @@ def test_from_the_hub_a_head_loads_and_a_pickle_or_a_variant_is_never_downloaded
         assert Head.load("lab/head").settings.kind == "dspark"
         hub.requests.clear()
         refused = {
-            "only pytorch_model.bin.*weights_only=True": config | {"pytorch_model.bin": pickle},
+            "only pytorch_model.bin.*hf download lab/refused0.*weights_only": config
+            | {"pytorch_model.bin": pickle},
             "mask_embedding.pt": files_of("zlab") | {"mask_embedding.pt": pickle},
             "hidden_act": files_of(changed("zlab", {"hidden_act": "gelu"})),
         }
@@ -175,9 +214,10 @@ def test_only_an_eagle3_run_of_the_first_release_goes_on_centred(tmp_path):
 
     assert not is_centred()
     released = {"head.kind": "eagle3", "head.depth": 4, "head.copy": False}
-    (tmp_path / "run.json").write_text(json.dumps({"settings": released}))
+    (tmp_path / "run.json").write_text(json.dumps({"corpus": "", "settings": released}))
     assert is_centred()
-    (tmp_path / "run.json").write_text(json.dumps({"settings": released | {"head.centred": False}}))
+    released["head.centred"] = False
+    (tmp_path / "run.json").write_text(json.dumps({"corpus": "", "settings": released}))
     assert not is_centred()
 
 

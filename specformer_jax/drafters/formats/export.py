@@ -1,8 +1,8 @@
 """Writes a head in the layout that vLLM, SGLang and llama.cpp all take."""
 
 import json
-import logging
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import jax.numpy as jnp
@@ -27,13 +27,11 @@ from specformer_jax.drafters.methods.eagle3 import Eagle3Settings
 from specformer_jax.drafters.registry import as_overrides
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.storage import as_path, explain_failure, write_atomically
-from specformer_jax.models.config import LayerSpec
+from specformer_jax.models.config import LayerSpec, ModelConfig
 from specformer_jax.models.loader import ModelSource
 from specformer_jax.models.rope import Rope
 from specformer_jax.models.weights import weight_table
 from specformer_jax.tokenizer.tokenizer import Tokenizer
-
-log = logging.getLogger(__name__)
 
 _SWITCHES_OFF = dict.fromkeys(sorted(EAGLE3_SWITCHES), False)
 # The keys that the common layouts cannot express, with the one value that they imply.
@@ -57,22 +55,17 @@ def export_head(name: str, out: str, model: str | None = None, revision: str | N
             f"lack. Train one of the kinds that export: head.kind={', '.join(_NEEDED)}."
         )
     _refuse(head, _obstacles(head.settings))
-    target = ModelSource.open(model or head.base_model, revision=revision, must_fit=False)
+    check = partial(_check_layers, head)
+    target = ModelSource.open(
+        model or head.base_model, revision=revision, must_fit=False, check=check
+    )
     head = head.for_model(target, Tokenizer.load(target.folder))
     if head.settings.kind == "dflash":  # Its layout drafts a fine-tune's added tokens too.
         head = replace(head, vocabulary=np.arange(target.config.vocab_size))
     drafter = trainable(head.settings, target.config)
-    _refuse(head, _layer_obstacles(drafter))
-    layers = drafter.aux_layers
-    if list(layers) != sorted(set(layers) & set(range(1, len(target.config.layers)))):
-        log.warning(
-            "The head reads the hidden states %s. Other engines need different ones in rising "
-            "order, neither the first nor the last: set head.aux_layers in training.",
-            list(layers),
-        )
 
-    config, tensors = _config(head, drafter, target.name), _tensors(head, target)
-    card = model_card(head.settings, target.name, revision, head.template_options)
+    config, tensors = _config(head, drafter, target.public_name), _tensors(head, target)
+    card = model_card(head.settings, target, head.template_options)
     write_atomically(
         folder / "model.safetensors", safetensors.numpy.save(tensors, {"format": "pt"})
     )
@@ -91,6 +84,19 @@ def _obstacles(settings: TrainedSettings) -> dict[str, object]:
     return found
 
 
+def _check_layers(head: Head, name: str, target: ModelConfig) -> None:
+    """What depends on the target's config, and so is known before its weights are downloaded."""
+    drafter = trainable(head.settings, target)
+    _refuse(head, _layer_obstacles(drafter))
+    layers, last = list(drafter.aux_layers), len(target.layers) - 1
+    if layers != sorted(set(layers)) or not 1 <= layers[0] <= layers[-1] <= last:
+        raise SpecformerError(
+            f"{head.origin} reads the hidden states {layers} of {name}, which other engines "
+            "cannot give it. Train a new head, in a new output_dir, with head.aux_layers set to "
+            f"different numbers from 1 to {last} in rising order."
+        )
+
+
 def _layer_obstacles(drafter: TrainedDrafter) -> dict[str, object]:
     spec = drafter.spec
     needed = {
@@ -102,13 +108,13 @@ def _layer_obstacles(drafter: TrainedDrafter) -> dict[str, object]:
     return {f"layer.{key}": None for key, value in needed.items() if getattr(spec, key) != value}
 
 
-def _refuse(head: Head, cures: dict[str, object]) -> None:
-    if cures:
-        why = " It centres its inputs, as the first release's did." * ("centred" in cures)
+def _refuse(head: Head, needed: dict[str, object]) -> None:
+    if needed:
+        why = " It centres its inputs, as the first release's did." * ("centred" in needed)
         raise SpecformerError(
             f"{head.origin} cannot be written in the layout that vLLM, SGLang and llama.cpp share."
             f"{why} Train a new head, in a new output_dir and without train.init_from, with "
-            f"{as_overrides(cures)}."
+            f"{as_overrides(needed)}."
         )
 
 

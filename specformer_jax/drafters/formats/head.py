@@ -74,10 +74,11 @@ class Head:
         """The model to open where the user names none."""
         name = self.trained_for or ""
         is_public = self.base_fingerprint is None
-        if is_public and not (is_hub_name(name) or is_remote(name) or os.path.isdir(name)):  # noqa: PTH112
+        on_hub = "/" in name and is_hub_name(name)  # A bare name is an exported folder's.
+        if is_public and not (on_hub or is_remote(name) or os.path.isdir(name)):  # noqa: PTH112
             cause = f"the folder {name}, which is not here" if name else "no target model"
             raise SpecformerError(
-                f"{self.origin} names {cause}. Give its model with {setting('model')}."
+                f"{self.origin} names {cause}. Set {setting('model')} to its target."
             )
         return name
 

@@ -1,4 +1,4 @@
-"""An exported head's README, with the command for each engine."""
+"""An exported head's README, with the command for each engine that can serve its target."""
 
 import json
 import re
@@ -9,8 +9,17 @@ import yaml
 
 from specformer_jax.drafters.base import TrainedSettings
 from specformer_jax.files.hub import is_hub_name
+from specformer_jax.models.loader import ModelSource
 
 _TITLES = {"eagle3": "EAGLE-3", "dflash": "DFlash", "dspark": "DSpark"}
+_ANY = tuple(_TITLES)
+# By engine and family, the kinds of head to which the engine's model gives its hidden states.
+_COMMON = dict.fromkeys(("Llama", "Mistral", "Qwen3", "Qwen3_5"), _ANY)
+_SERVED: dict[str, dict[str, tuple[str, ...]]] = {
+    "vLLM": {**_COMMON, "Qwen2": _ANY, "SmolLM3": _ANY},
+    "SGLang": {**_COMMON, "Qwen2": ("eagle3",), "Gemma3": ("eagle3",)},
+    "llama.cpp": _COMMON,
+}
 _CARD = """\
 ---
 {metadata}---
@@ -22,43 +31,53 @@ for this model, with these variables in its chat template:
 
 {target}
 
-Run each command in this folder. If the model is a LoRA adapter, the other engines need it merged.
+{notes}
 
-## vLLM
-
-{vllm}
-
-## SGLang
-
-{sglang}
-
-## llama.cpp
-
-`convert_hf_to_gguf.py` is in llama.cpp's source.
-
-{llama_cpp}
-
-## specformer-jax
-
-{specformer}
+{sections}
 """
 
 
 def model_card(
-    settings: TrainedSettings, model: str, revision: str | None, options: Mapping[str, object]
+    settings: TrainedSettings, target: ModelSource, options: Mapping[str, object]
 ) -> str:
-    kind, depth, on_hub = settings.kind, settings.depth, is_hub_name(model)
+    kind, model, on_hub = settings.kind, target.public_name, is_hub_name(target.name)
+    sections = _sections(settings, model, target.revision, on_hub)
+    for engine, served in _SERVED.items():
+        if kind not in served.get(target.config.family, ()):
+            del sections[engine]
+    notes = ["Run each command in this folder."]
+    if not on_hub:
+        notes.append("Put the path of the model's folder in place of its name.")
+    if len(sections) > 1:
+        notes.append("If the model is a LoRA adapter, the other engines need it merged.")
+    else:
+        notes.append("No other engine is known to serve this model with this kind of head.")
+    metadata = {"tags": ["speculative-decoding", kind], **({"base_model": model} if on_hub else {})}
+    return _CARD.format(
+        metadata=yaml.safe_dump(metadata),
+        title=_TITLES[kind],
+        depth=settings.depth,
+        target=_verbatim(f"{model}\n{json.dumps(dict(options))}"),
+        notes="\n".join(notes),
+        sections="\n\n".join(f"## {engine}\n\n{text}" for engine, text in sections.items()),
+    )
+
+
+def _sections(
+    settings: TrainedSettings, model: str, revision: str | None, on_hub: bool
+) -> dict[str, str]:
+    kind, depth = settings.kind, settings.depth
     at = ["--revision", revision] if revision else []
-    speculation = {"method": kind, "model": ".", "num_speculative_tokens": depth}
+    speculation = json.dumps({"method": kind, "model": ".", "num_speculative_tokens": depth})
     sglang = [
         *("python", "-m", "sglang.launch_server", "--model-path", model, *at),
         *("--speculative-algorithm", kind.upper(), "--speculative-draft-model-path", "."),
         *("--speculative-num-draft-tokens", depth + 1),
-        *["--speculative-num-steps", depth, "--speculative-eagle-topk", 1] * (kind == "eagle3"),
     ]
+    if kind == "eagle3":
+        sglang += ["--speculative-num-steps", depth, "--speculative-eagle-topk", 1]
     folder, convert = "target" if on_hub else model, ("python", "convert_hf_to_gguf.py")
     llama_cpp: list[Sequence[object]] = [
-        *[["hf", "download", model, *at, "--local-dir", folder]] * on_hub,
         [*convert, folder, "--outfile", "target.gguf"],
         [*convert, ".", "--target-model-dir", folder, "--outfile", "head.gguf"],
         [
@@ -66,19 +85,14 @@ def model_card(
             *("--spec-type", f"draft-{kind}", "--spec-draft-n-max", depth),
         ],
     ]
-    metadata = {"tags": ["speculative-decoding", kind], **({"base_model": model} if on_hub else {})}
-    return _CARD.format(
-        metadata=yaml.safe_dump(metadata),
-        title=_TITLES[kind],
-        depth=depth,
-        target=_verbatim(f"{model}\n{json.dumps(dict(options))}"),
-        vllm=_commands(
-            ["vllm", "serve", model, *at, "--speculative-config", json.dumps(speculation)]
-        ),
-        sglang=_commands(sglang),
-        llama_cpp=_commands(*llama_cpp),
-        specformer=_commands(["specformer", "serve", "--model", model, *at, "--head", "."]),
-    )
+    if on_hub:
+        llama_cpp.insert(0, ["hf", "download", model, *at, "--local-dir", folder])
+    return {
+        "vLLM": _commands(["vllm", "serve", model, *at, "--speculative-config", speculation]),
+        "SGLang": _commands(sglang),
+        "llama.cpp": f"`{convert[1]}` is in llama.cpp's source.\n\n{_commands(*llama_cpp)}",
+        "specformer-jax": _commands(["specformer", "serve", "--model", model, *at, "--head", "."]),
+    }
 
 
 def _commands(*commands: Sequence[object]) -> str:

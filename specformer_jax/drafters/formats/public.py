@@ -1,5 +1,6 @@
 """Reads an EAGLE-3, DFlash or DSpark head that another project wrote."""
 
+import shlex
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,8 +19,8 @@ from specformer_jax.drafters.formats.public_tensors import (
 )
 from specformer_jax.drafters.formats.target_traits import TargetTraits
 from specformer_jax.errors import SpecformerError
-from specformer_jax.files.hub import Fetched, fetch_folder
-from specformer_jax.files.storage import read_json
+from specformer_jax.files.hub import Fetched, fetch_folder, is_hub_name
+from specformer_jax.files.storage import as_path, is_remote, read_json
 from specformer_jax.models.checkpoint import SafetensorsCheckpoint, Shape
 from specformer_jax.models.config import LayerSpec, ModelConfig
 
@@ -107,10 +108,23 @@ def _check_before_download(name: str, listing: Fetched) -> PublicConfig:
     if "pytorch_model.bin" in files and not any(file.endswith(".safetensors") for file in files):
         raise SpecformerError(
             f"The head {name} has only pytorch_model.bin, a pickle, which can run code and is "
-            "never loaded. Choose a release in safetensors. Or, if you trust this one, run this "
-            f"in a folder with its files, and name that folder: {_CONVERT}"
+            "never loaded. Choose a release in safetensors. Or, if you trust this one, install "
+            f"torch and {_conversion(name)}"
         )
     return config
+
+
+def _conversion(name: str) -> str:
+    """The steps from a pickled head, wherever it is, to a local one in safetensors."""
+    files, copy = ("config.json", "pytorch_model.bin"), "converted-head"
+    if is_hub_name(name):
+        download = shlex.join(["hf", "download", name, *files, "--local-dir", copy])
+    elif is_remote(name):
+        urls = (f"{name.rstrip('/')}/{file}" for file in files)
+        download = f"mkdir -p {copy} && {shlex.join(['gcloud', 'storage', 'cp', *urls, copy])}"
+    else:
+        return f"run: (cd {shlex.quote(str(as_path(name).absolute()))} && {_CONVERT})"
+    return f"name the folder {copy} after running: {download} && (cd {copy} && {_CONVERT})"
 
 
 def _draft_vocabulary(folder: Path, config: PublicConfig) -> Int[np.ndarray, " columns"]:

@@ -11,7 +11,7 @@ from specformer_jax.drafters.formats.public_tensors import LM_HEAD
 from specformer_jax.drafters.methods.dflash import spread_aux_layers
 from specformer_jax.drafters.portable import RopeSettings
 from specformer_jax.drafters.registry import parse_head_settings
-from specformer_jax.errors import SpecformerError
+from specformer_jax.errors import SpecformerError, setting
 from specformer_jax.files.settings import Settings, validate
 from specformer_jax.models.families.keys import FULL, SLIDING, Json, read_rope
 
@@ -33,7 +33,6 @@ _ONLY = {
     "hidden_act": "silu",
     "markov_head_type": "vanilla",
     "quantization_config": None,
-    "projector_type": None,
     "input_embedding_scale": 1,
     "output_multiplier": 1,
     "logit_scale": 1,
@@ -138,7 +137,10 @@ class PublicConfig(_Keys):
                 defaults = {**defaults, **dict.fromkeys(DSPARK_KEYS, True), "markov_rank": 256}
         parts = defaults, values, sections.transformer_layer_config, eagle, sections.dflash_config
         keys = {key: value for part in parts for key, value in part.items() if value is not None}
-        for key, only in _ONLY.items():
+        # SpecForge names the kind once more, and may imply a confidence head by its loss's weight.
+        if keys.get("confidence_head_alpha"):
+            keys.setdefault("enable_confidence_head", True)
+        for key, only in {**_ONLY, "projector_type": kind}.items():
             if keys.get(key, only) != only:
                 raise _variant(origin, f"{key} {json.dumps(keys[key])[:80]}")
         try:
@@ -265,12 +267,13 @@ def _kind(values: Json, sections: _Sections, origin: str) -> str:
         return "eagle3"
     if (kind := _KINDS.get(name, name)) in _KINDS.values():
         return kind
-    if sections.speculators_model_type or any(word in name.lower() for word in _KINDS.values()):
+    is_a_head = any(word in name.lower() for word in (*_KINDS.values(), "draftmodel"))
+    if sections.speculators_model_type or is_a_head:
         raise _variant(origin, f"the architecture {name}")
     raise SpecformerError(
         f"{origin} is not a specformer head's, having no format_version, nor that of an EAGLE-3, "
         "DFlash or DSpark head. Name the head folder inside a training run's output_dir, or give "
-        "a whole model as --draft-model."
+        f"a whole model as {setting('draft_model')}."
     )
 
 
