@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import logging
 import os
 import signal
 import sys
@@ -29,6 +30,8 @@ def stop(message: str, by_signal: int | None = None) -> NoReturn:
 
 @contextlib.contextmanager
 def explain_failures() -> Iterator[None]:
+    # It warns at length of a read-only home, and works all the same.
+    logging.getLogger("matplotlib").setLevel(logging.ERROR)
     try:
         yield
         sys.stdout.flush()  # At exit a failure could no longer be explained.

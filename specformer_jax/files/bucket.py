@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from specformer_jax.errors import SpecformerError
-from specformer_jax.files.cache import cache_dir
+from specformer_jax.files.cache import writable_cache_dir
 from specformer_jax.files.checkpoint import CHAT_TEMPLATES
 from specformer_jax.files.storage import as_path, explain_failure, read_json, write_atomically
 
@@ -27,7 +27,7 @@ def copy_from_bucket(url: str, is_wanted: Callable[[str], bool]) -> tuple[Path, 
         files |= {f"{CHAT_TEMPLATES}/{file.name}": file for file in files[CHAT_TEMPLATES].iterdir()}
     stats = {name: file.stat() for name, file in files.items() if is_wanted(name)}
     stamps = {name: [stat.length, stat.mtime] for name, stat in stats.items()}
-    folder = cache_dir("buckets") / hashlib.sha256(os.fsencode(url)).hexdigest()[:32]
+    folder = writable_cache_dir("buckets") / hashlib.sha256(os.fsencode(url)).hexdigest()[:32]
     with explain_failure("write", folder):
         folder.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):

@@ -1,18 +1,39 @@
 """The user's cache. Everything in it can be made again."""
 
+import atexit
 import contextlib
+import functools
 import hashlib
 import os
+import shutil
+import tempfile
 from pathlib import Path
 
 from specformer_jax.errors import SpecformerError
-from specformer_jax.files.storage import write_atomically
+from specformer_jax.files.storage import explain_failure, write_atomically
 
 
 def cache_dir(name: str) -> Path:
     """The folder for one kind of cached thing, which may not exist yet."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "specformer")
     return Path(os.environ.get("SPECFORMER_CACHE") or usual, name).expanduser()
+
+
+def writable_cache_dir(name: str) -> Path:
+    """For files that must exist. If the cache is read-only, they last as long as the process."""
+    with contextlib.suppress(OSError):
+        (folder := cache_dir(name)).mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            return folder
+    return _temporary_dir(name)
+
+
+@functools.cache
+def _temporary_dir(name: str) -> Path:
+    with explain_failure("write the cache in", cache_dir(name)):
+        folder = tempfile.mkdtemp(prefix=f"specformer-{name}-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
 
 
 def read_cached(path: Path) -> bytes | None:

@@ -1,10 +1,11 @@
 """What went wrong with the hub, in words that name a fix."""
 
 import contextlib
+import logging
+import warnings
 from collections.abc import Iterator
 
 from specformer_jax.errors import SpecformerError
-from specformer_jax.files.storage import explain_failure
 
 
 class MissingRevisionError(SpecformerError):
@@ -16,6 +17,10 @@ def explain_hub_failure(name: str, what: str, revision: str | None = None) -> It
     """Turns the hub client's errors into messages with a fix."""
     from huggingface_hub import errors
 
+    # The client warns of a full or read-only cache, and then fails if that matters.
+    warnings.filterwarnings("ignore", "Not enough free disk space", module="huggingface_hub")
+    for handler in logging.getLogger("huggingface_hub").handlers:
+        handler.addFilter(_is_not_an_ignored_error)
     try:
         yield
     except SpecformerError:
@@ -36,10 +41,11 @@ def explain_hub_failure(name: str, what: str, revision: str | None = None) -> It
             "spelling. If it is private, run `hf auth login` or set HF_TOKEN."
         ) from error
     except Exception as error:  # Which HTTP library's errors these are depends on the version.
-        if isinstance(error, OSError) and error.filename:
-            with explain_failure("write", error.filename):
-                raise
         raise SpecformerError(f"Cannot download the {what} {name}: {_why(error)}") from error
+
+
+def _is_not_an_ignored_error(record: logging.LogRecord) -> bool:
+    return not str(record.msg).startswith(("Ignored error while", "Ignoring corrupted"))
 
 
 def _why(error: Exception) -> str:
@@ -50,7 +56,10 @@ def _why(error: Exception) -> str:
     if constants.HF_HUB_OFFLINE:
         return "it is not all in the cache, and HF_HUB_OFFLINE is set. Unset it and run again."
     if response is None and isinstance(error, OSError) and error.strerror:
-        return f"{error.strerror.lower()}. Fix that, or set HF_HOME to another disk."
+        return (
+            f"its cache {constants.HF_HUB_CACHE} cannot be written ({error.strerror.lower()}). "
+            "Fix that, or set HF_HOME to another disk."
+        )
     if response is None:
         return (
             f"the hub cannot be reached ({type(cause).__name__}). Check the network and run "

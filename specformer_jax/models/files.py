@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from specformer_jax.errors import SpecformerError
-from specformer_jax.files.cache import cache_dir
+from specformer_jax.files.cache import writable_cache_dir
 from specformer_jax.files.checkpoint import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -151,7 +151,7 @@ def _overlay(adapter: Path, base: Path) -> Path:
     digest = hashlib.sha256()
     for name, data in sorted(files.items()):
         digest.update(ascii((name, len(data))).encode() + data)
-    folder = cache_dir("adapters") / digest.hexdigest()[:32]
+    folder = writable_cache_dir("adapters") / digest.hexdigest()[:32]
     for name, data in files.items():
         if not (folder / name).is_file() or (folder / name).read_bytes() != data:
             write_atomically(folder / name, data)

@@ -1,4 +1,6 @@
+import io
 import json
+import logging
 import os
 import shutil
 import threading
@@ -226,3 +228,19 @@ def test_a_bucket_is_copied_and_kept_up_to_date(tmp_path, monkeypatch):
         assert (fetch("gs://bucket/head") / "config.json").read_text() == '{"new": 1}'
     with pytest.raises(SpecformerError, match="gs://bucket/haed: it does not exist"):
         fetch("gs://bucket/haed")
+
+
+def test_a_bucket_is_copied_elsewhere_if_the_cache_cannot_be_written(tmp_path, monkeypatch):
+    serve_buckets_from(monkeypatch, tmp_path)
+    fill(tmp_path / "bucket/head", WANTED)
+    (tmp_path / "cache").touch()
+    assert names(fetch("gs://bucket/head")) == set(WANTED)
+
+
+def test_a_hub_cache_that_cannot_be_written_gets_one_message(tmp_path, monkeypatch):
+    (tmp_path / "hub").touch()
+    handler = logging.StreamHandler(said := io.StringIO())
+    monkeypatch.setattr(logging.getLogger("huggingface_hub"), "handlers", [handler])
+    with pytest.raises(SpecformerError, match=r"hub cannot be written .* set HF_HOME"):
+        fetch("lab/tiny")
+    assert said.getvalue() == ""
