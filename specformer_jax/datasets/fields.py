@@ -92,8 +92,8 @@ def as_text(value: Any, name: str) -> str:
         raise BadRecordError(f"{name} is over {MAX_RECORD_CHARS:,} characters. Split it up.")
     if ("\0" in value or not value.isascii()) and (found := _NOT_TEXT.search(value)):
         near = ascii(value[max(0, found.start() - 20) : found.end()])
-        cure = "Remove the zero byte." if found[0] == "\0" else "Save it as UTF-8."
-        raise BadRecordError(f"{name} is not valid text at the end of {near}. {cure}")
+        advice = "Remove the zero byte." if found[0] == "\0" else "Save it as UTF-8."
+        raise BadRecordError(f"{name} is not valid text at the end of {near}. {advice}")
     return value
 
 

@@ -35,12 +35,14 @@ def _rows(given: Any) -> Iterable[Any]:
         return given.to_dicts()
     if hasattr(given, "iterrows"):  # pandas.
         return given.to_dict("records")
+    if hasattr(given, "iloc") and any(name in given for name in PROMPT_FIELDS):  # One of its rows.
+        return [given.to_dict()]
     if not isinstance(given, Iterable) and not hasattr(given, "__getitem__"):
         raise SpecformerError(f"The prompts are {show(given)}. Give a text, or a list of prompts.")
     return given.tolist() if hasattr(given, "tolist") else given
 
 
-def _transposed(batch: Mapping[Any, Any]) -> list[dict[Any, Any]] | None:
+def _transposed(batch: Mapping[Any, Any]) -> list[Any] | None:
     """The rows of a batch of columns, as slicing a data set gives. None for a single record."""
     columns = [None if isinstance(cells, str) else as_list(cells) for cells in batch.values()]
     lists = [column for column in columns if column]

@@ -56,16 +56,16 @@ def _message(item: Any, number: int) -> Message:
         raise BadRecordError(f"{name} needs a role and content, but is {show(item)}.")
     fields = Fields(item)
     speaker = fields.first("role", "from")[1]
-    spelled = None if speaker is None else as_text(speaker, "a role").strip().lower()
-    if spelled not in _ROLES:
+    written = None if speaker is None else as_text(speaker, "a role").strip().lower()
+    if written not in _ROLES:
         raise BadRecordError(
             f"{name} has the role {show(speaker)}. Use system, user, assistant or tool."
         )
-    role = _ROLES[spelled]
+    role = _ROLES[written]
     if role != "assistant" and not any(key in fields.values for key in _CONTENT_KEYS):
         raise BadRecordError(f"{name} has no 'content'. {fields.listing()}")
     content, calls = fields.first(*_CONTENT_KEYS)[1], None
-    if spelled == _CALLER:
+    if written == _CALLER:
         content, calls = None, content
     elif content is None and isinstance(fields.values.get("content"), str):
         content = fields.values["content"]  # An answer may be started with a line break.
@@ -73,8 +73,9 @@ def _message(item: Any, number: int) -> Message:
         content = json.dumps(content, ensure_ascii=False, default=str)
     parts = content if isinstance(content, list | tuple) else [content]
     text = "\n".join(_part_text(part, name) for part in parts if part is not None)
-    is_plain = calls is None and len(fields.values) == len(fields.used)
-    details = {} if is_plain else _details(fields, calls, name)
+    if calls is None and len(fields.values) == len(fields.used):
+        return Message(role, text)
+    details = _details(fields, calls, name)
     return ChatMessage.from_values({**details, "role": role, "content": text}).for_template()
 
 

@@ -67,10 +67,10 @@ class Engine(EngineCore):
             head: A folder, a `gs://` folder, a hub name, "shipped", "lookup" or "none". By
                 default the best drafter known for the model.
             k: Draft tokens a step. 0 is plain decoding, and "auto" chooses as it goes.
-            draft_budget: Drafts to verify for each running row, on average. The batch's likeliest
-                get them, and `k` is then the longest chain.
+            draft_budget: Drafts to verify for each running sequence, on average. The batch's
+                likeliest get them, and `k` is then the longest chain.
             draft_model: A smaller model with the same tokenizer, to draft in place of a head.
-            batch_size: The most rows that run at once.
+            batch_size: The most sequences that run at once.
             max_length: The most tokens of a prompt and its answer together.
             dtype: "float32" (the default on a CPU) or "bfloat16".
             mesh: The device layout, such as "data=2,model=4". By default one device.
@@ -105,7 +105,7 @@ class Engine(EngineCore):
     def stream(
         self, prompts: Iterable[PromptLike], sampling: Sampling = _GREEDY, *, raw: bool = False
     ) -> Iterator[Delta]:
-        """Text as it is written, for all running rows. It reads `prompts` only as needed."""
+        """Text as it is written, for all running sequences. It reads `prompts` only as needed."""
         return self.run(self.requests(prompts, sampling, raw), is_streamed=True)
 
     def requests(

@@ -13,7 +13,6 @@ from specformer_jax.errors import SpecformerError
 from specformer_jax.sampling.compile_limit import MOST_SECONDS, compiles_in_time
 from specformer_jax.tokenizer.tokenizer import Tokenizer
 
-MOST_CHARACTERS = 200_000
 # Every step goes through all the text that must come next, while the whole batch waits.
 MOST_FORCED_BYTES = 10_000
 GRAMMARS_KEPT = 32
@@ -36,8 +35,6 @@ class Grammar:
     """Compiling frees the interpreter, so other threads go on."""
 
     def __init__(self, vocabulary: LLTokenizer, lark: str) -> None:
-        if len(lark) > MOST_CHARACTERS:
-            raise GrammarError(f"it has over {MOST_CHARACTERS:,} characters")
         source = LLMatcher.grammar_from_lark(lark)
         if not compiles_in_time(source):
             raise GrammarError(f"compiling it takes over {MOST_SECONDS:g} seconds")

@@ -34,7 +34,7 @@ class Update(NamedTuple):
 
 
 class Ticket:
-    """One HTTP request's rows. Iterating it gives their updates. Only the event loop changes it."""
+    """One HTTP request's sequences. Iterating gives their updates. Only the loop changes it."""
 
     def __init__(self, requests: list[Request], arrival: float) -> None:
         self.requests, self.arrival = requests, arrival
@@ -58,11 +58,11 @@ class EngineThread:
         engine.reserve_for_serving()
         with contextlib.suppress(SpecformerError):  # Then a request that needs it is told.
             engine.grammars  # noqa: B018
-        self.engine, self.rows, self.max_length = engine, engine.most_rows, engine.longest
+        self.engine, self.batch_size, self.max_length = engine, engine.most_rows, engine.longest
         self._healthy = True
         self._step_began = math.inf  # While the engine waits for work.
         self._thread = threading.Thread(target=self._work, name="engine", daemon=True)
-        self.capacity, self._taken = self.rows + max_queue, 0
+        self.capacity, self._taken = self.batch_size + max_queue, 0
         self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._stopping = False
         self._tickets: dict[Sequence, Ticket] = {}  # Only the engine's thread uses this.
@@ -93,19 +93,19 @@ class EngineThread:
         self.check_room(len(requests))
         self._taken += len(requests)
         ticket = Ticket(requests, arrival)
-        self._orders.put(partial(self._start_rows, ticket))
+        self._orders.put(partial(self._start, ticket))
         return ticket
 
-    def check_room(self, rows: int) -> None:
+    def check_room(self, count: int) -> None:
         if self.status == "stuck":
             raise ApiError(503, "The engine is stuck in a step. Restart the server.")
-        if self._taken + rows > self.capacity:
+        if self._taken + count > self.capacity:
             raise ApiError(429, "The queue is full. Try again shortly.", code="queue_full")
 
     def cancel(self, ticket: Ticket) -> None:
-        """Frees whatever rows the ticket still has."""
+        """Frees whatever sequences the ticket still has."""
         if ticket.unfinished:
-            self._orders.put(partial(self._drop_rows, ticket))
+            self._orders.put(partial(self._drop, ticket))
             self._receive([(ticket, ApiError(499, "The client has left."))])
 
     def _receive(self, events: list[tuple[Ticket, Update | ApiError]]) -> None:
@@ -125,9 +125,9 @@ class EngineThread:
                 if not ticket.unfinished:
                     self.metrics.whole_request.observe(waited)
 
-    def _release(self, ticket: Ticket, rows: int, status: int) -> None:
-        self._taken -= rows
-        ticket.unfinished -= rows
+    def _release(self, ticket: Ticket, count: int, status: int) -> None:
+        self._taken -= count
+        ticket.unfinished -= count
         if not ticket.unfinished:
             ticket.events.put_nowait(None)
             self.metrics.requests.labels(status).inc()
@@ -141,10 +141,10 @@ class EngineThread:
                 self._obey_orders()
                 self._step_began = time.monotonic()
                 if not self._healthy and not self._stopping:
-                    self.engine.reserve(self.rows, self.max_length)
+                    self.engine.reserve(self.batch_size, self.max_length)
                     self._healthy = True
                 gained = self.engine.step()
-                self._send([(self._tickets[row], Update(row, row.delta())) for row in gained])
+                self._send([(self._tickets[each], Update(each, each.delta())) for each in gained])
                 for sequence in gained:
                     if sequence.finish_reason:
                         del self._tickets[sequence]
@@ -152,7 +152,7 @@ class EngineThread:
                 status = 400 if error.sequence.failure else 500  # A grammar is the client's.
                 if status == 500:
                     log.error("%s", error)
-                self._drop_rows(ticket := self._tickets[error.sequence])
+                self._drop(ticket := self._tickets[error.sequence])
                 self._send([(ticket, ApiError(status, str(error)))])
             except Exception:
                 log.exception("The engine failed. Its requests get a 500, and it starts afresh.")
@@ -166,11 +166,11 @@ class EngineThread:
             while True:
                 self._orders.get_nowait()()
 
-    def _start_rows(self, ticket: Ticket) -> None:
+    def _start(self, ticket: Ticket) -> None:
         for request in ticket.requests:
             self._tickets[self.engine.add_request(request, is_streamed=True)] = ticket
 
-    def _drop_rows(self, ticket: Ticket) -> None:
+    def _drop(self, ticket: Ticket) -> None:
         for sequence in [sequence for sequence, owner in self._tickets.items() if owner is ticket]:
             self.engine.abort(sequence)
             del self._tickets[sequence]

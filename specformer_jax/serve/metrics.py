@@ -32,17 +32,17 @@ class Metrics(Collector):
         engine, stats = self._engine, self._engine.stats
         for name, meaning, total in (
             ("prompt_tokens", "Prompt tokens, cached ones included.", stats.prompt_tokens),
-            ("decode_tokens", "Answer tokens after each row's first.", stats.tokens),
-            ("decode_steps", "Target-model passes, counted for each row.", stats.steps),
+            ("decode_tokens", "Answer tokens after each sequence's first.", stats.tokens),
+            ("decode_steps", "Target-model passes, counted for each sequence.", stats.steps),
             ("verified_drafts", "Drafts that the target model read.", stats.verified_drafts),
             ("compilations", "Programs compiled, at start-up too.", self._compilations),
         ):
             yield CounterMetricFamily(f"specformer_{name}", meaning, total)
         for name, meaning, level in (
             ("tokens_per_step", "Since the start.", stats.tokens_per_step),
-            ("k", "The most drafts that a row verified in the latest step.", engine.latest_k),
-            ("queue_depth", "Rows that wait for a place in the batch.", engine.waiting),
-            ("running_rows", "Rows in the batch.", engine.running),
+            ("k", "The most drafts that a sequence verified in the latest step.", engine.latest_k),
+            ("queue_depth", "Sequences that wait for a place in the batch.", engine.waiting),
+            ("running_rows", "Sequences in the batch.", engine.running),
         ):
             yield GaugeMetricFamily(f"specformer_{name}", meaning, level)
 

@@ -90,8 +90,8 @@ class Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        rows, length = self._thread.rows, self._thread.max_length
-        log.info("Serving %s/v1: %d rows at once, of up to %d tokens.", self.url, rows, length)
+        size, length = self._thread.batch_size, self._thread.max_length
+        log.info("Serving %s/v1: %d sequences at once, of up to %d tokens.", self.url, size, length)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         log.info(

@@ -96,6 +96,14 @@ def test_the_template_decides_on_the_last_turn(builder, build_it, role):
     assert "Last<|im_end|><|im_start|>assistant\n" in prompt_of(builder, request)
 
 
+def test_a_system_and_a_developer_turn_are_joined_for_a_template_that_takes_one(builder):
+    alternates = "{{ raise_exception('Alternate.') if messages[1].role != 'user' }}" + CHATML
+    own = replace(builder, tokenizer=with_template(builder.tokenizer, alternates))
+    turns = [{"role": "system", "content": "A"}, {"role": "developer", "content": "B"}, HI]
+    for build_it in (from_body, from_line, from_record):
+        assert "system\nA\n\nB<|im_end|>" in prompt_of(own, build_it(own, {"messages": turns}))
+
+
 def test_only_strict_tools_are_enforced_unasked(build):
     assert build(tools=TOOLS).grammar is None
     request = build(tools=STRICT)

@@ -9,7 +9,6 @@ from specformer_jax.sampling.grammar import GrammarCompiler, GrammarError, Match
 from specformer_jax.tokenizer.thinking import Thinking
 from specformer_jax.tokenizer.tokenizer import Tokenizer
 from tests.support.checkpoints import TURN_END
-from tests.support.tools import WEATHER
 
 ENDLESS = {
     "patterns": {"allOf": [{"type": "string", "pattern": f"a.{{{i}}}b"} for i in range(20, 60)]},
@@ -33,7 +32,7 @@ def test_a_schema_that_compiles_for_minutes_is_refused_and_the_next_is_not(
         patch.setattr(compile_limit, "MOST_SECONDS", 0.1)
         with pytest.raises(GrammarError, match="over"):
             compiled(ENDLESS[name])
-    assert compiled({**WEATHER, "title": name}).start.consume_tokens(list(b'{"city": "'))
+    assert compiled({"const": name}).start.compute_ff_bytes() == f'"{name}"'.encode()
 
 
 def test_a_verdict_is_remembered_and_a_killed_child_is_replaced():

@@ -21,11 +21,11 @@ def ask(offline):
     thread = SimpleNamespace(
         engine=offline,
         defaults=Sampling(),
-        rows=1,
+        batch_size=1,
         max_length=9,
         metrics=Metrics(offline),
         running=contextlib.nullcontext,
-        check_room=lambda rows: None,
+        check_room=lambda count: None,
     )
     with contextlib.ExitStack() as stack:
         servers = {}

@@ -182,7 +182,8 @@ def test_a_started_answer_goes_on(client):
 
 @pytest.mark.parametrize("moves", [False, True])
 def test_the_grammar_starts_after_the_thinking(client, knows_tools, monkeypatch, moves):
-    monkeypatch.setattr(_Routes, "_moves_thinking", property(lambda _: moves), raising=False)
+    if not moves:
+        monkeypatch.setattr(_Routes, "_moves_thinking", property(lambda _: False), raising=False)
     form = {"type": "json_schema", "json_schema": {"name": "one", "schema": {"const": 1}}}
     options = {"response_format": form, "max_tokens": 9, "temperature": 0}
     assert chat(client, **options).choices[0].message.content == "1"

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -11,7 +12,7 @@ from unittest import mock
 import openai
 import pytest
 
-from specformer_jax import Engine, SpecformerError
+from specformer_jax import Engine, Sampling, SpecformerError
 from specformer_jax.serve import connection
 from specformer_jax.serve.access import Access
 from specformer_jax.serve.engine_thread import EngineThread
@@ -59,8 +60,21 @@ def post(**body):
 
 
 @pytest.fixture(scope="module")
-def own_engine(tiny_model):
-    return Engine.load(tiny_model, "lookup", k=2, batch_size=4, max_length=300)
+def own_engine(tiny_model, tmp_path_factory):
+    folder = shutil.copytree(tiny_model, tmp_path_factory.mktemp("own") / "model")
+    (folder / "generation_config.json").write_text('{"temperature": 1.7, "top_k": 9}')
+    return Engine.load(folder, "lookup", k=2, batch_size=4, max_length=300)
+
+
+def test_the_models_own_settings_hold_in_the_server_alone(own_engine, offline):
+    greedy, sampled = (
+        offline.generate("a", how, raw=True)[0].text
+        for how in (Sampling(16), Sampling(16, 1.7, top_k=9, seed=1))
+    )
+    with serving(own_engine, max_queue=0) as client:
+        reply = client.completions.create(model="any", prompt="a", seed=1)
+    assert reply.choices[0].text == sampled != greedy
+    assert own_engine.generate("a", Sampling(16), raw=True)[0].text == greedy
 
 
 @pytest.mark.parametrize("stream", [True, False])
