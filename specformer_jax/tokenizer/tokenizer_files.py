@@ -21,14 +21,8 @@ from specformer_jax.files.storage import explain_failure
 from specformer_jax.tokenizer import resolve_tokenizer
 
 _FORMAT_VERSION = 3
-_VOCABULARY_FILES = (
-    "tokenizer.json",
-    "tekken.json",
-    "vocab.json",
-    "vocab.txt",
-    "*.model",
-    "*.tiktoken",
-)
+# Not tekken.json: from that alone, transformers builds a tokenizer without the start token.
+_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
 _OTHER_FILES = (
     "config.json",
     "tokenizer_config.json",
