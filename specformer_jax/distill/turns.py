@@ -115,6 +115,8 @@ class Answerer:
         tokenizer, (first, exchanges) = self.tokenizer, self._split(prompt)
         if tokenizer.has_control_text(prompt, self.raw):
             return True
+        if tokenizer.joins_system_turns(prompt, self.raw):
+            return True
         if len(exchanges) > 1 and tokenizer.has_special_marks:
             return True
         rewrites_answers = self.uses_stored or len(exchanges) > 1

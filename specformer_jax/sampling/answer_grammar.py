@@ -51,7 +51,7 @@ def _calls(lark: Lark, tools: Tools, first_opening: str) -> str:
 
 
 def _check_as_json(compiler: GrammarCompiler, tools: Tools) -> None:
-    """A form that takes schemas apart then refuses what the others do, and reads sound ones."""
+    """So that a form that takes schemas apart refuses what the others do."""
     lark = Lark({})
     rules = [lark.json({"type": "object", **schema}) for schema in _schemas(tools).values()]
     compiler.compile(lark.source(" | ".join(f'"{i}:" {rule}' for i, rule in enumerate(rules))))

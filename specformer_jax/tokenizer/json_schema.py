@@ -1,6 +1,5 @@
 """The little that is read here of a JSON Schema. Enforcing one is left to llguidance."""
 
-import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import unquote
@@ -10,8 +9,6 @@ Schema = Mapping[str, Any]
 Branch = list[Schema]
 
 TYPES = frozenset(["string", "integer", "number", "boolean", "null", "array", "object"])
-# Of the subschemas that `branches` visits, and of those that it returns.
-MOST_PARTS = 1000
 _ANNOTATIONS = frozenset(["description", "title", "default", "examples", "$comment"])
 _DEFINITIONS = ("$defs", "definitions")
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "dependentSchemas", *_DEFINITIONS)
@@ -19,6 +16,18 @@ _SCHEMAS_BY_NAME = ("properties", "patternProperties", "dependentSchemas", *_DEF
 
 class SchemaError(ValueError):
     """Its message ends a sentence about the schema."""
+
+
+class Budget:
+    """Bounds the work on a client's schema, whose alternatives multiply. A step is microseconds."""
+
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+
+    def spend(self, steps: int) -> None:
+        self._steps -= steps
+        if self._steps < 0:
+            raise SchemaError("it has too many alternatives, or repeats too much")
 
 
 def resolve(reference: object, root: Schema) -> Any:
@@ -35,15 +44,13 @@ def resolve(reference: object, root: Schema) -> Any:
     return found
 
 
-def branches(schema: object, root: Schema) -> list[Branch]:
+def branches(schema: object, root: Schema, budget: Budget) -> list[Branch]:
     """The ways to fit a schema that stands in `root`."""
-    visits = itertools.count()
 
     def expand(schema: object) -> list[Branch]:
+        budget.spend(1)
         if not isinstance(schema, Mapping):
             return [] if schema is False else [[]]
-        if next(visits) > MOST_PARTS:
-            raise SchemaError("it has too many alternatives")
         factors = [expand(part) for part in listed(schema, "allOf")]
         if "$ref" in schema:
             factors.append(expand(resolve(schema["$ref"], root)))
@@ -52,15 +59,36 @@ def branches(schema: object, root: Schema) -> list[Branch]:
                 factors.append([branch for choice in choices for branch in expand(choice)])
         found: list[Branch] = [[schema]]
         for factor in factors:
-            if len(found) * len(factor) > MOST_PARTS:
-                raise SchemaError("it has too many alternatives")
+            budget.spend(len(found) * len(factor))
             found = [[*left, *right] for left in found for right in factor]
         return found
 
     try:
-        return expand(schema)
+        found = expand(schema)
     except RecursionError:
         raise SchemaError("its $refs go in a circle") from None
+    for part in (part for branch in found for part in branch):  # For reading them.
+        lists = (part.get(key) for key in ("type", "enum", "required", "properties"))
+        budget.spend(1 + sum(len(items) for items in lists if isinstance(items, list | Mapping)))
+    return found
+
+
+def properties_of(part: Schema) -> Schema:
+    found = part.get("properties")
+    return found if isinstance(found, Mapping) else {}
+
+
+def required_of(branch: Branch) -> list[str]:
+    return [key for part in branch for key in listed(part, "required") if isinstance(key, str)]
+
+
+def property_schema(branch: Branch, key: str | None) -> Schema:
+    """None stands for any key that the branch does not name."""
+    parts = (
+        properties_of(part).get(key or "", part.get("additionalProperties", True))
+        for part in branch
+    )
+    return {"allOf": list(parts)}
 
 
 def listed(schema: Schema, key: str) -> list[Any]:
@@ -91,6 +119,13 @@ def constants_of(branch: Branch) -> list[Any] | None:
         return None
     others = [set(map(repr, values)) for values in lists[1:]]
     return [value for value in lists[0] if all(repr(value) in other for other in others)]
+
+
+def admits(branch: Branch, value: object) -> bool:
+    """By type, `enum` and `const` alone."""
+    kind, values = type_of(value), constants_of(branch)
+    is_listed = values is None or any(value == own and kind == type_of(own) for own in values)
+    return is_listed and kind in types_of(branch)
 
 
 def type_of(value: object) -> str:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 
-from specformer_jax.tokenizer.json_schema import Schema, SchemaError, without_annotations
+from specformer_jax.tokenizer.json_schema import Budget, Schema, SchemaError, without_annotations
 
 # As chat templates write JSON. With free whitespace small models pad without end, and fewer
 # tokens are forced. A schema's own "x-guidance" overrides this.
@@ -11,6 +11,7 @@ SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator"
 # llguidance follows $refs by recursion, and a chain of thousands would overflow the stack.
 MOST_OBJECTS = 1000
 MOST_CHARACTERS = 200_000
+MOST_STEPS = 200_000
 ANY_TEXT = "/(?s:.*)/"
 
 
@@ -34,6 +35,7 @@ class Lark:
         self._control_tokens = control_tokens
         self._names: dict[str, str] = {}  # By definition, so that equal pieces are written once.
         self._size = 0
+        self.budget = Budget(MOST_STEPS)
 
     def source(self, start: str) -> str:
         lines = (name + definition for definition, name in self._names.items())
@@ -44,6 +46,7 @@ class Lark:
 
     def terminal(self, body: str) -> str:
         """One lexeme, in which `&` and `~` may join regular expressions."""
+        self.budget.spend(1 + len(body) // 1000)
         return self._define("TERMINAL", f" : {body}")
 
     def literal(self, text: str) -> str:
@@ -68,7 +71,9 @@ class Lark:
             raise SchemaError(f"it is not JSON ({error})") from None
         if sum(sizes) > MOST_OBJECTS:
             raise SchemaError(f"it has over {MOST_OBJECTS:,} objects")
-        return self.rule(f"%json {text}")
+        rule = self.rule(f"%json {text}")
+        self.budget.spend(len(text) // 10)  # Even for one that it has already.
+        return rule
 
     def _define(self, kind: str, definition: str) -> str:
         if definition not in self._names:

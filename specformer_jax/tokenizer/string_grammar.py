@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from llguidance import regex_to_lark
 
-from specformer_jax.tokenizer.json_schema import Branch, constants_of
+from specformer_jax.tokenizer.json_schema import Branch, SchemaError, constants_of
 from specformer_jax.tokenizer.lark import ANY_TEXT, quoted
 
 _DAY = "(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
@@ -50,7 +50,14 @@ _REGEX_TOKEN = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|.", re.DOTALL)
 
 
 def bare_string(branch: Branch) -> str:
-    """The body of a terminal. llguidance must have accepted the schema."""
+    """The body of a terminal."""
+    try:
+        return " & ".join(_conditions(branch)) or ANY_TEXT
+    except (TypeError, ValueError, OverflowError) as error:
+        raise SchemaError(f"a string's keyword has a wrong value ({error})") from None
+
+
+def _conditions(branch: Branch) -> list[str]:
     conditions = []
     if (values := constants_of(branch)) is not None:
         texts = (quoted(value) or '""' for value in values if isinstance(value, str))
@@ -63,7 +70,7 @@ def bare_string(branch: Branch) -> str:
             conditions.append(_regex(_anywhere(part["pattern"])))
         if part.get("format") in _FORMATS:
             conditions.append(_regex(_FORMATS[part["format"]]))
-    return " & ".join(conditions) or ANY_TEXT
+    return conditions
 
 
 def text_without_lines(starts: Collection[str]) -> str:

@@ -184,6 +184,13 @@ class Tokenizer:
         is_changed = (control.escape_message(turn) != turn for turn in prompt.conversation)
         return any(is_changed) or control.escape(others) != others
 
+    def joins_system_turns(self, prompt: Prompt, raw: bool) -> bool:
+        """Whether it begins with several, and the template takes one."""
+        has_two = [turn.role for turn in prompt.conversation[:2]] == ["system", "system"]
+        if not (has_two and self.uses_template(prompt, raw)):
+            return False
+        return not self.template_for(prompt.options).takes_several_system_turns
+
     def template_for(self, options: ChatOptions) -> ChatTemplate:
         has_tools = options.variables.get("tools") is not None
         source = (has_tools and self._description.tool_template) or self._description.template

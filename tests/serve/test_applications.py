@@ -240,3 +240,12 @@ def test_tokenize_gives_vllms_fields_and_refuses_what_is_no_token(client):
     assert post(client, "/tokenize", model="any", prompt="H ", return_token_strs=True) == expected
     for path, body in [("/tokenize", b"{}"), ("/detokenize", b'{"tokens": [99999999999]}')]:
         assert fetch(client, path, body)[0] == 400
+
+
+def test_a_stop_string_in_the_thinking_stops_only_a_completion(client, knows_tools):
+    thinks = {"chat_template_kwargs": {"enable_thinking": True}}
+    options = {"max_tokens": 8, "temperature": 0, "logit_bias": {ord("a"): 100}, "stop": "aa"}
+    choice = chat(client, **options, extra_body=thinks).choices[0]
+    assert (choice.message.reasoning, choice.finish_reason) == ("a" * 8, "length")
+    prompt = prompt_of(client, messages=HELLO, **thinks)
+    assert client.completions.create(model="any", prompt=prompt, **options).choices[0].text == ""

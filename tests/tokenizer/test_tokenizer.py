@@ -195,4 +195,6 @@ def test_leading_system_turns_are_joined_where_the_template_takes_one(tiny, seco
         + "{% else %}{{ m.content }}|{% endif %}{% endfor %}"
     )
     turns = [Message("system", "a"), Message("system", "b"), Message("user", "c")]
-    assert tiny(template).render(turns) == expected
+    tokenizer = tiny(template)
+    assert tokenizer.render(turns) == expected
+    assert tokenizer.joins_system_turns(Prompt("", messages=turns), False) == ("\n" in expected)

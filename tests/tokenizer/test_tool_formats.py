@@ -17,6 +17,8 @@ from specformer_jax.sampling.answer_grammar import answer_grammar
 from specformer_jax.sampling.grammar import GrammarCompiler
 from specformer_jax.serve.choices import join
 from specformer_jax.serve.message_parser import MessageParser
+from specformer_jax.tokenizer.json_schema import SchemaError
+from specformer_jax.tokenizer.lark import Lark
 from specformer_jax.tokenizer.output_text import OutputText
 from specformer_jax.tokenizer.prompt import ChatOptions, Message, Prompt
 from specformer_jax.tokenizer.thinking import Thinking
@@ -275,3 +277,12 @@ def test_large_definitions_are_not_copied_for_each_parameter(compiler, is_used, 
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 50 * size
+
+
+def test_alternatives_that_multiply_are_refused_and_do_not_hold_up_the_parser():
+    forks = {"allOf": [{"anyOf": [{"minLength": i}, {"maxLength": i}]} for i in range(40)]}
+    parameters = {**forks, "properties": {"x": forks}}
+    with pytest.raises(SchemaError, match="too many alternatives"):
+        QWEN3_5.grammar(Lark({}), "f", parameters)
+    text = QWEN3_5.render(Call("f", {"x": "a"}))
+    assert parsed([text], Tools(QWEN3_5, {"f": parameters})) == ({}, [("f", '{"x": "a"}')])

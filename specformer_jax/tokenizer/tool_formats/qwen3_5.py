@@ -17,13 +17,15 @@ from typing import Any
 
 from specformer_jax.tokenizer.json_schema import (
     Branch,
+    Budget,
     Schema,
     SchemaError,
+    admits,
     branches,
-    constants_of,
-    listed,
+    properties_of,
+    property_schema,
+    required_of,
     standalone,
-    type_of,
     types_of,
 )
 from specformer_jax.tokenizer.lark import Lark, quoted
@@ -41,6 +43,8 @@ _CLOSING = quoted("\n</parameter>\n")
 _ONE_VALUE = text_without_lines(["</parameter>\n", "<parameter="])
 # Qwen3.5's template prints Python's words, and its successors' print JSON's.
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
+# Calls are parsed while other clients' streams wait.
+_STEPS_A_CALL = 30_000
 
 
 class Qwen35(ToolFormat):
@@ -56,7 +60,7 @@ class Qwen35(ToolFormat):
         return f"{self.opening}\n<function={call.name}>\n{tags}</function>\n{self.closing}"
 
     def grammar(self, lark: Lark, name: str, parameters: Schema) -> str:
-        objects = _object_branches(parameters)
+        objects = _object_branches(parameters, lark.budget)
         choices = (lark.rule(_parameters_grammar(lark, branch, parameters)) for branch in objects)
         start = quoted(f"\n<function={name}>\n")
         return f"{start} ({' | '.join(dict.fromkeys(choices))})"
@@ -85,36 +89,19 @@ def _rendered(value: object) -> str:
     return json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list) else str(value)
 
 
-def _object_branches(parameters: Schema) -> list[Branch]:
-    return [branch for branch in branches(parameters, parameters) if "object" in types_of(branch)]
-
-
-def _properties(part: Schema) -> Schema:
-    found = part.get("properties")
-    return found if isinstance(found, Mapping) else {}
-
-
-def _required(branch: Branch) -> list[str]:
-    return [key for part in branch for key in listed(part, "required") if isinstance(key, str)]
-
-
-def _schema_of(key: str | None, branch: Branch) -> Schema:
-    """Of a parameter. None stands for any that has no name in the schema."""
-    parts = (
-        _properties(part).get(key or "", part.get("additionalProperties", True)) for part in branch
-    )
-    return {"allOf": [part for part in parts if part is not True] or [True]}
+def _object_branches(parameters: Schema, budget: Budget) -> list[Branch]:
+    return [own for own in branches(parameters, parameters, budget) if "object" in types_of(own)]
 
 
 def _parameters_grammar(lark: Lark, branch: Branch, root: Schema) -> str:
-    required = _required(branch)
-    keys = dict.fromkeys([*(key for part in branch for key in _properties(part)), *required])
+    required = required_of(branch)
+    keys = dict.fromkeys([*(key for part in branch for key in properties_of(part)), *required])
     tags, pieces = [quoted(f"<parameter={key}>\n") for key in keys], []
     for key, tag in zip(keys, tags, strict=True):
-        if value := _value_grammar(lark, _schema_of(key, branch), root):
+        if value := _value_grammar(lark, property_schema(branch, key), root):
             pieces.append(f"({tag} {value})" + ("" if key in required else "?"))
     takes_others = not keys or any("additionalProperties" in part for part in branch)
-    if takes_others and (value := _value_grammar(lark, _schema_of(None, branch), root)):
+    if takes_others and (value := _value_grammar(lark, property_schema(branch, None), root)):
         tag = r"/<parameter=[^<>\n]+>\n/" + (f" & ~({' | '.join(tags)})" if tags else "")
         pieces.append(f"({lark.terminal(tag)} {value})*")
     return " ".join([*pieces, quoted("</function>\n")])
@@ -123,13 +110,13 @@ def _parameters_grammar(lark: Lark, branch: Branch, root: Schema) -> str:
 def _value_grammar(lark: Lark, schema: Schema, root: Schema) -> str:
     """Up to the next tag. Empty where no value fits."""
     choices, json_types = [], set()
-    for branch in branches(schema, root):
+    for branch in branches(schema, root, lark.budget):
         types = types_of(branch)
         if "string" in types:
             text = lark.terminal(f"{bare_string(branch)} & {lark.terminal(_ONE_VALUE)}")
             choices.append(lark.terminal(f"{text} {_CLOSING}"))
         for word in (True, False, None):
-            if _admits(branch, word):
+            if admits(branch, word):
                 spellings = f'("{word}" | "{json.dumps(word)}")'
                 choices.append(lark.terminal(f"{spellings} {_CLOSING}"))
         json_types |= types - {"string", "boolean", "null"}
@@ -142,40 +129,39 @@ def _value_grammar(lark: Lark, schema: Schema, root: Schema) -> str:
 
 def _arguments(texts: Mapping[str, str], parameters: Schema) -> dict[str, Any]:
     """Typed by the alternative of the schema that they fit best."""
-    readings = []
+    readings, budget = [], Budget(_STEPS_A_CALL)
+    values = {key: _as_json(text) for key, text in texts.items()}
     with contextlib.suppress(SchemaError):
-        for branch in _object_branches(parameters):
-            typed = {
-                key: _typed(texts[key], branches(_schema_of(key, branch), parameters))
-                for key in texts
-            }
-            misfits = sum(not fits for _, fits in typed.values())
-            misfits += sum(key not in texts for key in _required(branch))
-            unnamed = sum(all(key not in _properties(part) for part in branch) for key in texts)
-            readings.append(((misfits, unnamed), typed))
-    untyped = {key: _typed(text, [[]]) for key, text in texts.items()}
-    _, best = min(readings, key=lambda reading: reading[0], default=(None, untyped))
-    return {key: value for key, (value, _) in best.items()}
+        for branch in _object_branches(parameters, budget):
+            arguments, misfits = {}, sum(key not in texts for key in required_of(branch))
+            for key, text in texts.items():
+                choices = branches(property_schema(branch, key), parameters, budget)
+                arguments[key] = _typed(text, values[key], choices)
+                misfits += not any(admits(choice, arguments[key]) for choice in choices)
+            unnamed = texts.keys() - {key for part in branch for key in properties_of(part)}
+            readings.append(((misfits, len(unnamed)), arguments))
+    if not readings:
+        return {key: _typed(text, values[key], [[]]) for key, text in texts.items()}
+    return min(readings, key=lambda reading: reading[0])[1]
 
 
-def _typed(text: str, choices: list[Branch]) -> tuple[Any, bool]:
-    """The value, and whether its type fits. A text is a string only if it can be nothing else."""
+def _as_json(text: str) -> Any:
+    """The text itself where it is none."""
     word = text.strip()
     try:
         value = _WORDS[word.lower()] if word.lower() in _WORDS else json.loads(word, strict=False)
         json.dumps(value, allow_nan=False)
     except (ValueError, RecursionError):
-        value = text
-    fits_as_text = any(_admits(branch, text) for branch in choices)
-    is_as_rendered = text in (str(value), json.dumps(value)) or isinstance(value, dict | list)
-    if fits_as_text and (isinstance(value, str) or not is_as_rendered):
-        return text, True
-    if any(_admits(branch, value) for branch in choices):
-        return value, True
-    may_be_text = fits_as_text or any("string" in types_of(branch) for branch in choices)
-    return text if may_be_text else value, fits_as_text
+        return text
+    return value
 
 
-def _admits(branch: Branch, value: object) -> bool:
-    values = constants_of(branch)
-    return type_of(value) in types_of(branch) and (values is None or value in values)
+def _typed(text: str, value: Any, choices: list[Branch]) -> Any:
+    """Where both fit, the value wins only if a template would write it as this text."""
+    is_rendered = not isinstance(value, str) and (
+        isinstance(value, dict | list) or text in (str(value), json.dumps(value))
+    )
+    for reading in (value, text) if is_rendered else (text, value):
+        if any(admits(branch, reading) for branch in choices):
+            return reading
+    return text if any("string" in types_of(branch) for branch in choices) else value
