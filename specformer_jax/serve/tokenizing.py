@@ -35,7 +35,7 @@ def tokenize(values: dict[str, Any], builder: RequestBuilder) -> dict[str, Any]:
         "count": len(tokens),
         "max_model_len": builder.max_length,
         "tokens": tokens,
-        "token_strs": list(map(tokenizer.spelling, tokens)) if body.return_token_strs else None,
+        "token_strs": list(map(tokenizer.id_to_token, tokens)) if body.return_token_strs else None,
     }
 
 

@@ -60,7 +60,7 @@ class Detokenizer:
 
     def _has_text(self, token: int) -> bool:
         is_shown = self._with_special or token not in self._tokenizer.special_tokens
-        return is_shown and self._tokenizer.spelling(token) is not None
+        return is_shown and self._tokenizer.id_to_token(token) is not None
 
     def _held_text(self) -> str:
         decode = self._tokenizer.decode

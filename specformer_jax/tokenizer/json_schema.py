@@ -141,7 +141,7 @@ def without_annotations(schema: Any, rename: Callable[[Any], str] | None = None)
         return [without_annotations(item, rename) for item in schema]
     if not isinstance(schema, Mapping):
         return schema
-    kept = {}
+    kept: dict[str, Any] = {}
     for key, value in schema.items():
         if key in _ANNOTATIONS or (rename and key in _DEFINITIONS):
             continue

@@ -36,8 +36,8 @@ class OutputText:
 
     def push(self, token: int, may_stop: bool = True) -> None:
         """Sets `stopped`, and cuts the text, if the token completes a stop string."""
-        if spelling := self._special_tokens.get(token):
-            matches = list(self._with_special.feed(spelling, [self.length] * len(spelling)))
+        if special := self._special_tokens.get(token):
+            matches = list(self._with_special.feed(special, [self.length] * len(special)))
         else:
             matches = self._append(self._detokenizer.push(int(token)), is_last=False)
         if may_stop:

@@ -90,7 +90,7 @@ class Tokenizer:
 
     @functools.cached_property
     def special_tokens(self) -> dict[int, str]:
-        """The spelling of each token that `decode` leaves out."""
+        """The text of each token that `decode` leaves out."""
         added = self._added_tokens.items()
         return {
             i: token.content for i, token in added if token.special and token.content not in MARKS
@@ -109,11 +109,11 @@ class Tokenizer:
     @functools.cached_property
     def end_tokens(self) -> tuple[int, ...]:
         """Its own, and the special token with which the template ends an answer."""
-        spellings = [self._description.special_tokens.get("eos_token")]
+        ends = [self._description.special_tokens.get("eos_token")]
         # In a template that does not close turns, an answer is followed by the next one's opening.
         if (marks := self._turn_marks) and marks.answer_end not in marks.openings:
-            spellings.append(marks.answer_end)
-        return tuple(sorted(i for i, token in self.special_tokens.items() if token in spellings))
+            ends.append(marks.answer_end)
+        return tuple(sorted(i for i, token in self.special_tokens.items() if token in ends))
 
     @property
     def fingerprint(self) -> str:
@@ -126,11 +126,11 @@ class Tokenizer:
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
     def tokens(self, with_added: bool = True) -> dict[int, str]:
-        """The spelling of each id. Empty if the model has no tokenizer."""
+        """The text of each id. Empty if the model has no tokenizer."""
         vocabulary = self._backend.get_vocab(with_added) if self._backend else {}
         return {index: token for token, index in vocabulary.items()}
 
-    def spelling(self, token: int) -> str | None:
+    def id_to_token(self, token: int) -> str | None:
         return self._backend.id_to_token(token) if self._backend else None
 
     def as_json(self) -> str:
@@ -307,6 +307,7 @@ class Tokenizer:
 
     @functools.cached_property
     def _control_tokens(self) -> ControlTokens:
+        assert self._backend is not None  # It has a template.
         return ControlTokens(self._backend, self._description, self._turn_marks)
 
     @functools.cached_property

@@ -43,7 +43,7 @@ def ids_of(tokenizer, *turns, **variables):
 
 def control_tokens(tokenizer, ids):
     added = tokenizer.tokens().keys() - tokenizer.tokens(with_added=False).keys()
-    return [tokenizer.spelling(token) for token in ids if token in added]
+    return [tokenizer.id_to_token(token) for token in ids if token in added]
 
 
 @given(system=TEXTS, user=TEXTS, result=TEXTS)

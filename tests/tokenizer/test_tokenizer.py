@@ -176,8 +176,10 @@ def test_a_truncated_tokenizer_is_explained(tiny, tmp_path):
 def test_a_mistral_folder_opens_where_mistral_common_is_installed(tiny, tmp_path, monkeypatch):
     """transformers would then choose a class that is no wrapper of a `tokenizers` back end."""
     from transformers.integrations.mistral import tokenizer as mistral
+    from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
     monkeypatch.setattr(mistral, "is_mistral_common_available", lambda: True)
+    monkeypatch.setitem(TOKENIZER_MAPPING_NAMES, "mistral", "MistralCommonBackend")
     (tmp_path / "config.json").write_text('{"model_type": "mistral"}')
     (tmp_path / "tekken.json").write_text("{}")
     assert tiny().encode("a b") == [0, 2, 3]

@@ -23,7 +23,8 @@ def object_grammar(lark: Lark, name: str, parameters: Schema, arguments_key: str
 
 def parse_objects(text: str) -> tuple[list[Call], int]:
     """The calls that the text begins with, and where they end."""
-    calls, place = [], skip_space(text, 0)
+    calls: list[Call] = []
+    place = skip_space(text, 0)
     while not calls or text.startswith("{", place):
         try:
             members, place = _DECODER.raw_decode(text, place)

@@ -109,7 +109,8 @@ def _parameters_grammar(lark: Lark, branch: Branch, root: Schema) -> str:
 
 def _value_grammar(lark: Lark, schema: Schema, root: Schema) -> str:
     """Up to the next tag. Empty where no value fits."""
-    choices, json_types = [], set()
+    choices: list[str] = []
+    json_types: set[str] = set()
     for branch in branches(schema, root, lark.budget):
         types = types_of(branch)
         if "string" in types:
@@ -117,8 +118,8 @@ def _value_grammar(lark: Lark, schema: Schema, root: Schema) -> str:
             choices.append(lark.terminal(f"{text} {_CLOSING}"))
         for word in (True, False, None):
             if admits(branch, word):
-                spellings = f'("{word}" | "{json.dumps(word)}")'
-                choices.append(lark.terminal(f"{spellings} {_CLOSING}"))
+                words = f'("{word}" | "{json.dumps(word)}")'
+                choices.append(lark.terminal(f"{words} {_CLOSING}"))
         json_types |= types - {"string", "boolean", "null"}
     if json_types:
         options = {key: root[key] for key in ["x-guidance"] if key in root}
