@@ -16,6 +16,7 @@ class _Text(Part):
 
 
 class _Chat(ChatBody):
+    add_special_tokens: bool = False
     return_token_strs: bool = False
 
 
@@ -28,6 +29,9 @@ def tokenize(values: dict[str, Any], builder: RequestBuilder) -> dict[str, Any]:
     tokenizer = builder.tokenizer
     if isinstance(body, _Chat):
         tokens = builder.token_ids(body.prompts()[0], math.inf)
+        start = tokenizer.encode("") if body.add_special_tokens else []
+        if tokens[: len(start)] != start:  # The start token is never doubled.
+            tokens = start + tokens
     else:
         with blaming("prompt"):
             tokens = tokenizer.encode(body.prompt, body.add_special_tokens)

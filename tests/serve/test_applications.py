@@ -238,6 +238,7 @@ def test_the_end_token_can_be_held_off(client, options, tokens, reason):
 def test_tokenize_gives_vllms_fields_and_refuses_what_is_no_token(client):
     expected = {"count": 2, "max_model_len": 300, "tokens": [72, 32], "token_strs": ["H", "Ġ"]}
     assert post(client, "/tokenize", model="any", prompt="H ", return_token_strs=True) == expected
+    assert prompt_of(client, messages=HELLO, add_special_tokens=True).count("user\nHi") == 1
     for path, body in [("/tokenize", b"{}"), ("/detokenize", b'{"tokens": [99999999999]}')]:
         assert fetch(client, path, body)[0] == 400
 
