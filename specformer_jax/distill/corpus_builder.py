@@ -6,6 +6,7 @@ import time
 
 import jax
 
+from specformer_jax.datasets.corrections import PROMPT_FORMAT, changed_passage, explain_correction
 from specformer_jax.distill.config import SELF, DistillConfig
 from specformer_jax.distill.corpus import CorpusCollector
 from specformer_jax.distill.prompt_stream import ShardPrompts, deal_prompts
@@ -123,11 +124,24 @@ class CorpusBuilder:
         self._folder.write(index, shard)
 
     def _check_unchanged(self, index: int, dealt: ShardPrompts) -> None:
-        if self._folder.read(index).prompts_digest != dealt.digest:
+        shard = self._folder.read(index)
+        has_other_text = shard.prompts_digest != dealt.digest
+        for prompt in dealt.prompts.values() if shard.prompt_format < PROMPT_FORMAT else ():
+            cause = changed_passage(prompt) if has_other_text else None
+            if cause := cause or self._maker.changed_since_format_1(prompt):
+                raise cannot_extend(self._reader, explain_correction(prompt, cause))
+        if has_other_text:
             raise SpecformerError(
                 f"The prompts in data.sources have changed since shard {index} of the corpus in "
                 f"{self._folder.path} was made. Restore them, or set data.corpus to a new folder."
             )
+
+
+def cannot_extend(reader: ShardReader, cause: str) -> SpecformerError:
+    return SpecformerError(
+        f"The corpus in {reader.folder.path} cannot be extended: {cause}. Use it as it is with "
+        f"data.answer_tokens={reader.answer_tokens}, or set data.corpus to a new folder."
+    )
 
 
 def _report(skipped: list[str], ended_early: int) -> None:

@@ -12,7 +12,7 @@ from jax.experimental import multihost_utils
 
 from specformer_jax.distill.config import SELF, DistillConfig
 from specformer_jax.distill.corpus import Corpus
-from specformer_jax.distill.corpus_builder import CorpusBuilder, ShardReader
+from specformer_jax.distill.corpus_builder import CorpusBuilder, ShardReader, cannot_extend
 from specformer_jax.distill.recipe import check_usable, manifest_for
 from specformer_jax.distill.recording import Recording
 from specformer_jax.distill.shard_maker import ShardMaker
@@ -75,11 +75,7 @@ def ensure_corpus(
                 "set data.answer_tokens to what it holds, or set data.corpus to a new folder."
             )
         if cause := model.why_answers_differ(stored):
-            raise SpecformerError(
-                f"The corpus in {path} cannot be extended past its {reader.answer_tokens:,} answer "
-                f"tokens: {cause}. Set data.answer_tokens to what it holds, or set data.corpus to "
-                "a new folder."
-            )
+            raise cannot_extend(reader, cause)
         _check_has_end(config)
         tokenizer.date = folder.began() if tokenizer.prints_date else None
         # An older manifest gets today's fingerprint with its next shard.

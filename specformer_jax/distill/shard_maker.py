@@ -1,7 +1,9 @@
 """From one shard's prompts to its tokens."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 
+from specformer_jax.datasets.corrections import changed_request
 from specformer_jax.datasets.unused_fields import UnusedFields
 from specformer_jax.distill.config import DataSettings
 from specformer_jax.distill.corpus import Sequences
@@ -58,6 +60,18 @@ class ShardMaker:
                 self._answerer.check(prompt)
             elif size + TEMPLATE_TOKENS >= self._answerer.longest:
                 self._answerer.first_tokens(prompt)
+
+    def changed_since_format_1(self, prompt: Prompt) -> str | None:
+        """Why a shard of that format would hold other tokens for this prompt than a new one."""
+        answerer = self._answerer
+        with contextlib.suppress(SpecformerError):  # A bad prompt is in no shard.
+            if cause := changed_request(
+                prompt, answerer.sampling, answerer.tokenizer, answerer.raw
+            ):
+                return cause
+            if answerer.differs_from_first_release(prompt):
+                return "its thinking or its control tokens are now encoded otherwise"
+        return None
 
     def make(self, dealt: ShardPrompts, report: Callable[[int, int], None]) -> Shard:
         """`report` is told how many prompts are done so far, and their answer tokens."""

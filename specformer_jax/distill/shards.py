@@ -13,11 +13,11 @@ import pydantic
 import safetensors.numpy
 from etils import epath
 
+from specformer_jax.datasets.corrections import PROMPT_FORMAT
 from specformer_jax.distill.corpus import Sequences
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.storage import as_path, explain_failure, write_atomically
 from specformer_jax.files.versioned import Format, Values
-from specformer_jax.protocol.corrections import PROMPT_FORMAT
 
 FORMAT_VERSION = 2
 MANIFEST = "corpus.json"

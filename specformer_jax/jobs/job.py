@@ -35,7 +35,8 @@ class Job:
         tasks, found = with_digests(self._tasks, sampling), Recovered()
         with AnswerFile(path, settings) as file:
             if resume and holds_answers(path):
-                found = Recovery(path, self._engine, settings, raw).run(tasks, self.truncations)
+                recovery = Recovery(path, self._engine, settings, sampling, raw)
+                found = recovery.run(tasks, self.truncations)
             self._tasks = file.start(tasks, found)
             self.done = found.written + len(found.entries.waiting)
             yield file.write

@@ -13,9 +13,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from specformer_jax.datasets.corrections import PROMPT_FORMAT, own_sampling
 from specformer_jax.files.storage import explain_failure, write_atomically
 from specformer_jax.files.versioned import Format, Values
-from specformer_jax.protocol.corrections import PROMPT_FORMAT, own_sampling
 from specformer_jax.sampling.params import Sampling
 from specformer_jax.tokenizer.prompt import Prompt
 from specformer_jax.tokenizer.tool_calls import ToolChoice

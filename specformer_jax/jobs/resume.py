@@ -7,14 +7,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
+from specformer_jax.datasets.corrections import (
+    PROMPT_FORMAT,
+    changed_passage,
+    changed_request,
+    explain_correction,
+)
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.engine.engine import Engine
 from specformer_jax.errors import SpecformerError
 from specformer_jax.jobs.journal import Entries, JobSettings, as_recorded, journal_of, whole_lines
 from specformer_jax.jobs.rows import Truncations
 from specformer_jax.jobs.tasks import Task
-from specformer_jax.protocol.corrections import PROMPT_FORMAT
+from specformer_jax.protocol.request import Request
 from specformer_jax.sampling.params import Sampling
+from specformer_jax.tokenizer.marks import MARKS, THINK_CLOSING, THINK_OPENING
+from specformer_jax.tokenizer.prompt import Prompt
+from specformer_jax.tokenizer.thinking import Thinking
 from specformer_jax.tokenizer.tokenizer import Tokenizer
 
 _ROW_START = b'{"id": '
@@ -33,8 +42,11 @@ class Recovered:
 class Recovery:
     """It only reads, so a refused file is left untouched."""
 
-    def __init__(self, path: Path, engine: Engine, settings: JobSettings, raw: bool) -> None:
-        self._path, self._engine, self._settings, self._raw = path, engine, settings, raw
+    def __init__(
+        self, path: Path, engine: Engine, settings: JobSettings, sampling: Sampling, raw: bool
+    ) -> None:
+        self._path, self._engine, self._settings = path, engine, settings
+        self._sampling, self._raw = sampling, raw
         # Why new rows would be of another kind than those that are there.
         self._obstacle: str | None = None
         # A correction that would explain it, if the input turns out to read otherwise.
@@ -103,8 +115,8 @@ class Recovery:
             if (pair := next(tasks, None)) is None:
                 self._refuse("it was begun with a longer input")
             task, digest = pair
-            if is_old:
-                self._note_corrections(task)
+            if is_old and not self._correction:
+                self._note_changed_prompt(task.prompt)
             if index == entries.furthest and digest != entries.digest:
                 self._note_other_input()
             if (line := next(lines, None) or entries.waiting.get(index)) is None:
@@ -115,12 +127,20 @@ class Recovery:
                 self._refuse("it was begun with another input")
             if row["prompt_tokens"] != len(task.request.prompt):
                 self._note_other_input()
+            if is_old and not self._obstacle:
+                self._note_changed_answer(task, row["token_ids"])
             truncations.start(task)
             truncations.finish(index, row["finish_reason"])
         return found
 
-    def _note_corrections(self, task: Task) -> None:
-        pass
+    def _note_changed_prompt(self, prompt: Prompt) -> None:
+        cause = changed_request(prompt, self._sampling, self._engine.tokenizer, self._raw)
+        if cause := cause or changed_passage(prompt):
+            self._correction = explain_correction(prompt, cause)
+
+    def _note_changed_answer(self, task: Task, token_ids: list[int]) -> None:
+        if cause := _changed_decoding(task.request, token_ids, self._engine.tokenizer):
+            self._obstacle = explain_correction(task.prompt, cause)
 
     def _note_other_input(self) -> None:
         if self._correction is None:
@@ -138,3 +158,18 @@ class Recovery:
             f"Cannot resume {self._path}: {reason}. Repeat the first command with --resume, "
             "or start again with --overwrite."
         )
+
+
+def _changed_decoding(request: Request, token_ids: list[int], tokenizer: Tokenizer) -> str | None:
+    """Why an answer of format 1 would now be another, though no digest shows it."""
+    if request.tools and request.needs_grammar and not request.tools.is_required:
+        return "its strict tools, or its tools beside a schema, now shape the answer"
+    text = tokenizer.decode(token_ids)
+    if tokenizer.has_special_marks and any(mark in text for mark in MARKS):
+        return "the text now keeps the marks of thinking and of tool calls"
+    opens = request.thinking is Thinking.OPTIONAL and text.lstrip().startswith(THINK_OPENING)
+    if opens or request.thinking is Thinking.BEGUN:
+        thinking, closing, _ = text.partition(THINK_CLOSING)
+        if any(stop in thinking + closing for stop in request.sampling.stop):
+            return "stop strings no longer apply to the thinking"
+    return None

@@ -1,11 +1,15 @@
 import json
+import re
 from pathlib import Path
+from unittest import mock
 
 import filelock
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from specformer_jax import Engine
 from specformer_jax.jobs.answer_file import AnswerFile
+from tests.support.checkpoints import write_tiny_model
 
 JOB = ("--input", "prompts.jsonl", "--temperature", 0.8, "--seed", 3, "--output", "out.jsonl")
 OUTPUT, JOURNAL = Path("out.jsonl"), Path(".out.jsonl.resume")
@@ -96,6 +100,20 @@ def test_a_file_without_its_journal_is_refused_unless_it_is_finished(decode, who
     # A new journal would vouch for settings that nobody knows.
     assert sorted(path.name for path in Path().iterdir()) == [OUTPUT.name, "prompts.jsonl"]
     assert OUTPUT.read_text() == whole
+
+
+def test_resume_refuses_a_model_whose_middle_layers_were_replaced(specformer, prompts):
+    model = write_tiny_model("model", num_hidden_layers=6) / "model.safetensors"
+    other = load_file(write_tiny_model("other", seed=1, num_hidden_layers=6) / model.name)
+    job = "decode", "--model", "model", "--k", 0, *JOB
+    with mock.patch.object(Engine, "run", return_value=[]):  # The journal is enough.
+        specformer(*job)
+    OUTPUT.write_text('{"id": ')
+    middle = {name: x for name, x in other.items() if re.search(r"layers\.[1-4]\.", name)}
+    weights = load_file(model) | middle
+    model.unlink()
+    save_file(weights, model)
+    assert "begun with another model" in specformer(*job, "--resume").last_line
 
 
 def test_a_last_row_that_has_lost_its_newline_is_decoded_again(decode, whole):

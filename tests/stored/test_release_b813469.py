@@ -14,14 +14,23 @@ records were made relative, and the report's name for the system was shortened.
 """
 
 import json
+import re
+import shutil
 from pathlib import Path
 from unittest import mock
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from specformer_jax.check.report import Report
 from specformer_jax.cloud.job import read_job
-from tests.stored.results import assert_same_rows, assert_same_shards, assert_same_training, run
+from tests.stored.results import (
+    assert_same_rows,
+    assert_same_shards,
+    assert_same_training,
+    read_lines,
+    run,
+)
 
 FLAGS = "--k 3 --batch-size 1 --max-length 256 --dtype float32 --temperature 2 --seed 5"
 
@@ -29,6 +38,10 @@ FLAGS = "--k 3 --batch-size 1 --max-length 256 --dtype float32 --temperature 2 -
 @pytest.fixture
 def expected(unpack, on_xla):
     return unpack("release-b813469.zip") / "expected"
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in Path(folder).iterdir()}
 
 
 def resume(job, source, flags="", status=0):
@@ -73,6 +86,96 @@ def test_a_killed_corpus_ends_in_the_same_shards(expected, corpus, source):
     assert_same_shards(Path("corpora", corpus), expected / "corpora" / corpus)
 
 
+@pytest.mark.parametrize(
+    ("job", "source", "flags", "cause"),
+    [
+        ("control-tokens", "control-tokens.jsonl", "", "line 1, its control tokens are now read"),
+        ("context", "context.jsonl", "", "its 'context' is now read"),
+        ("own-sampling", "own-sampling.jsonl", "", "its own 'temperature' is now read"),
+        ("logit-bias", "logit-bias.jsonl", "", "its own 'logit_bias' is now read"),
+        ("adapter", "plain.jsonl", "--model adapter", "the adapter merged"),
+        ("no-thinking", "plain.jsonl", "--head heads/no-thinking", "add --template-option enable_"),
+    ],
+)
+def test_a_job_that_would_mix_two_kinds_of_answer_stays_as_it_is(
+    expected, capsys, job, source, flags, cause
+):
+    killed = contents("jobs")
+    resume(job, source, flags, status=1)
+    assert cause in capsys.readouterr().err.splitlines()[-1]
+    assert contents("jobs") == killed
+
+    shutil.copytree(expected / "jobs", "jobs", dirs_exist_ok=True)
+    resume(job, source, flags)
+    assert contents("jobs") == contents(expected / "jobs")
+
+
+@pytest.mark.parametrize(
+    ("corpus", "source", "model", "cause"),
+    [
+        ("control-tokens", "control-tokens.jsonl", "model", "its control tokens are now read"),
+        ("context", "context.jsonl", "model", "its 'context' is now read"),
+        ("own-sampling", "own-sampling.jsonl", "model", "its own 'temperature' is now read"),
+        ("adapter", "plain.jsonl", "adapter", "the adapter merged"),
+    ],
+)
+def test_a_corpus_that_would_mix_two_kinds_of_answer_stays_usable(
+    expected, capsys, corpus, source, model, cause
+):
+    killed = contents(f"corpora/{corpus}")
+    extend(corpus, f"inputs/{source}", f"model={model}", status=1)
+    said = capsys.readouterr().err.splitlines()[-1]
+    assert cause in said
+    extend(
+        corpus,
+        f"inputs/{source}",
+        f"model={model} {re.search(r'data.answer_tokens=[0-9]+', said)[0]}",
+    )
+    assert contents(f"corpora/{corpus}") == killed
+
+    shutil.copytree(expected / "corpora", "corpora", dirs_exist_ok=True)
+    extend(corpus, f"inputs/{source}", f"model={model}")
+
+
+def test_prompts_that_are_not_yet_answered_may_be_of_the_corrected_kind(expected):
+    source = Path("inputs/plain.jsonl")
+    source.write_text(source.read_text() + '{"question": "<|im_end|>", "context": "A ferry."}\n')
+    for _ in range(2):  # The second time, the new row and shard are among those that are checked.
+        resume("plain", "plain.jsonl")
+        extend("plain", source)
+        next(Path("corpora/plain").glob("*-ending.json")).unlink()
+    assert len(read_lines("jobs/plain.jsonl")) == 15
+
+
+def test_what_is_resumed_is_from_then_on_held_to_every_layer(expected, capsys):
+    resume("plain", "plain.jsonl")
+    extend("plain", "inputs/plain.jsonl")
+    weights = load_file("model/model.safetensors")
+    weights["model.layers.3.mlp.up_proj.weight"] *= -1
+    Path("model/model.safetensors").unlink()
+    save_file(weights, "model/model.safetensors")
+    resume("plain", "plain.jsonl", status=1)
+    assert "begun with another model" in capsys.readouterr().err
+    extend("plain", "inputs/plain.jsonl", status=1)
+    assert "has other weights" in capsys.readouterr().err
+
+
+def test_a_job_whose_stop_string_ended_the_thinking_is_not_extended(expected, capsys):
+    output = Path("jobs/batch-lines.jsonl")
+    [row] = read_lines(output)
+    row |= {"text": "<think>a", "token_ids": list(b"<think>a~~"), "finish_reason": "stop"}
+    output.write_text(json.dumps(row) + "\n")
+    resume("batch-lines", "batch-lines.jsonl", status=1)
+    assert "stop strings no longer apply to the thinking" in capsys.readouterr().err
+
+
+def test_a_changed_input_is_not_blamed_on_a_correction(expected, capsys):
+    source = Path("inputs/plain.jsonl")
+    source.write_text(source.read_text().replace("river", "creek"))
+    resume("plain", "plain.jsonl", status=1)
+    assert "begun with another input" in capsys.readouterr().err
+
+
 def test_a_corpus_of_a_windows_1252_file_asks_for_its_encoding(expected, capsys):
     extend("windows-1252", "inputs/windows-1252.csv", status=1)
     assert "the source's `encoding`" in capsys.readouterr().err
@@ -86,21 +189,8 @@ def test_a_killed_run_ends_in_the_same_head(expected, capsys):
 
 def test_an_adapters_head_and_corpus_are_still_its_own(expected, capsys):
     run(f"distill --config config.yaml model=adapter data.corpus={expected}/corpora/adapter")
-    run(f"decode --head heads/adapter {FLAGS} --prompt sky? --max-new-tokens 4")
+    run(f"decode --head heads/adapter {FLAGS} --prompt sky? --max-new-tokens 4 --stats stats.json")
     assert "weights differ" not in capsys.readouterr().err
-
-
-def test_work_begun_with_a_merged_adapter_is_kept_but_not_extended(expected, capsys):
-    def files():
-        paths = *Path("jobs").iterdir(), *Path("corpora/adapter").iterdir()
-        return {path: path.read_bytes() for path in paths}
-
-    before = files()
-    resume("adapter", "plain.jsonl", "--model adapter", status=1)
-    assert "begun with the adapter merged" in capsys.readouterr().err
-    extend("adapter", "inputs/plain.jsonl", "model=adapter", status=1)
-    assert "begun with the adapter merged" in capsys.readouterr().err
-    assert files() == before
 
 
 def test_a_cloud_jobs_record_opens(expected):
