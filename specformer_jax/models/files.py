@@ -4,6 +4,7 @@ import fnmatch
 import hashlib
 import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -37,6 +38,9 @@ _TOKENIZER = (
     f"{CHAT_TEMPLATES}/*",
 )
 _ADAPTERS_OWN = (*_TOKENIZER, "generation_config.json")
+# Earlier releases of `submit` put an adapter and its base in such a folder, and left its config as
+# it was. Their runs and heads still name it.
+_EARLIER_UPLOAD = re.compile(r"(^|/)inputs/model-[0-9a-f]{12}/?$")
 
 
 @dataclass(frozen=True)
@@ -123,7 +127,7 @@ def config_for_weights_beside(adapter: Path) -> Path:
     """A copy of an adapter's config, for a folder that also holds its base's weights."""
     values = read_json(adapter / ADAPTER_CONFIG) | {"base_model_name_or_path": "."}
     data = json.dumps(values, indent=2).encode()
-    path = cache_dir("adapters") / hashlib.sha256(data).hexdigest()[:32] / ADAPTER_CONFIG
+    path = writable_cache_dir("adapters") / hashlib.sha256(data).hexdigest()[:32] / ADAPTER_CONFIG
     write_atomically(path, data)
     return path
 
@@ -132,6 +136,8 @@ def _names_itself(name: str, base: str | None) -> bool:
     """peft reads a relative path from the working folder. "." holds wherever the folder moves."""
     if not base:
         return False
+    if _EARLIER_UPLOAD.search(name):
+        return True
     if Path(base) == Path() or base.rstrip("/") == name.rstrip("/"):
         return True
     return os.path.realpath(as_path(base)) == os.path.realpath(as_path(name))

@@ -228,7 +228,7 @@ def test_repeats_are_dropped_and_a_small_source_mostly_trains(tiny_model, tmp_pa
 def test_a_long_prompt_is_refused_at_once_or_counted(tiny_model, tmp_path, caplog, monkeypatch):
     source = write_records(tmp_path, [*QUESTIONS, "x" * 300])
     with monkeypatch.context() as patch:
-        patch.setattr(TargetModel, "params", property(never))
+        patch.setattr(TargetModel, "load", never)
         with pytest.raises(SpecformerError, match=r"18.* 319 tokens.*raise data.max_length"):
             distill(tiny_model, tmp_path, sources=source, progress=never)
     write_records(tmp_path, [*QUESTIONS, "x" * 300, {"no": "prompt"}])

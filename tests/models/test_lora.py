@@ -240,6 +240,9 @@ def test_weights_beside_an_adapter_are_its_base_only_if_it_names_them(adapter, c
     for other in ("/gone", str(tiny_model), "lab/base", None):
         with pytest.raises(SpecformerError, match=r"merged into those .* still to be applied"):
             fingerprint(edit_config(copy, base_model_name_or_path=other))
+    edit_config(copy, base_model_name_or_path="/gone")
+    uploaded = shutil.copytree(copy, copy.parent / "inputs" / "model-0123456789ab")
+    assert fingerprint(uploaded) == fingerprint(adapter)
     for itself in (".", f"{copy}/", os.path.relpath(copy)):
         edit_config(copy, base_model_name_or_path=itself)
         assert fingerprint(copy) == fingerprint(adapter) != fingerprint(tiny_model)

@@ -92,7 +92,7 @@ def test_a_run_and_its_corpus(hub, run):
     shutil.rmtree("run/corpus")
     run(TRAIN.replace("train", "distill", 1))
     assert json.loads(Path("run/corpus/corpus.json").read_text())["commits"] == {NAME: hub.first}
-    assert Path("run/corpus/6d244762-00001.safetensors").exists()
+    assert "Resuming from step" in run(TRAIN)  # It would refuse another corpus.
 
     shutil.rmtree("hub")
     shared = f"{TRAIN.replace('train', 'distill', 1)} output_dir=next data.corpus=run/corpus"
