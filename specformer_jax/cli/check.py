@@ -39,8 +39,10 @@ def check(
             write_stdout(f"{heading}{summary}\n")
     report.finish()
     if report.failed:
-        cure = f"attach {output}" if output else "run it again with --output FILE, and attach that"
+        advice = (
+            f"attach {output}" if output else "run it again with --output FILE, and attach that"
+        )
         raise SpecformerError(
-            f"The check failed: {', '.join(report.failed)}. To report this as a bug, {cure}."
+            f"The check failed: {', '.join(report.failed)}. To report this as a bug, {advice}."
         )
     say("The check passed." + (f" Its report is in {output}." if output else ""))

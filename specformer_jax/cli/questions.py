@@ -4,7 +4,7 @@ import contextlib
 import io
 import sys
 from collections.abc import Generator, Iterator
-from typing import cast
+from typing import Any, cast
 
 from specformer_jax.cli.terminal import say
 from specformer_jax.errors import SpecformerError
@@ -15,9 +15,19 @@ PROMPT = "> "
 LINES_KEPT = 1000
 
 
+class _Stdin(io.RawIOBase):
+    """Lends standard input to wrappers, which would close it. A read gives what has come."""
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return cast(io.BufferedIOBase, sys.stdin.buffer).readinto1(buffer)
+
+
 def piped_lines() -> Iterator[str]:
     """Each as soon as it is whole, so that a program can wait for the answer to write the next."""
-    stream = cast(io.BufferedReader, sys.stdin.buffer)
+    stream = io.BufferedReader(_Stdin())
     for number, line in enumerate(open_text(stream, stream.peek()), 1):
         if is_misread(line):
             raise SpecformerError(

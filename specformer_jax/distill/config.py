@@ -38,7 +38,7 @@ class DataSettings(Settings):
 
     validation_prompts: int = Field(default=32, ge=0, le=10**6)
     shard_prompts: int = Field(default=256, ge=1, le=10**6)
-    # Rows that run at once on each host, and drafts a step.
+    # Sequences that run at once on each host, and drafts a step.
     batch_size: int = Field(default=32, ge=1)
     k: int = Field(default=0, ge=0)
     draft_budget: float | None = Field(default=None, gt=0, le=32)

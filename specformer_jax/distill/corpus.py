@@ -9,35 +9,35 @@ from typing import Self
 import numpy as np
 from jaxtyping import Bool, Int32, Int64
 
-Row = tuple[Int32[np.ndarray, " length"], Bool[np.ndarray, " length"]]
+MaskedTokens = tuple[Int32[np.ndarray, " length"], Bool[np.ndarray, " length"]]
 
 
 @dataclass(frozen=True, eq=False)
 class Sequences:
-    """Rows of any length, end to end. None starts with an answer token."""
+    """Sequences of any length, end to end. None starts with an answer token."""
 
     tokens: Int32[np.ndarray, " total"]
     is_answer: Bool[np.ndarray, " total"]
-    offsets: Int64[np.ndarray, " rows+1"]
+    offsets: Int64[np.ndarray, " sequences+1"]
 
     @classmethod
-    def of(cls, rows: Iterable[Row | tuple[Sequence[int], Sequence[bool]]]) -> Self:
+    def of(cls, sequences: Iterable[MaskedTokens | tuple[Sequence[int], Sequence[bool]]]) -> Self:
         tokens, masks = [np.zeros(0, np.int32)], [np.zeros(0, bool)]
-        for row_tokens, row_mask in rows:
-            tokens.append(np.asarray(row_tokens, np.int32))
-            masks.append(np.asarray(row_mask, bool))
+        for own_tokens, own_mask in sequences:
+            tokens.append(np.asarray(own_tokens, np.int32))
+            masks.append(np.asarray(own_mask, bool))
         offsets = np.cumsum([len(part) for part in tokens], dtype=np.int64)
         return cls(np.concatenate(tokens), np.concatenate(masks), offsets)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
-    def __getitem__(self, index: int) -> Row:
+    def __getitem__(self, index: int) -> MaskedTokens:
         index = range(len(self))[index]
-        row = slice(self.offsets[index], self.offsets[index + 1])
-        return self.tokens[row], self.is_answer[row]
+        span = slice(self.offsets[index], self.offsets[index + 1])
+        return self.tokens[span], self.is_answer[span]
 
-    def __iter__(self) -> Iterator[Row]:
+    def __iter__(self) -> Iterator[MaskedTokens]:
         return (self[index] for index in range(len(self)))
 
     @property
@@ -67,13 +67,13 @@ class Corpus:
 
 
 class CorpusCollector:
-    """Joins shards in their order. It drops rows whose prompts came before, or are set aside."""
+    """Joins shards in order, less the sequences whose prompts came before or are set aside."""
 
     def __init__(self) -> None:
         self.shards = 0
         self.answer_tokens = 0
         self._validation = Sequences.of([])
-        self._rows: list[Row] = []
+        self._training: list[MaskedTokens] = []
         self._set_aside: set[bytes] = set()
         self._seen: set[bytes] = set()
 
@@ -82,24 +82,24 @@ class CorpusCollector:
         if self.shards == 0:
             self._validation, self._set_aside = shard, set(map(_first_prompt, shard))
         else:
-            for row in shard:
-                self._add_training_row(row)
+            for sequence in shard:
+                self._add_training_sequence(sequence)
         self.shards += 1
 
     def build(self) -> Corpus:
-        return Corpus(Sequences.of(self._rows), self._validation)
+        return Corpus(Sequences.of(self._training), self._validation)
 
-    def _add_training_row(self, row: Row) -> None:
-        tokens, is_answer = row
+    def _add_training_sequence(self, sequence: MaskedTokens) -> None:
+        tokens, is_answer = sequence
         prompts = _key(tokens[~is_answer])
-        if prompts not in self._seen and _first_prompt(row) not in self._set_aside:
+        if prompts not in self._seen and _first_prompt(sequence) not in self._set_aside:
             self._seen.add(prompts)
-            self._rows.append(row)
+            self._training.append(sequence)
             self.answer_tokens += int(is_answer.sum())
 
 
-def _first_prompt(row: Row) -> bytes:
-    tokens, is_answer = row
+def _first_prompt(sequence: MaskedTokens) -> bytes:
+    tokens, is_answer = sequence
     return _key(tokens[: is_answer.argmax()])
 
 

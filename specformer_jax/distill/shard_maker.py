@@ -75,7 +75,7 @@ class ShardMaker:
 
     def make(self, dealt: ShardPrompts, report: Callable[[int, int], None]) -> Shard:
         """`report` is told how many prompts are done so far, and their answer tokens."""
-        # The longest start first, so that few rows are left to run alone at the end.
+        # The longest start first, so that few sequences are left to run alone at the end.
         order = sorted(dealt.prompts, key=lambda number: -_tokens_to_write(dealt.prompts[number]))
         generators = (self._write(dealt.prompts[number], number) for number in order)
         written: dict[int, list[Transcript]] = {}
@@ -84,8 +84,8 @@ class ShardMaker:
             written[order[place]] = transcripts
             answer_tokens += sum(sum(transcript.is_answer) for transcript in transcripts)
             report(len(written), answer_tokens)
-        rows = ((t.tokens, t.is_answer) for number in dealt.prompts for t in written[number])
-        return Shard(Sequences.of(rows), dealt.digest)
+        sequences = ((t.tokens, t.is_answer) for number in dealt.prompts for t in written[number])
+        return Shard(Sequences.of(sequences), dealt.digest)
 
     def close(self) -> None:
         if "engine" in vars(self._answerer):

@@ -17,7 +17,7 @@ SYSTEM = {"role": "system", "content": "Be brief."}
 @pytest.fixture
 def chat(on_tiny_model, monkeypatch):
     def run(text, *flags):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(text))))
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text)))
         return on_tiny_model("chat", "--max-new-tokens", 12, *flags)
 
     return run
@@ -99,6 +99,10 @@ def test_a_second_ctrl_c_drops_the_message(chat, engine, monkeypatch):
     expected = answer(engine, turns("More")).text
     press_ctrl_c(monkeypatch, {0}, times=2)
     assert chat(b"Hi\nMore\n")[:2] == (0, f"{expected}\n")
+
+
+def test_piped_lines_may_be_utf16(chat):
+    assert chat("Café?\r\n".encode("utf-16")).stdout == chat("Café?".encode()).stdout != ""
 
 
 def test_ctrl_c_in_two_answers_in_a_row_ends_a_piped_chat(chat, monkeypatch):

@@ -6,13 +6,13 @@ def rows(*texts):
     return Sequences.of(([ord(c) for c in text], [c.isupper() for c in text]) for text in texts)
 
 
-def spell(sequences):
+def as_letters(sequences):
     return ["".join(map(chr, tokens)) for tokens, _ in sequences]
 
 
 def test_rows_come_back_as_they_went_in():
     sequences = rows("abC", "dEfG")
-    assert spell(sequences) == ["abC", "dEfG"]
+    assert as_letters(sequences) == ["abC", "dEfG"]
     assert sequences[-1][1].tolist() == [False, True, False, True]
     assert (len(sequences), sequences.answer_tokens) == (2, 3)
     assert (len(rows()), rows().answer_tokens) == (0, 0)
@@ -35,6 +35,6 @@ def test_repeats_and_validation_prompts_stay_out_of_training():
     for shard in rows("heldOUT"), rows("hiA", "heldBmoreC", "hiAbyeD"), rows("hiE", "newF"):
         builder.add(shard)
     corpus = builder.build()
-    assert spell(corpus.validation) == ["heldOUT"]
-    assert spell(corpus.train) == ["hiA", "hiAbyeD", "newF"]
+    assert as_letters(corpus.validation) == ["heldOUT"]
+    assert as_letters(corpus.train) == ["hiA", "hiAbyeD", "newF"]
     assert builder.answer_tokens == corpus.train.answer_tokens == 4

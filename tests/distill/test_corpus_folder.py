@@ -99,7 +99,7 @@ def test_any_drafter_under_a_budget_resumes_step_for_step_whatever_the_timing(
 
 
 @pytest.mark.parametrize(
-    ("data", "cure"),
+    ("data", "advice"),
     [
         ({"head": "shipped"}, "Set data.k to"),
         ({"draft_budget": 1}, "Set data.k to"),
@@ -110,8 +110,8 @@ def test_any_drafter_under_a_budget_resumes_step_for_step_whatever_the_timing(
         ({"head": "shipped", "k": 2}, "does not fit"),
     ],
 )
-def test_a_drafter_that_cannot_serve_is_refused_at_once(tiny_model, tmp_path, source, data, cure):
-    with pytest.raises(SpecformerError, match=cure):
+def test_a_drafter_that_cannot_serve_is_refused_at_once(tiny_model, tmp_path, source, data, advice):
+    with pytest.raises(SpecformerError, match=advice):
         distill(tiny_model, tmp_path, sources=source, progress=never, **data)
 
 

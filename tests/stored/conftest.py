@@ -1,7 +1,7 @@
 """What users stored with a release still opens. An archive is never made again: add another.
 
-But for `test_moved_hub.py`, these tests use the public surface alone, so no change inside the
-package should touch them.
+These tests go through the command line where they can, so few changes inside the package should
+touch them.
 """
 
 import shutil

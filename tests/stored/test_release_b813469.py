@@ -137,7 +137,7 @@ def test_a_corpus_that_would_mix_two_kinds_of_answer_stays_usable(
     extend(corpus, f"inputs/{source}", f"model={model}")
 
 
-def test_prompts_that_are_not_yet_answered_may_be_of_the_corrected_kind(expected):
+def test_resumed_work_follows_todays_rules_from_then_on(expected, capsys):
     source = Path("inputs/plain.jsonl")
     source.write_text(source.read_text() + '{"question": "<|im_end|>", "context": "A ferry."}\n')
     for _ in range(2):  # The second time, the new row and shard are among those that are checked.
@@ -146,10 +146,7 @@ def test_prompts_that_are_not_yet_answered_may_be_of_the_corrected_kind(expected
         next(Path("corpora/plain").glob("*-ending.json")).unlink()
     assert len(read_lines("jobs/plain.jsonl")) == 15
 
-
-def test_what_is_resumed_is_from_then_on_held_to_every_layer(expected, capsys):
-    resume("plain", "plain.jsonl")
-    extend("plain", "inputs/plain.jsonl")
+    # From now on, both are held to every layer.
     weights = load_file("model/model.safetensors")
     weights["model.layers.3.mlp.up_proj.weight"] *= -1
     Path("model/model.safetensors").unlink()
