@@ -6,12 +6,9 @@ from specformer_jax.bench.limits import measure_limits
 from specformer_jax.cli.terminal import count, explain_wait
 from specformer_jax.distill.config import SELF
 from specformer_jax.distill.corpus_folder import corpus_folder, is_started
-from specformer_jax.models.loader import ModelSource
-from specformer_jax.models.memory import free_bytes
 from specformer_jax.training.config import TrainConfig
-from specformer_jax.training.hosts import join_other_hosts
-from specformer_jax.training.planning.cost_model import CostModel, Rates
-from specformer_jax.training.planning.preflight import check_fits, check_without_weights
+from specformer_jax.training.planning.cost_model import CostModel
+from specformer_jax.training.planning.plan import Plan
 from specformer_jax.training.planning.saved_config import SavedConfig
 
 COLUMNS, INDENT = 80, 10
@@ -20,9 +17,8 @@ COLUMNS, INDENT = 80, 10
 def print_plan(chosen: SavedConfig) -> None:
     config = chosen.config
     with explain_wait("Working out the plan."):
-        join_other_hosts()
-        model = check_without_weights(config)
-        costs, free = check_fits(config, model), free_bytes(model.mesh)
+        plan = Plan.of(config)
+        model, costs = plan.model, plan.costs
         rows = {
             "Model": f"{config.model} on {model.describe_devices()}",
             "Corpus": _corpus(config),
@@ -30,8 +26,8 @@ def print_plan(chosen: SavedConfig) -> None:
             f"{costs.head_weights / 1e6:,.1f} million weights",
             "Training": _training(costs),
             "Memory": f"{costs.peak_bytes / 1e9:.1f} GB a device (modelled), of "
-            f"{free / 1e9:.1f} GB free",
-            "Time": _time(costs, model),
+            f"{plan.free_bytes / 1e9:.1f} GB free",
+            "Time": _time(plan),
         }
     for name, text in rows.items():
         lines = textwrap.wrap(
@@ -61,12 +57,11 @@ def _training(costs: CostModel) -> str:
     return f"{length}, with {count(train.batch_size, 'pack')} a step and {train.optimizer}"
 
 
-def _time(costs: CostModel, model: ModelSource) -> str:
-    if (answers := costs.config.data.answer_tokens) is None:
+def _time(plan: Plan) -> str:
+    if (answers := plan.costs.config.data.answer_tokens) is None:
         return "cannot be modelled without data.answer_tokens"
-    limits = measure_limits(model)
-    rates = Rates.on(model, limits.bytes_per_second, limits.flops_per_second)
-    phases = {name: x / model.mesh.size for name, x in costs.seconds(answers, rates).items()}
+    limits = measure_limits(plan.model)
+    phases = plan.seconds(answers, limits.bytes_per_second, limits.flops_per_second)
     parts = ", ".join(f"{name} {_duration(seconds)}" for name, seconds in phases.items())
     return (
         f"{_duration(sum(phases.values()))} (modelled): {parts}. That is from the start, without "

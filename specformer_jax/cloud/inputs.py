@@ -56,7 +56,8 @@ def check_hub_access(config: TrainConfig, files: ModelFiles, job: Job) -> None:
 
 def make_bundle(config: TrainConfig, output_dir: str) -> Bundle:
     # The slice fills in the rest, from its devices or from a run that it resumes.
-    values = {"data": {}} | config.model_dump(mode="json", exclude_unset=True)
+    values = config.model_dump(mode="json", exclude_unset=True)
+    values.setdefault("data", {})
     values["output_dir"] = output_dir
     bundle, data = Bundle(values), config.data
     values["model"] = _move_model(config, bundle)

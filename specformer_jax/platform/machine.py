@@ -78,7 +78,7 @@ def _handle_cache_warnings(folder: Path) -> None:
                 for entry in folder.glob(f"{found[2]}-*"):
                     entry.unlink()
 
-    warnings.showwarning = show  # type: ignore[assignment]
+    warnings.showwarning = show
     warnings.filterwarnings("always", _CACHE_WARNING.pattern)
 
 

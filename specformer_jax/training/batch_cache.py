@@ -25,7 +25,7 @@ class BatchCache:
 
     def get(self, key: str) -> TrainingBatch | None:
         arrays = self._read(key, TrainingBatch._fields)
-        return TrainingBatch(*arrays) if arrays else None
+        return TrainingBatch._make(arrays) if arrays else None
 
     def put(self, key: str, batch: TrainingBatch, sequences: Sequence[str] = ()) -> None:
         """It takes the place of its `sequences`."""

@@ -134,7 +134,7 @@ def _without(values: Values, given: Values) -> Values:
     for name in ("data", "head", "train", "template_options"):
         if name in given and values.get(name):
             rest[name] = {k: x for k, x in values[name].items() if k not in (given[name] or {})}
-    return rest
+    return {key: value for key, value in rest.items() if value != {}}
 
 
 def _subject(values: Values) -> tuple[object, object]:
