@@ -3,7 +3,7 @@ CUDA ?= cuda13
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --requirement requirements.txt
 
-.PHONY: references check-exports check-clients tpu-compile bench-gpu bench-tpu peers demo test test-newest test-gpu lint
+.PHONY: references check-exports check-clients gpu-compile tpu-compile offline-wheels check-offline bench-gpu bench-tpu peers demo test test-newest test-gpu lint
 
 demo: .venv/has-run-time
 	$(BIN)/python decode.py --compare --batch-size 1 --max-new-tokens 128 \
@@ -56,11 +56,38 @@ bench-gpu bench-tpu: .venv/has-run-time
 peers: .venv/has-development
 	CMAKE_ARGS=-DGGML_NATIVE=ON $(PIP_INSTALL) --no-binary llama-cpp-python --editable '.[peers]'
 
+# XLA's GPU compiler needs no GPU. Its 4 GB of libraries get an environment of their own.
+gpu-compile: .venv-gpu/has-cuda
+	JAX_PLATFORMS=cpu .venv-gpu/bin/python -m benchmarks.compilers.gpu $(ARGS)
+
+.venv-gpu/has-cuda: requirements.txt pyproject.toml
+	$(PYTHON) -m venv .venv-gpu
+	.venv-gpu/bin/python -m pip install --quiet --no-compile --requirement requirements.txt \
+		--editable '.[cuda13]'
+	touch $@
+
+# What `specformer check` needs on a Linux machine that has JAX, Flax and Optax, but no network.
+OFFLINE_PYTHON ?= 3.12
+OFFLINE_PACKAGES := annotated-doc annotated-types anyio click fastapi filelock h11 httpcore2 httpx2 \
+	huggingface-hub idna importlib-resources jaxtyping jinja2 llguidance markupsafe \
+	opentelemetry-api prometheus-client psutil pydantic pydantic-core pyyaml safetensors \
+	shellingham starlette tokenizers tqdm truststore typer typing-extensions typing-inspection \
+	uvicorn wadler-lindig
+offline-wheels:
+	rm -rf build/wheels
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --dest build/wheels \
+		--python-version $(OFFLINE_PYTHON) --constraint requirements.txt \
+		$(foreach glibc,12 17 28 31,--platform manylinux_2_$(glibc)_x86_64) $(OFFLINE_PACKAGES)
+
+check-offline:
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target build/site build/wheels/*
+	PYTHONPATH=build/site $(PYTHON) -m specformer_jax check --output $(or $(REPORT),check.json)
+
 # libtpu gets an environment of its own, and no network in which to look for a metadata server.
 tpu-compile: .venv-tpu/has-libtpu
 	JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-8 \
 		TPU_WORKER_HOSTNAMES=localhost unshare --net --map-root-user \
-		.venv-tpu/bin/python -m benchmarks.tpu.compile $(ARGS)
+		.venv-tpu/bin/python -m benchmarks.compilers.tpu $(ARGS)
 
 .venv-tpu/has-libtpu: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv-tpu

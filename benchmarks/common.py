@@ -84,13 +84,13 @@ def as_sequences(answers: Iterable[tuple[Sequence[int], Sequence[int]]]) -> Sequ
 
 def time_full_batch(engine: Engine, requests: Sequence[Request]) -> Run:
     """Times only the steps in which every row runs, so cached prompts may as well be reused."""
-    sequences = [engine.add_request(request) for request in requests]
+    sequences = [engine.core.add_request(request) for request in requests]
     while not all(sequence.tokens for sequence in sequences):
-        engine.step()
-    engine.reset_stats()
-    while engine.running == len(sequences):
-        engine.step()
-    engine.abort_all()
+        engine.core.step()
+    engine.core.reset_stats()
+    while len(engine.core.scheduler.running) == len(sequences):
+        engine.core.step()
+    engine.core.abort_all()
     if not engine.stats.steps:
         raise SystemExit("An answer ended before the batch was full. Ask for more tokens.")
     return untimed_answers(engine.stats, [sequence.tokens for sequence in sequences])

@@ -58,7 +58,7 @@ class Recurrent(TrainedDrafter):
     # Decoding.
 
     @nn.nowrap
-    def new_state(self, slots: int, capacity: int) -> PyTree:
+    def new_state(self, slots: int, pages: int) -> PyTree:
         return jnp.zeros((slots, self.spec.width), self.compute.dtype)
 
     def observe(self, state: PyTree, seen: Observation) -> PyTree:

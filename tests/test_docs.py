@@ -13,7 +13,12 @@ from specformer_jax.drafters.registry import KINDS, parse_head_settings
 from specformer_jax.training.config import TrainConfig
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("configs/**/*.md")]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
+    *sorted(ROOT.glob("docs/*.md")),
+    *ROOT.glob("configs/**/*.md"),
+]
 PAGES += ROOT.glob("specformer_jax/**/*.md")
 FLAG = re.compile(r"(?<![\w=-])--[a-z][a-z0-9-]*")
 OUR_FOLDERS = "benchmarks|configs|docs|examples|specformer_jax|tests"

@@ -35,7 +35,7 @@ def measure(setup: Setup, size: int, options: argparse.Namespace) -> dict[str, o
     for start in range(0, len(requests), size):
         batch = requests[start : start + size]
         for engine in engines.values():  # Compiles, and leaves the prompts in the cache.
-            engine.reserve(size, options.context + options.tokens)
+            engine.core.warm_up(size)
             engine.generate([request.prompt for request in batch], Sampling(1))
         trials = {k: partial(time_batch, engine, batch) for k, engine in engines.items()}
         for k, rounds in repeat(trials, options.rounds).items():

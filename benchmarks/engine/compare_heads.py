@@ -1,4 +1,4 @@
-"""Shows many heads' tokens a step for the price of about two passes over the prompts.
+"""Shows many heads' tokens a step for the cost of about two passes over the prompts.
 
     python -m benchmarks.engine.compare_heads runs/compare/*/head --input eval/
 

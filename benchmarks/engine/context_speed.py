@@ -43,7 +43,7 @@ def main() -> None:
         for name, k in (("Plain", 0), ("Drafting", options.k)):
             engine = setup.engine(k)
             requests = list(engine.requests(prompts, Sampling(options.tokens)))
-            engine.reserve(1, max(request.limit for request in requests))
+            engine.core.warm_up(1)
             trials[context, name] = partial(decode, engine, requests)
             trials[context, name](0)
     runs = interleave(trials, range(len(tasks)), options.rounds)

@@ -1,6 +1,6 @@
 """Shows the time from the shell to the first token, with our caches empty and warm.
 
-    git worktree add ../release 0445603
+    git worktree add ../release COMMIT
     python -m benchmarks.engine.first_token [--against ../release] [flags for decode]
 
 The checkouts take turns, each with a cache of its own. The model is downloaded beforehand.

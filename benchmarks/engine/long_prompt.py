@@ -8,8 +8,6 @@ after   short prompts behind a long one in one job, against the same alone
 """
 
 import argparse
-import itertools
-import statistics
 import time
 from functools import partial
 
@@ -29,32 +27,33 @@ def random_tokens(count: int, seed: int) -> list[int]:
 def waits(setup: Setup, options: argparse.Namespace) -> None:
     config = EngineConfig(setup.drafter, batch_size=4, max_length=options.long + 64)
     engine = Engine(*setup.endless(), config)
-    engine.reserve_for_serving()
+    engine.core.warm_up(engine.batch_size)
     shares, gaps = [], []
     for seed in range(0, 3 * options.rounds, 3):
         stream, long, short = (
             as_requests([random_tokens(size, seed + i)], Sampling(tokens))[0]
             for i, (size, tokens) in enumerate([(7, options.long), (options.long, 1), (7, 8)])
         )
-        running = engine.add_request(stream, is_streamed=True)
+        running = engine.core.add_request(stream, is_streamed=True)
         while not running.tokens:
-            engine.step()
-        long, short = (engine.add_request(request, is_streamed=True) for request in (long, short))
+            engine.core.step()
+        long, short = (
+            engine.core.add_request(request, is_streamed=True) for request in (long, short)
+        )
         began, calls, short_seconds = time.perf_counter(), [], 0.0
         while not long.tokens:
-            before, gained = time.perf_counter(), engine.step()
-            calls.append((running in gained, time.perf_counter() - before))
+            gained = engine.core.step()
+            calls.append((running in gained, time.perf_counter()))
             if short in gained and short.finish_reason:
                 short_seconds = time.perf_counter() - began
         long_seconds = time.perf_counter() - began
         shares.append((short_seconds or long_seconds) / long_seconds)
-        gaps += [list(run) for ran, run in itertools.groupby(calls, lambda c: c[0]) if not ran]
-        engine.abort_all()
+        arrivals = [seconds for has_tokens, seconds in calls if has_tokens]
+        gaps += np.diff(arrivals).tolist()
+        engine.core.abort_all()
     print(f"The long prompt takes {long_seconds:.1f} s.")
     print(f"The short request's whole answer takes {Spread.of(shares):.4f} of that.")
-    milliseconds = statistics.median(1e3 * sum(seconds for _, seconds in gap) for gap in gaps)
-    print(f"Between its steps the stream waits at most {max(map(len, gaps))} chunk.")
-    print(f"The median wait is {milliseconds:.1f} ms.")
+    print(f"Meanwhile the stream gets tokens every {Spread.of([1e3 * s for s in gaps]):.0f} ms.")
 
 
 def after(setup: Setup, options: argparse.Namespace) -> None:
@@ -66,7 +65,7 @@ def after(setup: Setup, options: argparse.Namespace) -> None:
     }
 
     def speed(name: str) -> float:
-        engines[name].release()
+        engines[name].core.release()
         engines[name].generate(jobs[name], Sampling(options.tokens))
         return engines[name].stats.decode_tokens_per_second
 

@@ -36,7 +36,7 @@ def main() -> None:
         batches = (every[start : start + size] for start in every[::size])
         return sum(seconds(b, [max(lengths[i] for i in b)] * len(b)) for b in batches)
 
-    engine.reserve(size, max(map(len, prompts)) + max(lengths))
+    engine.core.warm_up(size)
     trials = {"refill": lambda: seconds(every, lengths), "full width": full_width}
     times = repeat(trials, options.rounds)
     speeds = {name: [sum(lengths) / time for time in rounds] for name, rounds in times.items()}

@@ -78,8 +78,12 @@ def expected_steps(
     for anchor in np.flatnonzero(is_anchor(is_answer)):
         if not is_answer[anchor]:
             starts[anchor:], starts[anchor] = 0, 1
-        survival = np.vstack([np.ones(rules), chance[anchor].cumprod(axis=0), np.zeros(rules)])
-        starts[anchor + 1 : anchor + depth + 2] -= starts[anchor] * np.diff(survival, axis=0)
+        cumulative_acceptance = np.vstack(
+            [np.ones(rules), chance[anchor].cumprod(axis=0), np.zeros(rules)]
+        )
+        starts[anchor + 1 : anchor + depth + 2] -= starts[anchor] * np.diff(
+            cumulative_acceptance, axis=0
+        )
     return starts[np.flatnonzero(is_anchor(is_answer))].sum(axis=0)
 
 

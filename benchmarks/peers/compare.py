@@ -137,7 +137,7 @@ def single_rows(
 ) -> Rows:
     def ours(k: int | str) -> Trial:
         engine = setup.engine(k)
-        engine.reserve(1, longest(workloads))
+        engine.core.warm_up(1)
         return partial(time_run, engine)
 
     def llama(kind: str, flash: bool, k: int, draft_model: str | None = None) -> Trial:

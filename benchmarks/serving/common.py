@@ -18,6 +18,7 @@ from specformer_jax import Engine
 from specformer_jax.engine.config import DraftLength
 
 BATCH_SIZE, MAX_LENGTH = 16, 512
+LIMITS = f"--batch-size={BATCH_SIZE}", f"--max-length={MAX_LENGTH}"
 
 _TASKS = [
     "Explain {} to a ten-year-old.",
@@ -53,7 +54,7 @@ def load_offline(options: argparse.Namespace, k: DraftLength) -> Engine:
     engine = Engine.load(
         options.model, options.head, k=k, batch_size=BATCH_SIZE, max_length=MAX_LENGTH
     )
-    engine.reserve(BATCH_SIZE, MAX_LENGTH)
+    engine.core.warm_up(BATCH_SIZE)
     return engine
 
 
@@ -89,10 +90,9 @@ def stream_text(response: http.client.HTTPResponse) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def start_server(options: argparse.Namespace) -> Iterator[Client]:
-    flags = {"port": 0, "batch-size": BATCH_SIZE, "max-length": MAX_LENGTH}
-    flags |= {name: getattr(options, name) for name in ("model", "head", "k")}
-    command = [sys.executable, "-m", "specformer_jax", "serve"]
+def start_server(options: argparse.Namespace, *limits: str) -> Iterator[Client]:
+    flags = {name: getattr(options, name) for name in ("model", "head", "k")}
+    command = [sys.executable, "-m", "specformer_jax", "serve", "--port=0", *limits]
     command += [f"--{name}={value}" for name, value in flags.items() if value is not None]
     no_key = {**os.environ, "SPECFORMER_API_KEY": ""}
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=no_key) as server:

@@ -13,11 +13,11 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import replace
 from typing import Any
 
 from benchmarks.schemas import TASKS
 from benchmarks.serving.common import (
+    LIMITS,
     Client,
     chat_body,
     load_offline,
@@ -53,17 +53,17 @@ Fields = dict[str, Any]
 Case = tuple[Fields, str]
 
 
-def extras(rng: random.Random) -> list[tuple[Fields, Fields, Fields]]:
-    """Each as the body, `Sampling` and `Request` spell it."""
+def extras(rng: random.Random) -> list[tuple[Fields, Fields]]:
+    """Each as the body and `Sampling` name it."""
     schema = rng.choice(TASKS)[1]
     penalties = {"frequency_penalty": 0.5, "presence_penalty": 0.3}
     ending = {"min_tokens": 8, "ignore_eos": rng.random() < 0.5}
     return [
-        *[({"response_format": response_format(schema)}, {"json_schema": schema}, {})] * 3,
-        ({"logprobs": True, "top_logprobs": 5}, {"logprobs": 5}, {}),
-        (penalties, penalties, {}),
-        ({"logit_bias": {"30": -5, "28": 2}}, {}, {"logit_bias": {30: -5, 28: 2}}),
-        (ending, {}, ending),
+        *[({"response_format": response_format(schema)}, {"json_schema": schema})] * 3,
+        ({"logprobs": True, "top_logprobs": 5}, {"logprobs": 5}),
+        (penalties, penalties),
+        ({"logit_bias": {"30": -5, "28": 2}}, {"logit_bias": {30: -5, 28: 2}}),
+        (ending, ending),
     ]
 
 
@@ -77,10 +77,11 @@ def make_cases(plain: Engine) -> list[Case]:
     for index, prompt in enumerate(make_prompts(CASES)):
         cap = rng.randint(8, 96)
         options: dict[str, Any] = {"temperature": index % 2 * 0.8, "top_p": 0.95}
-        more, sampling, fields = rng.choice(extras(rng)) if index % 4 > 1 else ({}, {}, {})
+        more, sampling = rng.choice(extras(rng)) if index % 4 > 1 else ({}, {})
         bodies.append(chat_body(prompt, max_tokens=cap, seed=index, **options, **more))
-        request = plain.request(prompt, Sampling(cap, **options, **sampling), False, index)
-        requests.append(replace(request, **fields))
+        requests.append(
+            plain.request(prompt, Sampling(cap, seed=0, **options, **sampling), False, index)
+        )
     return list(zip(bodies, (answer.text for answer in plain.complete(requests)), strict=True))
 
 
@@ -110,10 +111,11 @@ def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--clients", type=int, default=64)
+    parser.add_argument("--kv-cache-gb", type=float, default=0.1, help="small, to preempt")
     options = parser.parse_args()
     plain = load_offline(options, k=0)
     cases = make_cases(plain)
-    plain.release()
+    plain.core.release()
 
     def keep_acting(seed: int) -> Counter[tuple[str, bool]]:
         rng, outcomes = random.Random(seed), Counter[tuple[str, bool]]()
@@ -121,7 +123,10 @@ def main() -> None:
             outcomes[act(client, cases, rng)] += 1
         return outcomes
 
-    with start_server(options) as client, ThreadPoolExecutor(options.clients) as pool:
+    with (
+        start_server(options, *LIMITS, f"--kv-cache-gb={options.kv_cache_gb}") as client,
+        ThreadPoolExecutor(options.clients) as pool,
+    ):
         before, deadline, megabytes = client.metrics(), time.monotonic() + options.seconds, []
         clients = [pool.submit(keep_acting, seed) for seed in range(options.clients)]
         while wait(clients, options.seconds / MEMORY_SAMPLES).not_done:
@@ -146,9 +151,11 @@ def main() -> None:
         "wrong replies": sum(n for (_, is_right), n in outcomes.items() if not is_right),
         "500s": after.get('requests_total{status="500"}', 0),
         "compilations": after["compilations_total"] - before["compilations_total"],
-        "rows left behind": after["running_rows"] + after["queue_depth"],
+        "sequences left behind": after["running_rows"] + after["queue_depth"],
+        "percent of pages left behind": 100 * after["kv_cache_usage"],
     }
     print(f"Last / second: {growth:.3f}, and at most {MOST_MEMORY_GROWTH} passes.")
+    print(f"{after['preemptions_total']:.0f} sequences were preempted.")
     print(", ".join(f"{number:.0f} {name}" for name, number in counts.items()))
     passed = growth <= MOST_MEMORY_GROWTH and not any(counts.values())
     print("PASS" if passed else "FAIL")

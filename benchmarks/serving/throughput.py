@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.serving.common import (
     BATCH_SIZE,
+    LIMITS,
     chat_body,
     load_offline,
     make_parser,
@@ -48,7 +49,7 @@ def main() -> None:
 
     speeds: dict[object, list[float]] = {offline: [], served: []}
     differing = 0
-    with start_server(options) as client:
+    with start_server(options, *LIMITS) as client:
         for side in (offline, served):  # Lets `auto` calibrate its confidences.
             side(make_prompts(2 * BATCH_SIZE))
         for number in range(1, options.rounds + 1):

@@ -8,14 +8,16 @@ import psutil
 from jax.sharding import Mesh
 
 from specformer_jax.bench.runs import Run, time_run
-from specformer_jax.engine.cache_size import round_up
 from specformer_jax.engine.config import EngineConfig
 from specformer_jax.engine.engine import Engine
+from specformer_jax.errors import SpecformerError, setting
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.memory import free_bytes
 from specformer_jax.protocol.request import Request
 from specformer_jax.tokenizer.tokenizer import Tokenizer
 
+# So that similar sweeps share their programs.
+LENGTH_STEP = 512
 WARM_UP_TOKENS = 8
 SECONDS_BETWEEN_READINGS = 0.01
 
@@ -26,19 +28,24 @@ class Candidate:
     def __init__(
         self, model: TargetModel, tokenizer: Tokenizer, config: EngineConfig, rows: int, length: int
     ) -> None:
-        self._size, before = (rows, length), bytes_in_use(model.mesh)
-        fixed = replace(
-            config, batch_size=rows, max_length=min(round_up(length), model.config.context)
-        )
+        before, length = bytes_in_use(model.mesh), length + -length % LENGTH_STEP
+        fixed = replace(config, batch_size=rows, max_length=min(length, model.config.context))
         self._engine, self.has_memory = Engine(model, tokenizer, fixed), False
         # The most that it added to the memory in use, by the end of its warm-up.
         self.footprint = max(bytes_in_use(model.mesh) - before, 0)
 
     def check_fits(self) -> None:
-        self._engine.check_fits(*self._size)
+        """A batch that had to take turns for pages would not be the batch that was asked for."""
+        if not (pool := self._engine.core.pool).holds_full_batch():
+            fitting = (pool.shape.pages - 1) // pool.table_width * pool.shards
+            raise SpecformerError(
+                f"The free memory holds no KV cache for {pool.batch_size} sequences of "
+                f"{pool.max_length} tokens. Lower {setting('batch_size')} to {fitting}, or lower "
+                f"{setting('max_new_tokens')}."
+            )
 
     def run(self, requests: Sequence[Request]) -> Run:
-        self._engine.reserve(*self._size)
+        self._engine.core.warm_up(self._engine.batch_size)
         self.has_memory = True
         return time_run(self._engine, requests)
 
@@ -54,7 +61,7 @@ class Candidate:
                 rival.release()
 
     def release(self) -> None:
-        self._engine.release()
+        self._engine.core.release()
         self.has_memory = False
 
 

@@ -34,17 +34,17 @@ def time_run(engine: Engine, requests: abc.Sequence[Request]) -> Run:
 
     Nothing is left in the cache from earlier runs, and compilation comes before the clock starts.
     """
-    engine.reserve(len(requests), max(request.limit for request in requests))
-    engine.reset_prefix_cache()
-    engine.reset_stats()
+    engine.core.warm_up(len(requests))
+    engine.core.reset_prefix_cache()
+    engine.core.reset_stats()
     sent: dict[Sequence, float] = {}
     started: dict[Sequence, float] = {}
     answers: dict[Sequence, Answer] = {}
     began = time.perf_counter()
     while len(answers) < len(requests):
-        for request in requests[len(sent) : len(answers) + engine.most_rows]:
-            sent[engine.add_request(request)] = time.perf_counter()
-        gained, now = engine.step(), time.perf_counter()
+        for request in requests[len(sent) : len(answers) + engine.batch_size]:
+            sent[engine.core.add_request(request)] = time.perf_counter()
+        gained, now = engine.core.step(), time.perf_counter()
         for sequence in gained:
             started.setdefault(sequence, now)
             if done := sequence.delta().completion:

@@ -15,14 +15,15 @@ from specformer_jax.bench.timing import repeat
 from specformer_jax.drafters.base import TrainedSettings
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.drafters.registry import parse_head_settings
-from specformer_jax.engine.cache_size import CacheSize
-from specformer_jax.engine.model_runner import ModelRunner, dummy_batch
+from specformer_jax.engine.kv_cache.pool_size import LOOKAHEAD, PoolSize, defaults_for
+from specformer_jax.engine.model_runner import ModelRunner, profiling_batch
 from specformer_jax.engine.programs import Programs
 from specformer_jax.engine.speculation.budget import DraftBudget, StepShape
-from specformer_jax.engine.state import Weights
-from specformer_jax.engine.step import Decoder
+from specformer_jax.engine.state import BatchState, Weights
+from specformer_jax.engine.step import StepFunctions
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.mesh import DATA
+from specformer_jax.ops.cache import CacheShape
 from specformer_jax.sampling.sampler import NOT_FINITE
 
 STEPS = 16
@@ -81,25 +82,42 @@ class StepTimer:
         """For each length, a function that gives the seconds a step. They hold a cache in turns."""
         model, shards = self._model, self._model.mesh.shape[DATA]
         rows, widest = -(-batch // shards), _shape(1, self._lengths[-1]).k + 1
-        size = CacheSize(shards, rows, self._context + STEPS * widest + 1, widest)
+        size = self._pool_for(rows, self._context + STEPS * widest + 1)
         trials: dict[Drafts, Callable[[], float]] = {}
         for drafter, lengths in ((None, [0]), (self._drafter, self._lengths)):
-            programs = Programs(Decoder(model.module, drafter), model.mesh)
+            programs = Programs(StepFunctions(model.module, drafter), model.mesh)
             shapes = {drafts: _shape(rows, drafts) for drafts in lengths}
-            runner = ModelRunner(programs, self._weights, size, list(shapes.values()))
-            runner.compile_decode()
+            runner = ModelRunner(programs, self._weights, size)
+            runner.compile_decode(list(shapes.values()))
             trials |= {key: partial(self._time, runner, shape) for key, shape in shapes.items()}
         return trials
 
+    def _pool_for(self, rows: int, length: int) -> PoolSize:
+        """It holds only these sequences, but its page tables are as wide as a server's."""
+        model, config = self._model, self._model.config
+        page_size = model.compute.backend.attention.page_size
+        pages, shards = 1 + rows * -(-(length + LOOKAHEAD) // page_size), model.mesh.shape[DATA]
+        return PoolSize(
+            shards,
+            CacheShape(pages, pages, 1 + rows),
+            page_size,
+            batch_size=rows * shards,
+            max_length=max(length, config.context),
+            prefill_chunk=defaults_for(model.mesh).prefill_chunk,
+            window=config.window,
+        )
+
     def _time(self, runner: ModelRunner, shape: StepShape) -> float:
         drafts = shape.tokens - shape.rows
-        batch = dummy_batch(runner.size, shape.rows, shape.rows, self._context)
+        batch = _with_own_pages(
+            profiling_batch(runner.size, shape.rows, shape.rows, self._context), runner.size
+        )
         reward = -np.arange((shape.drafts or 0) + 1)  # No random head's draft would pay otherwise.
-        budget = DraftBudget.of(shape, per_row=drafts / shape.rows, price=reward)
+        budget = DraftBudget.of(shape, per_row=drafts / shape.rows, cost=reward)
         runner.allocate(_fill_with_noise)
         try:
-            runner.decode(shape, batch, budget, 1)  # To warm up.
-            output, seconds = runner.decode(shape, batch, budget, STEPS)
+            runner.multi_step(shape, batch, budget, 1)  # To warm up.
+            output, seconds, _ = runner.multi_step(shape, batch, budget, STEPS)
         finally:
             runner.release()
         if (output.tokens == NOT_FINITE).any():
@@ -107,6 +125,16 @@ class StepTimer:
         if (verified := output.verified.sum()) != (due := STEPS * runner.size.shards * drafts):
             raise RuntimeError(f"Timed steps verified {verified} of {due} drafts, in {shape}.")
         return seconds
+
+
+def _with_own_pages(batch: BatchState, size: PoolSize) -> BatchState:
+    """Scattered over the pool, as they are once it has been in use."""
+    rows, blocks = size.shard_batch_size, batch.blocks
+    pages = 1 + np.random.default_rng(0).permutation(size.shape.pages - 1).reshape(rows, -1)
+    blocks.slot[:] = np.tile(1 + np.arange(rows), size.shards)
+    blocks.pages[:, : pages.shape[1]] = np.tile(pages, (size.shards, 1))
+    blocks.window_pages[:] = blocks.pages[:, : blocks.window_pages.shape[1]]
+    return batch
 
 
 def _shape(rows: int, drafts: Drafts) -> StepShape:

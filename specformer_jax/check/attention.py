@@ -5,7 +5,7 @@ import itertools
 import jax
 
 from specformer_jax.check.finding import Finding
-from specformer_jax.ops.attention_trial import PASSES, Heads, attention_errors, describe_difference
+from specformer_jax.ops.attention.trial import PASSES, Heads, attention_errors, describe_difference
 from specformer_jax.ops.cpu import KernelsUnavailableError
 from specformer_jax.ops.select import kernels_for, wants_kernels
 
@@ -29,8 +29,8 @@ def check_attention(device: jax.Device) -> Finding:
             notes.append(f"XLA stands in for {case}: {reason}")
         else:
             if difference := describe_difference(errors[case]):
-                faults.append(f"{backend.name}, {case}: {difference}.")
+                faults.append(f"{backend.attention.name}, {case}: {difference}.")
     if not errors:
         return Finding("failed", "\n".join(notes))
-    summary = f"{backend.name} and XLA agree in {len(errors) * len(PASSES)} cases."
+    summary = f"{backend.attention.name} and XLA agree in {len(errors) * len(PASSES)} cases."
     return Finding.of(faults, "\n".join([summary, *notes]), shares_of_tolerance=errors)

@@ -21,8 +21,8 @@ from specformer_jax.protocol.request import Request
 from specformer_jax.sampling.params import Sampling
 from specformer_jax.tokenizer.tokenizer import Tokenizer
 
-# For each part of the data axis. There are more prompts than slots, so that slots are refilled.
-SLOTS, PROMPT_LENGTHS = 4, (1, 37, 120, 9, 200, 64)
+# For each part of the data axis. There are more prompts, so that the batch is refilled.
+BATCH_SIZE, PROMPT_LENGTHS = 4, (1, 37, 120, 9, 200, 64)
 NEW_TOKENS, MAX_LENGTH = 32, 256
 # The longest chain, and the draft budget.
 DRAFTS = {"--k 3": (3, None), "--k 4 --draft-budget 1.5": (4, 1.5)}
@@ -85,6 +85,6 @@ def _requests(model: ModelConfig, shards: int) -> list[Request]:
 def _decode(
     model: TargetModel, config: EngineConfig, requests: list[Request]
 ) -> tuple[list[list[int]], Stats]:
-    config = replace(config, batch_size=SLOTS * model.mesh.shape[DATA], max_length=MAX_LENGTH)
+    config = replace(config, batch_size=BATCH_SIZE * model.mesh.shape[DATA], max_length=MAX_LENGTH)
     engine = Engine(model, Tokenizer.load(model.folder), config)
     return [completion.token_ids for completion in engine.complete(requests)], engine.stats

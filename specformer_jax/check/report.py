@@ -25,7 +25,8 @@ _LONGEST_REPORT = 2**24
 _PACKAGES = ["specformer-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "libtpu"]
 _PACKAGES += ["jax-cuda12-plugin", "jax-cuda13-plugin", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13"]
 # Listed one by one, since others may hold secrets.
-_VARIABLES = ["JAX_PLATFORMS", "XLA_FLAGS", "XLA_PYTHON_CLIENT_MEM_FRACTION", "LIBTPU_INIT_ARGS"]
+_VARIABLES = ["JAX_PLATFORMS", "XLA_FLAGS", "LIBTPU_INIT_ARGS"]
+_VARIABLES += ["XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"]
 _VARIABLES += ["CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "SPECFORMER_BACKEND"]
 
 

@@ -33,7 +33,7 @@ def check_serving(workload: Workload) -> Finding:
     head = Head.random(workload.config.head, model)
     config = EngineConfig(head, batch_size=1, max_length=MAX_LENGTH)
     body = {"prompt": " ".join(map(str, PROMPT)), "max_tokens": NEW_TOKENS, "temperature": 0}
-    body["min_tokens"] = NEW_TOKENS // 2  # So the first steps are guided, and the rest fused.
+    body["min_tokens"] = NEW_TOKENS // 2  # So only the first steps have logits processors.
     status, reply = _ask(Engine(model, _numerals(model.config.vocab_size), config), body)
     if status != http.HTTPStatus.OK:
         return Finding("failed", f"The server answered {status}: {reply}")

@@ -66,7 +66,6 @@ def decode(
     from specformer_jax.cli.decode_report import report_comparison, report_speed, report_truncations
     from specformer_jax.datasets.unused_fields import UnusedFields
     from specformer_jax.jobs.job import Job
-    from specformer_jax.jobs.tasks import survey
 
     skips, unused = Skips(), UnusedFields(engine.tokenizer, inputs.raw)
 
@@ -76,10 +75,10 @@ def decode(
             prompts = map(begun.as_begun, prompts)
         return inputs.tasks(prompts, engine, sampling, unused, on_skip)
 
-    total, longest = None, 0
+    total = None
     if can_reread:
-        with explain_wait("Measuring the prompts."):
-            total, longest = survey(read())
+        with explain_wait("Checking the prompts."):
+            total = sum(1 for _ in read())  # A bad one raises now, before any work.
     job = Job(engine, read(skips), compare)
     with contextlib.ExitStack() as stack:
         streaming = Streaming()
@@ -94,8 +93,6 @@ def decode(
             write = _open_stream(outputs.output, streaming, stack)
         progress = _open_progress(outputs, stack)
         stack.enter_context(streaming)
-        if total is not None and total > job.done:
-            engine.reserve(total - job.done, longest, lazily=True)
         progress("Decoding", job.done, total)
         for delta in job.run(is_streamed=outputs.output is None and sys.stdout.isatty()):
             write(delta)

@@ -70,9 +70,13 @@ class ModelFlags:
         float | None,
         flag("X", "Drafts to verify a row on average, by confidence. --k is the longest chain."),
     ] = None
-    batch_size: Annotated[int | None, flag("N", "The most rows that run at once.", min=1)] = None
+    batch_size: Annotated[int | None, flag("N", "The most sequences at once.", min=1)] = None
     max_length: Annotated[
         int | None, flag("N", "The most tokens of a prompt and its answer together.", min=2)
+    ] = None
+    kv_cache_gb: Annotated[
+        float | None,
+        flag("X", "The KV cache's size. Default: the free memory, or on a CPU up to a quarter."),
     ] = None
     dtype: Annotated[
         str | None, flag("float32|bfloat16", "Default: float32 on a CPU, else bfloat16.")
@@ -107,6 +111,7 @@ class ModelFlags:
                 draft_model=self.draft_model,
                 batch_size=self.batch_size,
                 max_length=self.max_length,
+                kv_cache_gb=self.kv_cache_gb,
                 dtype=self.dtype,
                 mesh=self.mesh,
                 template_options=template_options,

@@ -41,17 +41,17 @@ def run_generators(
         except StopIteration as stop:
             yield number, stop.value
         else:
-            engine.reserve(engine.most_rows, engine.longest)
-            waiting[engine.add_request(request)] = _Waiting(number, generator)
+            engine.core.warm_up(engine.batch_size)
+            waiting[engine.core.add_request(request)] = _Waiting(number, generator)
 
-    engine.reset_prefix_cache()
+    engine.core.reset_prefix_cache()
     try:
         while True:
-            while len(waiting) < engine.most_rows and (new := next(pending, None)):
+            while len(waiting) < engine.batch_size and (new := next(pending, None)):
                 yield from advance(*new, None)
             if not waiting:
                 return
-            engine.step()
+            engine.core.step()
             for sequence, entry in list(waiting.items()):
                 entry.loops.update(sequence.tokens)
                 if sequence.finish_reason:
@@ -64,4 +64,4 @@ def run_generators(
                     most_tokens = MOST_STEPS * (engine.config.longest_chain + 1)
                     sequence.lower_cap(entry.loops.read + most_tokens + 1)
     finally:
-        engine.abort_all()
+        engine.core.abort_all()

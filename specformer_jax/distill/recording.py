@@ -25,12 +25,12 @@ class Recorder(Lookup):
     def aux_layers(self) -> tuple[int, ...]:
         return self.layers
 
-    def new_state(self, slots: int, capacity: int) -> PyTree:
-        return jnp.zeros((slots, capacity, len(self.layers), self.target.width), jnp.uint16)
+    def new_state(self, slots: int, pages: int) -> PyTree:
+        return self.new_token_cache(pages, (len(self.layers), self.target.width), jnp.uint16)
 
     def observe(self, state: PyTree, seen: Observation) -> PyTree:
         bits = lax.bitcast_convert_type(seen.hidden_states.astype(jnp.bfloat16), jnp.uint16)
-        return seen.stored_in(state, bits)
+        return state.write(bits, seen.metadata)
 
 
 @dataclass(frozen=True)
@@ -46,5 +46,5 @@ class Recording:
         return Recorder(self.settings, model.config, model.compute, self.layers), {}
 
 
-def hidden_states_in(slot_state: np.ndarray, length: int) -> HiddenStates:
-    return np.pad(slot_state[: length - 1], [(0, 1), (0, 0), (0, 0)]).view(jnp.bfloat16)
+def hidden_states_in(recorded: np.ndarray, length: int) -> HiddenStates:
+    return np.pad(recorded[: length - 1], [(0, 1), (0, 0), (0, 0)]).view(jnp.bfloat16)

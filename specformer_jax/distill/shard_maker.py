@@ -89,7 +89,7 @@ class ShardMaker:
 
     def close(self) -> None:
         if "engine" in vars(self._answerer):
-            self._answerer.engine.release()
+            self._answerer.engine.core.release()
 
     def _write(self, given: Prompt, number: int) -> PromptGenerator[list[Transcript]]:
         prompts, transcripts = [given], []

@@ -84,7 +84,7 @@ class Answerer:
                 answer = yield request
             transcript.extend(answer, is_answer=True)
             if isinstance(self.config.drafter, Recording):
-                state = self.engine.drafter_state(transcript.tokens)
+                state = self.engine.core.drafter_entries(transcript.tokens)
                 transcript.hidden_states = hidden_states_in(state, len(transcript.tokens))
             if following is None:
                 break

@@ -4,7 +4,8 @@ from typing import ClassVar, NamedTuple, Protocol, cast
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int, PyTree
 from pydantic import Field
 
 from specformer_jax.drafters.training_batch import TrainingBatch
@@ -13,7 +14,7 @@ from specformer_jax.models.compute import Compute
 from specformer_jax.models.config import LayerSpec, ModelConfig
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.vocabulary import Logits
-from specformer_jax.ops import AttentionMetadata
+from specformer_jax.ops import AttentionMetadata, TokenCache
 from specformer_jax.sampling.sampler import Draft
 
 
@@ -36,12 +37,6 @@ class Observation(NamedTuple):
 
     def at_last(self, x: Float[Array, "tokens ..."]) -> Float[Array, "rows ..."]:
         return x.at[self.metadata.offsets + self.last].get(mode="clip")
-
-    def stored_in(
-        self, stored: Shaped[Array, "rows capacity ..."], x: Shaped[Array, "tokens ..."]
-    ) -> Shaped[Array, "rows capacity ..."]:
-        where = jnp.arange(len(stored))[:, None], self.metadata.index
-        return stored.at[where].set(self.metadata.to_rows(x), unique_indices=True)
 
 
 class Text(NamedTuple):
@@ -100,10 +95,23 @@ class Drafter(nn.Module):
         """The target's hidden states that it reads, numbered as in `Transformer.__call__`."""
         return ()
 
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether a slot holds more than its last observation, so that a prefix must keep it."""
+        return False
+
     @nn.nowrap
-    def new_state(self, slots: int, capacity: int) -> PyTree:
-        """Arrays and `KVCache`s whose first axis is the slot."""
+    def new_state(self, slots: int, pages: int) -> PyTree:
+        """Zeros. An array has a slot for each sequence, and a cache has pages of tokens.
+
+        A slot is reused as it is. A sequence's first observation may begin after a cached prefix.
+        """
         return ()
+
+    @nn.nowrap
+    def new_token_cache(self, pages: int, shape: tuple[int, ...], dtype: DTypeLike) -> TokenCache:
+        size = self.compute.backend.attention.page_size
+        return TokenCache(page_size=size, entries=jnp.zeros((pages, size, *shape), dtype))
 
     def observe(self, state: PyTree, seen: Observation) -> PyTree:
         return state

@@ -22,7 +22,7 @@ def trainable(
     like: Backend | None = None,
 ) -> TrainedDrafter:
     """The drafter with a gradient, which the fused kernels of the back end `like` lack."""
-    backend = MixedCpuBackend() if isinstance(like, CpuBackend) and like.may_round else Backend()
+    backend = MixedCpuBackend() if isinstance(like, CpuBackend) and like.in_bfloat16 else Backend()
     drafter = KINDS[settings.kind](settings, target, Compute(backend, jnp.dtype(dtype)))
     drafter.check_settings()
     return drafter

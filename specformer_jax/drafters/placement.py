@@ -14,7 +14,7 @@ from specformer_jax.models.compute import Compute
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.mesh import MODEL
 from specformer_jax.models.weights import Weight
-from specformer_jax.ops.xla import Columns, Matrix
+from specformer_jax.ops.backend import Columns, Matrix
 
 
 def distribute(tree: PyTree[np.ndarray], mesh: Mesh, spec: P) -> PyTree[Array]:

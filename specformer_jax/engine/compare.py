@@ -20,10 +20,10 @@ from specformer_jax.models.weights import weight_specs
 from specformer_jax.ops import AttentionMetadata
 from specformer_jax.protocol.request import Request
 from specformer_jax.sampling.grammar import Matcher
-from specformer_jax.sampling.guidance import Guidance
 from specformer_jax.sampling.metadata import SamplingMetadata
 from specformer_jax.sampling.noise import gumbel
 from specformer_jax.sampling.params import Sampling
+from specformer_jax.sampling.processors import LogitsProcessors
 
 # How far rounding may move the gap between two logits, as a share of the largest logit.
 RELATIVE_ROUNDING = {"float32": 2.0**-15, "bfloat16": 2.0**-5}
@@ -131,7 +131,7 @@ def _adjusted(logits: Scores, request: Request, answer: Sequence[int]) -> Scores
     counts = np.bincount(np.array(answer, int), minlength=len(logits))
     adjusted -= sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
     if request.grammar:
-        masks = np.asarray(Guidance.none(0, 1, len(logits)).masks)
+        masks = np.asarray(LogitsProcessors.none(0, 1, len(logits)).masks)
         Matcher(request.grammar, answer).fill_masks([], masks)
         allowed = np.unpackbits(masks.view(np.uint8), count=len(logits), bitorder="little")
         adjusted[allowed == 0] = -np.inf

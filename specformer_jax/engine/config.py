@@ -6,7 +6,7 @@ from numbers import Real
 from typing import Literal
 
 from specformer_jax.drafters.base import DrafterSource, TrainedSettings
-from specformer_jax.errors import SpecformerError
+from specformer_jax.errors import SpecformerError, setting
 
 DraftLength = int | Literal["auto"]
 # With its last token, a row then fills one tile of the AVX-512 kernels. Longer chains seldom pay.
@@ -15,7 +15,7 @@ LONGEST_AUTO_CHAIN = 11
 
 @dataclass(frozen=True)
 class EngineConfig:
-    """The fields are those of `Engine.load`. A limit of None is fitted to the job."""
+    """The fields are those of `Engine.load`. A limit of None is fitted to the memory."""
 
     drafter: DrafterSource | None = None
     k: DraftLength = "auto"
@@ -26,10 +26,11 @@ class EngineConfig:
     fallback: DrafterSource | None = None
     # Whether the drafter reads along even at `k = 0`.
     always_observes: bool = False
+    kv_cache_gb: float | None = None
 
     def __post_init__(self) -> None:
         k, budget = self.k, self.draft_budget
-        check_limits(k, budget, self.batch_size)
+        check_limits(k, budget, self.batch_size, self.kv_cache_gb)
         if self.drafter is None:
             if k not in (0, "auto"):
                 raise SpecformerError(
@@ -64,15 +65,24 @@ class EngineConfig:
             )
 
 
-def check_limits(k: DraftLength, budget: float | None, batch_size: int | None = None) -> None:
+def check_limits(
+    k: DraftLength,
+    budget: float | None,
+    batch_size: int | None = None,
+    kv_cache_gb: float | None = None,
+) -> None:
     """What can be refused before any drafter is known."""
     if batch_size is not None and (type(batch_size) is not int or batch_size < 1):
         raise SpecformerError(f"The batch size is {batch_size!r}. Give a whole number from 1.")
+    if kv_cache_gb is not None and not (_is_number(kv_cache_gb) and kv_cache_gb > 0):
+        raise SpecformerError(
+            f"{setting('kv_cache_gb')} is {kv_cache_gb!r}. Give a number of gigabytes above 0."
+        )
     if k != "auto" and (type(k) is not int or k < 0):
         raise SpecformerError(f"k is {k!r}. Give a whole number from 0, or 'auto'.")
     if budget is None:
         return
-    if isinstance(budget, bool) or not isinstance(budget, Real) or not 0 <= budget < math.inf:
+    if not _is_number(budget) or budget < 0:
         raise SpecformerError(
             f"The draft budget is {budget!r}. Give a number of drafts from 0, such as 1.5."
         )
@@ -80,3 +90,7 @@ def check_limits(k: DraftLength, budget: float | None, batch_size: int | None = 
         raise SpecformerError(
             f"The draft budget is {budget:g}, but k is 0. Raise k, or leave the budget out."
         )
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)

@@ -15,8 +15,6 @@ from specformer_jax.tokenizer.prompt import Message, Prompt
 
 log = logging.getLogger(__name__)
 
-# A longer cache means compiling and reading the turns again, so it starts roomy and doubles.
-SHORTEST_CACHE = 1024
 # Of the max length: what the earlier turns must leave to an answer.
 ANSWER_SHARE = 0.25
 
@@ -43,16 +41,16 @@ class Conversation:
         An answer that is stopped stays in the conversation as far as it got.
         """
         engine, text = self._engine, ""
-        engine.reset_stats()
-        sequence = engine.add_request(self._request(question), is_streamed=True)
+        engine.core.reset_stats()
+        sequence = engine.core.add_request(self._request(question), is_streamed=True)
         try:
             while not (sequence.finish_reason or is_stopped.is_set()):
-                if sequence in engine.step():
+                if sequence in engine.core.step():
                     start, text = len(text), text + sequence.delta().text
                     for piece, is_drafted in _pieces(text, start, sequence.drafted):
                         write(piece, is_drafted)
         finally:
-            engine.abort_all()
+            engine.core.abort_all()
         if text or sequence.finish_reason:
             self._exchanges.append((Message("user", question), Message("assistant", text)))
             self._answers += 1
@@ -62,14 +60,12 @@ class Conversation:
         self._exchanges = []
 
     def _request(self, question: str) -> Request:
-        """With the cache ready for it. The earliest turns give way when room runs out."""
+        """The earliest turns give way when room runs out."""
         engine, kept = self._engine, self._exchanges
-        room = min(self._sampling.max_new_tokens, ANSWER_SHARE * engine.longest)
-        while kept and self._tokens(question, kept) + room > engine.longest:
+        room = min(self._sampling.max_new_tokens, ANSWER_SHARE * engine.max_length)
+        while kept and self._tokens(question, kept) + room > engine.max_length:
             kept = kept[(len(kept) + 1) // 2 :]  # Many at once, since the rest are read again.
         request = engine.request(self._prompt(question, kept), self._sampling, False, self._answers)
-        length = max(1 << (request.limit - 1).bit_length(), SHORTEST_CACHE)
-        engine.reserve(1, min(length, engine.longest), lazily=True)
         if forgotten := len(self._exchanges) - len(kept):
             plural = "s" if forgotten > 1 else ""
             log.info("Forgot the first %d exchange%s, to make room.", forgotten, plural)

@@ -20,8 +20,9 @@ from specformer_jax.engine.config import DraftLength, EngineConfig, check_limits
 from specformer_jax.engine.core import EngineCore
 from specformer_jax.engine.fork import refuse_forked_child
 from specformer_jax.engine.sequence import Completion, Delta
+from specformer_jax.engine.stats import Stats
 from specformer_jax.errors import SpecformerError, setting
-from specformer_jax.models.loader import ModelSource
+from specformer_jax.models.loader import ModelSource, TargetModel
 from specformer_jax.models.mesh import MeshShape
 from specformer_jax.models.pin import Revision
 from specformer_jax.protocol.builder import RequestBuilder
@@ -38,11 +39,20 @@ PromptLike = str | Sequence[Any] | Mapping[str, Any] | Prompt
 _GREEDY = Sampling()
 
 
-class Engine(EngineCore):
+class Engine:
     """A target model and a drafter. It writes what the target model alone would write, faster.
 
     `load`, `generate`, `stream` and `stats` are public. One call at a time may use an engine.
     """
+
+    def __init__(self, model: TargetModel, tokenizer: Tokenizer, config: EngineConfig) -> None:
+        self.core = EngineCore(model, tokenizer, config)
+        self.model, self.tokenizer, self.config = self.core.model, tokenizer, self.core.config
+        # The limits in force: the user's, or else what the pool holds.
+        self.batch_size, self.max_length = (
+            self.core.scheduler.job_batch_size,
+            self.core.pool.max_length,
+        )
 
     @classmethod
     def load(
@@ -59,6 +69,7 @@ class Engine(EngineCore):
         revision: Revision = None,
         draft_budget: float | None = None,
         draft_model: str | os.PathLike[str] | None = None,
+        kv_cache_gb: float | None = None,
     ) -> "Engine":
         """Loads a model from the hub or a folder.
 
@@ -72,13 +83,15 @@ class Engine(EngineCore):
             draft_model: A smaller model with the same tokenizer, to draft in place of a head.
             batch_size: The most sequences that run at once.
             max_length: The most tokens of a prompt and its answer together.
+            kv_cache_gb: The size of the KV cache on each device. By default an accelerator's free
+                memory, or on a CPU up to a quarter of it.
             dtype: "float32" (the default on a CPU) or "bfloat16".
             mesh: The device layout, such as "data=2,model=4". By default one device.
             template_options: Chat template variables. A drafter never sets any.
             revision: The model's branch, tag or commit on the hub. By default its main branch.
         """
         refuse_forked_child()
-        check_limits(k, draft_budget, batch_size)
+        check_limits(k, draft_budget, batch_size, kv_cache_gb)
         named = resolve.NamedDrafter.open(head, draft_model)
         if head is not None:
             EngineConfig(named.head, k, draft_budget)  # Refuses a `k` that it cannot give.
@@ -92,7 +105,9 @@ class Engine(EngineCore):
             drafter, fallback = resolve.default_drafter(target, tokenizer, k), LOOKUP
         elif k != 0 or draft_model is not None:
             drafter = named.for_model(target, tokenizer)
-        config = EngineConfig(drafter, k, draft_budget, batch_size, max_length, fallback)
+        config = EngineConfig(
+            drafter, k, draft_budget, batch_size, max_length, fallback, kv_cache_gb=kv_cache_gb
+        )
         config.check_length(target.config.context)
         return cls(target.load(), tokenizer, config)
 
@@ -124,39 +139,52 @@ class Engine(EngineCore):
         try:
             return self.builder.build(replace(prompt, raw=True) if raw else prompt, sampling, index)
         except PromptTooLongError as error:
-            can_grow = self.longest < self.model.config.context
-            advice = f", or raise {setting('max_length')}" if can_grow else ""
-            raise SpecformerError(f"{error} Shorten it{advice}.") from None
+            raise SpecformerError(f"{error} {self.length_advice}") from None
+
+    @property
+    def length_advice(self) -> str:
+        """For a prompt that is too long: what sets the limit, and how to raise it."""
+        if self.max_length == self.model.config.context:
+            return "That is the model's context. Shorten the prompt."
+        if self.config.max_length:
+            return f"Shorten the prompt, or raise {setting('max_length')}."
+        return f"The KV cache holds no more. Shorten the prompt, or raise {setting('kv_cache_gb')}."
+
+    @property
+    def stats(self) -> Stats:
+        """Of the latest call."""
+        return self.core.stats
 
     @property
     def builder(self) -> RequestBuilder:
         config = self.model.config
-        return RequestBuilder(self.tokenizer, config, self.longest, lambda: self.grammars)
+        return RequestBuilder(self.tokenizer, config, self.max_length, lambda: self.core.grammars)
 
     def run(self, requests: Iterable[Request], is_streamed: bool = False) -> Iterator[Delta]:
         refuse_forked_child()
-        if self.busy:
+        if self.core.busy:
             raise SpecformerError(
                 "The engine is in another call. Finish or close that stream first."
             )
-        self.reset_stats()
+        self.core.reset_stats()
         # Counted here, since a stream left at its last delta may be closed during a later call.
         pending, unfinished = iter(requests), 0
         try:
             while True:
-                for request in itertools.islice(pending, 2 * self.most_rows - self.waiting):
+                room = max(2 * self.batch_size - len(self.core.scheduler.waiting), 0)
+                for request in itertools.islice(pending, room):
                     unfinished += 1
-                    self.add_request(request, is_streamed)
-                if not (unfinished and self.busy):
+                    self.core.add_request(request, is_streamed)
+                if not (unfinished and self.core.busy):
                     return
-                gained, began = self.step(), time.perf_counter()
+                gained, began = self.core.step(), time.perf_counter()
                 unfinished -= sum(sequence.finish_reason is not None for sequence in gained)
                 deltas = sorted((sequence.delta() for sequence in gained), key=lambda d: d.index)
                 yield from (delta for delta in deltas if delta.text or delta.completion)
                 self.stats.decode_seconds += time.perf_counter() - began
         finally:
             if unfinished:
-                self.abort_all()
+                self.core.abort_all()
 
     def complete(self, requests: Iterable[Request]) -> Iterator[Completion]:
         """Each answer as soon as it and all before it are done. Indices must differ."""

@@ -1,100 +1,261 @@
-"""Continuous batching with chunked prefill: who gets a slot, and what the next pass reads."""
+"""Continuous batching with chunked prefill: who holds pages, and what the next call computes."""
 
-import itertools
-from collections import deque
-from typing import NamedTuple
+from collections import Counter, deque
+from collections.abc import Hashable
 
-from specformer_jax.engine.cache_manager import CacheManager
-from specformer_jax.engine.cache_size import CacheSize
+from specformer_jax.engine.kv_cache.block_manager import BlockManager
+from specformer_jax.engine.kv_cache.pool_size import PoolSize
+from specformer_jax.engine.schedule import Decode, Prefill, Running
 from specformer_jax.engine.sequence import Sequence
+from specformer_jax.engine.speculation.policy import Policy
+from specformer_jax.engine.step import MOST_STEPS
 
+# Prompts that share a chunk.
+PROMPTS_A_CHUNK = 4
 # Where nobody watches a stream, filling the batch comes first, for up to so many chunks.
 CHUNKS_BETWEEN_STEPS = 32
-
-
-class Admission(NamedTuple):
-    slot: int
-    # The slot to copy a prefix from, unless it is the same.
-    donor: int
-    prompt_tokens: int
-    reused_tokens: int
+# How long the device decodes before the host streams text and looks for new requests.
+MULTI_STEP_SECONDS = 0.08
+# So many times longer while no sequence is streamed or has a stop string.
+UNWATCHED = 8
+# A checkpoint ends a call for the whole batch, so with more sequences they lie further apart.
+SEQUENCES_A_CHECKPOINT_PAGE = 4
 
 
 class Scheduler:
-    def __init__(self, chunk: int) -> None:
+    """`is_ragged`: a pass costs what its tokens cost, so decoding sequences can join a chunk."""
+
+    def __init__(self, size: PoolSize, policy: Policy, is_ragged: bool) -> None:
         self.waiting: deque[Sequence] = deque()
-        self.cache = CacheManager(CacheSize())
-        self._chunk, self._chunks_since_step = chunk, 0
-        # Those that wait for a running prompt's prefix: its slot, itself, and how much of it.
-        self._followers: dict[Sequence, tuple[int, Sequence, int]] = {}
+        self.running: dict[Sequence, Running] = {}  # The oldest first.
+        self.managers = [BlockManager(size) for _ in range(size.shards)]
+        self.preemptions = 0
+        # The widest batch so far, on one part of the data axis. Programs are compiled up to it.
+        self.width = 1
+        self.job_batch_size = size.job_batch_size or size.batch_size
+        self._size, self._policy = size, policy
+        self._most_passengers = size.prefill_chunk // 2 if is_ragged else 0
+        self._chunks_since_step = 0
+
+    @property
+    def prefill_rows(self) -> int:
+        return min(self.width, PROMPTS_A_CHUNK + self._most_passengers)
+
+    @property
+    def usage(self) -> float:
+        """The share of the pages that running sequences hold."""
+        held = sum(manager.pages.held for manager in self.managers)
+        return held / (self._size.shape.pages - 1) / self._size.shards
+
+    def expect(self, sequences: int) -> None:
+        """Rounded up, so that similar jobs share their programs."""
+        rows = -(-sequences // self._size.shards)
+        self.width = min(max(1 << (rows - 1).bit_length(), self.width), self._size.shard_batch_size)
+
+    def schedule(self) -> Prefill | Decode | None:
+        self._admit()
+        decoding = [running for running in self.running.values() if running.is_decoding]
+        is_watched = any(running.sequence.is_streamed for running in decoding)
+        patience = 1 if is_watched else CHUNKS_BETWEEN_STEPS
+        if len(decoding) < len(self.running) and (
+            not decoding or self._chunks_since_step < patience
+        ):
+            self._chunks_since_step = self._chunks_since_step + 1 if decoding else 0
+            return self._schedule_prefill()
+        self._chunks_since_step = 0
+        return self._schedule_decode() if decoding else None
+
+    def advance(self, running: Running, computed: int, has_new_tokens: bool) -> None:
+        """After a call that computed its tokens up to there."""
+        manager = self.managers[running.shard]
+        manager.advance(running.blocks, computed, is_answer=running.is_decoding)
+        running.is_decoding |= has_new_tokens
+        if running.sequence.finish_reason:
+            self.remove(running.sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        running = self.cache.running
-        self._followers.pop(sequence, None)
-        if slots := [slot for slot, other in running.items() if other is sequence]:
-            del running[slots[0]]
+        if running := self.running.pop(sequence, None):
+            self.managers[running.shard].release(running.blocks)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
-    def admit(self) -> list[Admission]:
-        """Gives free slots to the first who wait, spread evenly over the shards."""
-        cache, admitted = self.cache, []
-        room = {shard: len(cache.free(shard)) for shard in cache.shards} if self.waiting else {}
-        for sequence in list(itertools.islice(self.waiting, sum(room.values()))):
-            prompt = sequence.request.prompt
-            if sequence.request.limit > cache.size.length:
-                break  # The others end first, and then the cache grows.
-            shard = max(room, key=room.__getitem__)
-            room[shard] -= 1
-            if self._still_follows(sequence):
-                continue
-            shared = cache.prefixes.shared(prompt, shard)
-            if sequence.request.scores_prompt:  # The cache keeps no logits.
-                shared = dict.fromkeys(shared, 0)
-            if self._starts_following(sequence, shared, shard):
-                continue
-            slot, donor = cache.prefixes.place(prompt, shared, cache.free(shard))
-            self.remove(sequence)
-            cache.running[slot] = sequence
-            sequence.cached_tokens = len(prompt) - cache.unread(slot)
-            admitted.append(Admission(slot, donor, len(prompt), sequence.cached_tokens))
-        return admitted
+    def drop_cache(self) -> None:
+        self.running.clear()
+        self.managers = [BlockManager(self._size) for _ in self.managers]
 
-    def next_chunk(self) -> dict[int, int]:
-        """The prompt tokens that each slot reads next. Empty when it is a decode step's turn."""
-        decoding = [sequence for sequence in self.cache.running.values() if sequence.tokens]
-        patience = 1 if any(sequence.is_streamed for sequence in decoding) else CHUNKS_BETWEEN_STEPS
-        chunk: dict[int, int] = {}
-        if not decoding or self._chunks_since_step < patience:
-            for shard in self.cache.shards:
-                chunk |= self._share_chunk(self.cache.prefilling(shard))
-        self._chunks_since_step = self._chunks_since_step + 1 if chunk and decoding else 0
-        return chunk
+    # Admission.
 
-    def _share_chunk(self, slots: list[int]) -> dict[int, int]:
-        """The shortest prompts come first, but the oldest is sure of its share."""
-        if not slots:
-            return {}
-        unread, rows, oldest = self.cache.unread, self.cache.size.prefill_rows, slots[0]
-        counts = {oldest: min(unread(oldest), self._chunk // rows)}
-        for slot in sorted([oldest, *sorted(slots[1:], key=unread)[: rows - 1]], key=unread):
-            room = self._chunk - sum(counts.values())
-            counts[slot] = min(counts.get(slot, 0) + room, unread(slot))
-        return {slot: count for slot, count in counts.items() if count}
+    def _admit(self) -> None:
+        """In order of arrival, but a request with few running sequences goes before one with more.
 
-    def _starts_following(self, sequence: Sequence, shared: dict[int, int], shard: range) -> bool:
-        """A prefix that another prompt is about to read is worth waiting for."""
-        cache, prefixes = self.cache, self.cache.prefixes
-        ready = max(min(count, prefixes.cached[slot]) for slot, count in shared.items())
-        for slot in cache.prefilling(shard):
-            count = min(shared[slot], len(cache.running[slot].request.prompt) - 1)
-            if count - ready > prefixes.not_worth_copying:
-                self._followers[sequence] = slot, cache.running[slot], count
+        It may even take the place of one of theirs.
+        """
+        if not self.waiting:
+            return
+        self.expect(min(len(self.running) + len(self.waiting), self.job_batch_size))
+        deferred: set[Hashable] = set()
+        while len(deferred) < self._size.batch_size:
+            shares = Counter(sequence.group for sequence in self.running)
+            candidates = (sequence for sequence in self.waiting if sequence.group not in deferred)
+            sequence = min(candidates, key=lambda each: shares[each.group], default=None)
+            if sequence is None:
+                return
+            if self._should_wait_for_prefix(sequence):
+                deferred.add(sequence.group)
+            elif not self._start(sequence):
+                [(largest, share)] = shares.most_common(1)
+                if share <= shares[sequence.group] + 1:
+                    return
+                self._preempt(next(s for s in reversed(self.running) if s.group == largest))
+
+    def _start(self, sequence: Sequence) -> bool:
+        """On the emptiest shard, or among equals the one that has most of its prefix."""
+        if len(self.running) == self._size.batch_size:
+            return False
+        loads = [len(self._on(shard)) for shard in range(self._size.shards)]
+        cached = {
+            shard: self._cached_tokens(sequence, shard)
+            for shard, load in enumerate(loads)
+            if load < self.width
+        }
+        for shard in sorted(cached, key=lambda shard: (loads[shard], -cached[shard])):
+            # A spare page for each running sequence, or this one would soon be preempted.
+            blocks = self.managers[shard].admit(sequence.all_tokens, cached[shard], loads[shard])
+            if blocks:
+                if self._size.holds_full_batch() and not sequence.is_streamed:
+                    # All at once, so that what is evicted does not depend on the calls' timing.
+                    self.managers[shard].grow({blocks: sequence.request.limit})
+                self.waiting.remove(sequence)
+                self.running[sequence] = Running(sequence, shard, blocks)
+                if not sequence.tokens:
+                    sequence.cached_tokens, sequence.prompt_logprobs = cached[shard], []
                 return True
         return False
 
-    def _still_follows(self, sequence: Sequence) -> bool:
-        if sequence not in self._followers:
+    def _cached_tokens(self, sequence: Sequence, shard: int) -> int:
+        if sequence.scores_prompt:  # The cache keeps no logits.
+            return 0
+        return self.managers[shard].cached_tokens(sequence.all_tokens)
+
+    def _should_wait_for_prefix(self, sequence: Sequence) -> bool:
+        """A prefix that another prompt is about to compute is worth waiting for."""
+        if sequence.scores_prompt:
             return False
-        slot, leader, count = self._followers[sequence]
-        return self.cache.running.get(slot) is leader and self.cache.prefixes.cached[slot] < count
+        for shard, manager in enumerate(self.managers):
+            running = self._on(shard)
+            prefilling = [each.blocks for each in running if not each.is_decoding]
+            if prefilling and len(running) < self.width:
+                tokens, cached = sequence.all_tokens, self._cached_tokens(sequence, shard)
+                if any(manager.will_cache_more(blocks, tokens, cached) for blocks in prefilling):
+                    return True
+        return False
+
+    def _preempt(self, sequence: Sequence) -> None:
+        """It is prefilled again later, from what is then left of its pages, to the same tokens."""
+        self.remove(sequence)
+        self.waiting.appendleft(sequence)
+        self.preemptions += 1
+
+    # The next call.
+
+    def _schedule_prefill(self) -> Prefill | None:
+        rows: list[Running | None] = []
+        counts: dict[Running, int] = {}
+        for shard in range(self._size.shards):
+            while not self._reserve(shard, own := self._share_chunk(self._on(shard))):
+                self._preempt(self._on(shard)[-1].sequence)
+            ordered = sorted(own, key=lambda running: own[running] < running.uncomputed)
+            rows += [*ordered, *[None] * (self.prefill_rows - len(own))]
+            counts |= own
+        if not counts:
+            return None
+        return Prefill(rows, self._state_copies(), [counts[row] if row else 0 for row in rows])
+
+    def _share_chunk(self, running: list[Running]) -> dict[Running, int]:
+        """The shortest prompts come first, but the oldest is sure of its share."""
+        left = {
+            each: min(each.uncomputed, each.until_checkpoint)
+            for each in running
+            if not each.is_decoding
+        }
+        if not left:
+            return {}
+        # A job's sequences would lose their drafts in a chunk, and gain nothing that anyone sees.
+        streams = [each for each in running if each.is_decoding and each.sequence.is_streamed]
+        counts = dict.fromkeys(streams[: self._most_passengers], 1)
+        chunk, (oldest, *others) = self._size.prefill_chunk, left
+        chosen = [oldest, *sorted(others, key=left.__getitem__)[: PROMPTS_A_CHUNK - 1]]
+        counts[oldest] = min(left[oldest], chunk // PROMPTS_A_CHUNK)
+        for each in sorted(chosen, key=left.__getitem__):
+            room = chunk - sum(counts.values())
+            counts[each] = min(counts.get(each, 0) + room, left[each])
+        return {each: count for each, count in counts.items() if count}
+
+    def _schedule_decode(self) -> Decode | None:
+        self._policy.prepare(self.width)
+        while True:
+            shards = [self._decoding_on(shard) for shard in range(self._size.shards)]
+            if not (fullest := max(map(len, shards))):
+                return None
+            plan = self._policy.plan(fullest)
+            decoding = [running for shard in shards for running in shard]
+            steps = 1 if plan.single_step else self._steps_for(decoding, plan.shape.k)
+            if steps := self._reserve_steps(shards, steps, plan.shape.k):
+                break
+        has_processors = any(running.sequence.has_processors for running in decoding)
+        shape = (
+            self._policy.two_call_shape(fullest)
+            if has_processors and not plan.shape.k
+            else plan.shape
+        )
+        self._plan_checkpoints(decoding)
+        rows = [row for shard in shards for row in [*shard, *[None] * (shape.rows - len(shard))]]
+        return Decode(rows, self._state_copies(), plan, shape, steps)
+
+    def _steps_for(self, decoding: list[Running], k: int) -> int:
+        sequences = [running.sequence for running in decoding]
+        if len(decoding) < len(self.running) or any(each.has_processors for each in sequences):
+            return 1
+        is_watched = any(each.is_streamed or each.request.sampling.stop for each in sequences)
+        seconds = MULTI_STEP_SECONDS * (1 if is_watched else UNWATCHED)
+        most = MOST_STEPS
+        if self._size.window:
+            most = min(most, self._size.most_tokens_a_call // (k + 1))
+        return max(min(int(seconds / self._policy.step_seconds), most), 1)
+
+    def _reserve_steps(self, shards: list[list[Running]], steps: int, k: int) -> int:
+        """As many of them as the pool has pages for. With none, it has preempted a sequence."""
+        for shard, decoding in enumerate(shards):
+            while not self._reserve(shard, dict.fromkeys(decoding, steps * (k + 1))):
+                if not (steps := steps // 2):
+                    self._preempt(self._on(shard)[-1].sequence)
+                    return 0
+        return steps
+
+    def _reserve(self, shard: int, counts: dict[Running, int]) -> bool:
+        lengths = {
+            running.blocks: min(running.blocks.computed + count, running.sequence.request.limit)
+            for running, count in counts.items()
+        }
+        return self.managers[shard].grow(lengths)
+
+    def _plan_checkpoints(self, decoding: list[Running]) -> None:
+        """A streamed answer is likely to come back as part of the next prompt."""
+        if not self._size.is_recurrent:
+            return
+        stride = self._size.page_size * -(-len(decoding) // SEQUENCES_A_CHECKPOINT_PAGE)
+        for blocks in (running.blocks for running in decoding if running.sequence.is_streamed):
+            if not blocks.checkpoints:
+                blocks.checkpoints.add((blocks.computed // stride + 1) * stride)
+
+    def _on(self, shard: int) -> list[Running]:
+        return [running for running in self.running.values() if running.shard == shard]
+
+    def _decoding_on(self, shard: int) -> list[Running]:
+        return [running for running in self._on(shard) if running.is_decoding]
+
+    def _state_copies(self) -> list[list[tuple[int, int]]]:
+        copies = [manager.state_copies for manager in self.managers]
+        for manager in self.managers:
+            manager.state_copies = []
+        return copies

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, Self
 
+from specformer_jax.engine.kv_cache.block_manager import HashedTokens
 from specformer_jax.errors import SpecformerError
 from specformer_jax.protocol.request import Request
 from specformer_jax.sampling.grammar import Matcher
@@ -66,7 +67,10 @@ class Sequence:
         tokenizer: Tokenizer,
         end_tokens: abc.Collection[int],
         is_streamed: bool,
+        group: abc.Hashable = None,
     ) -> None:
+        self.group = object() if group is None else group
+        self.all_tokens = HashedTokens(request.prompt, request.cache_salt)
         self.request, self.is_streamed, self.end_tokens = request, is_streamed, end_tokens
         self.tokens: list[int] = []
         self.finish_reason: FinishReason | None = None
@@ -90,12 +94,17 @@ class Sequence:
         return Matcher(self.request.grammar, self.tokens) if self.request.grammar else None
 
     @property
-    def is_guided(self) -> bool:
+    def has_processors(self) -> bool:
         """Whether its next token needs more than the fused programs can do."""
         request, sampling = self.request, self.request.sampling
         adjusts = sampling.frequency_penalty or sampling.presence_penalty or request.logit_bias
         is_masked = request.grammar or len(self.tokens) < request.min_tokens
         return bool(adjusts or is_masked or sampling.logprobs is not None)
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether its prompt has log probabilities still to come."""
+        return self.request.scores_prompt and not self.tokens
 
     def take(
         self, block: abc.Sequence[int], drafts: int = 0, logprobs: abc.Sequence[TokenLogprob] = ()
@@ -105,6 +114,7 @@ class Sequence:
         for token in block:
             drafts_end = self._output.length
             self.tokens.append(token)
+            self.all_tokens.ids.append(token)
             # Nothing can follow a complete grammar.
             is_end = token in self.end_tokens and bool(request.grammar or not request.ignore_eos)
             if not is_end:

@@ -1,18 +1,23 @@
 """What the device's programs take and give: pytrees of fixed shapes."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from specformer_jax.drafters.base import Text
 from specformer_jax.models.layers.decoder import LayerCache
-from specformer_jax.ops import KVCache
+from specformer_jax.ops.cache import Paged, is_paged, with_tables, writable
 from specformer_jax.sampling.logprobs import Logprobs
 from specformer_jax.sampling.metadata import SamplingMetadata
 
 NO_TOKEN = -1
+
+# Filled in with NumPy, and then given to a program.
+Host = Any
 
 
 class Weights(NamedTuple):
@@ -20,16 +25,24 @@ class Weights(NamedTuple):
     drafter: PyTree[Array]
 
 
-class BatchState(NamedTuple):
-    """The rows of one call. It is small, so the host keeps it and sends it each time."""
+class Blocks(NamedTuple):
+    """What each row holds of the pool."""
 
-    # No two rows share a slot, and slots rise.
-    slot: Int[Array, " rows"]
-    tokens: Int[Array, "rows capacity"]
-    length: Int[Array, " rows"]
-    # The length at which the row must end.
-    limit: Int[Array, " rows"]
-    live: Bool[Array, " rows"]
+    slot: Int[Host, " rows"]
+    pages: Int[Host, "rows width"]
+    # Of no width where no layer has a window.
+    window_pages: Int[Host, "rows width"]
+
+
+class BatchState(NamedTuple):
+    """The rows of one call. The host keeps it, and sends it each time."""
+
+    blocks: Blocks
+    tokens: Int[Host, "rows capacity"]
+    length: Int[Host, " rows"]
+    # The length at which the device must stop.
+    limit: Int[Host, " rows"]
+    live: Bool[Host, " rows"]
     sampling: SamplingMetadata
 
     @property
@@ -44,17 +57,23 @@ class BatchState(NamedTuple):
 
 class Proposal(NamedTuple):
     # How many of its drafts the target is to read.
-    verified: Int[Array, " rows"]
-    drafts: Int[Array, "rows k"]
-    confidence: Float[Array, "rows k"]
+    verified: Int[Host, " rows"]
+    drafts: Int[Host, "rows k"]
+    confidence: Float[Host, "rows k"]
+
+    @classmethod
+    def none(cls, rows: int, k: int) -> "Proposal":
+        drafts = np.full((rows, k), NO_TOKEN, np.int32)
+        return cls(np.zeros(rows, np.int32), drafts, np.zeros((rows, k), np.float32))
 
 
 class PrefillOutput(NamedTuple):
-    """Only a guided pass has log probabilities."""
+    """Only a pass with logits processors has log probabilities."""
 
-    first_token: Int[Array, " rows"]
-    first_logprobs: Logprobs | None = None
-    # [rows, chunk]: of the token that follows each one read.
+    # Of a row whose tokens are now all computed.
+    token: Int[Array, " rows"]
+    logprobs: Logprobs | None = None
+    # [rows, chunk]: of the token that follows each one computed.
     prompt_logprobs: Logprobs | None = None
 
 
@@ -68,51 +87,54 @@ class StepOutput(NamedTuple):
     confidence: Float[Array, "*steps rows k"]
 
 
-class CacheState(NamedTuple):
-    """What the models remember of each slot. It stays on the device and is updated in place.
+class DecodeOutput(NamedTuple):
+    """Of one call, on the host."""
 
-    Nothing is ever rolled back. A KV cache's entries past a row's length are stale, and get
+    steps: StepOutput
+    # Of each step.
+    seconds: float
+    # [rows, k + 1], only after a step with logits processors.
+    logprobs: Logprobs | None = None
+
+
+class CacheState(NamedTuple):
+    """The pool: pages of tokens, and slots of states. It is updated in place on the device.
+
+    Nothing is ever rolled back. A page's entries past a sequence's length are stale, and get
     overwritten. A recurrent state takes in accepted tokens only.
     """
 
     target: tuple[LayerCache, ...]
     drafter: PyTree
 
-    @property
-    def slots(self) -> int:
-        return len(jax.tree.leaves(self.target)[0])
+    def view(self, blocks: Blocks) -> "CacheState":
+        """With a state for each row. Pages are addressed, not copied."""
+        gathered = self._map(lambda paged: paged, lambda states: states[blocks.slot])
+        return with_tables(gathered, blocks.pages, blocks.window_pages)
 
-    def view(self, batch: BatchState) -> "CacheState":
-        """The batch's part. KV caches are addressed, not copied."""
-        if len(batch.slot) == self.slots:
-            return self
-        return jax.tree.map(
-            lambda x: x.replace(slots=batch.slot) if _is_cache(x) else x[batch.slot],
-            self,
-            is_leaf=_is_cache,
+    def merge(self, view: "CacheState", blocks: Blocks) -> "CacheState":
+        """Takes back an updated view."""
+        return self._map(
+            lambda _, paged: paged.replace(table=None),
+            lambda states, rows: states.at[writable(blocks.slot)].set(rows, mode="drop"),
+            view,
         )
 
-    def merge(self, view: "CacheState", batch: BatchState) -> "CacheState":
-        """Takes back an updated view, for the rows that were live when it was taken."""
-        is_whole, capacity = len(batch.slot) == self.slots, batch.tokens.shape[1]
+    def copy_state(self, pair: Int[Array, "1 2"]) -> "CacheState":
+        source, target = pair[0]
+        return self._map(lambda paged: paged, lambda states: states.at[target].set(states[source]))
 
-        def merge(whole: PyTree, part: PyTree) -> PyTree:
-            if _is_cache(part):
-                return part.replace(slots=None)
-            if is_whole and part.ndim > 2 and part.shape[1] == capacity:
-                return part  # As in a KV cache, an idle row only wrote entries that are stale.
-            return whole.at[jnp.where(batch.live, batch.slot, self.slots)].set(part, mode="drop")
+    def clear(self, blocks: Blocks) -> "CacheState":
+        def clear_pages(paged: Paged) -> Paged:
+            pages = blocks.window_pages if paged.is_windowed else blocks.pages
+            return jax.tree.map(lambda x: x.at[writable(pages)].set(0, mode="drop"), paged)
 
-        merged = jax.tree.map(merge, self, view, is_leaf=_is_cache)
-        # The target leaves idle rows as they were, so its whole state needs no second copy.
-        return merged._replace(target=view.target) if is_whole else merged
+        return self._map(clear_pages, lambda states: states.at[blocks.slot].set(0))
 
-    def copy_slot(self, source: Int[Array, ""], target: Int[Array, ""]) -> "CacheState":
-        return jax.tree.map(lambda x: x.at[target].set(x[source]), self)
+    def _map(
+        self, on_pages: Callable[..., Paged], on_states: Callable[..., Array], *others: "CacheState"
+    ) -> "CacheState":
+        def apply(node: PyTree, *rest: PyTree) -> PyTree:
+            return on_pages(node, *rest) if is_paged(node) else on_states(node, *rest)
 
-    def clear_slot(self, slot: Int[Array, ""]) -> "CacheState":
-        return jax.tree.map(lambda x: x.at[slot].set(0, mode="drop"), self)
-
-
-def _is_cache(x: PyTree) -> bool:
-    return isinstance(x, KVCache)
+        return jax.tree.map(apply, self, *others, is_leaf=is_paged)

@@ -28,9 +28,10 @@ from specformer_jax.engine.state import (
 from specformer_jax.models.mesh import DATA
 from specformer_jax.models.transformer import ModelOutput, Transformer
 from specformer_jax.ops import AttentionMetadata
-from specformer_jax.sampling.guidance import Guidance, add_bias, apply_masks
+from specformer_jax.ops.cache import CacheShape
 from specformer_jax.sampling.logprobs import Logprobs, logprobs_of
 from specformer_jax.sampling.penalties import penalise, penalise_answer
+from specformer_jax.sampling.processors import LogitsProcessors, add_bias, apply_masks
 from specformer_jax.sampling.sampler import NOT_FINITE, sample
 
 # Of one call.
@@ -40,9 +41,13 @@ _Loop = tuple[Int[Array, ""], BatchState, CacheState, StepOutput]
 
 
 @dataclass(frozen=True)
-class Decoder:
+class StepFunctions:
     model: Transformer
     drafter: Drafter | None
+
+    @property
+    def is_recurrent(self) -> bool:
+        return self.model.config.is_recurrent or bool(self.drafter and self.drafter.is_recurrent)
 
     def step(
         self,
@@ -82,9 +87,9 @@ class Decoder:
         no_tokens = jnp.full((shape.rows, shape.k + 1), NO_TOKEN, jnp.int32)
         blank = StepOutput(no_tokens, no_tokens[:, 0], *Chains.empty(shape.rows, shape.k)[:2])
         outputs = jax.tree.map(lambda x: jnp.broadcast_to(x, (MOST_STEPS, *x.shape)), blank)
-        start = jnp.int32(0), batch, cache.view(batch), outputs
+        start = jnp.int32(0), batch, cache.view(batch.blocks), outputs
         _, _, view, outputs = lax.while_loop(goes_on, advance, start)
-        return cache.merge(view, batch), outputs
+        return cache.merge(view, batch.blocks), outputs
 
     def propose(
         self,
@@ -95,9 +100,11 @@ class Decoder:
         forced: Int[Array, "rows k"],
         shape: StepShape,
     ) -> tuple[CacheState, Proposal]:
-        """The first half of a guided step. A grammar needs the drafts before they are verified."""
-        view, proposal = self._propose(weights, cache.view(batch), batch, budget, shape, forced)
-        return cache.merge(view, batch), proposal
+        """The first of a step's two calls, so that a grammar can see the drafts."""
+        view, proposal = self._propose(
+            weights, cache.view(batch.blocks), batch, budget, shape, forced
+        )
+        return cache.merge(view, batch.blocks), proposal
 
     def verify(
         self,
@@ -105,15 +112,17 @@ class Decoder:
         cache: CacheState,
         batch: BatchState,
         proposal: Proposal,
-        guidance: Guidance,
+        processors: LogitsProcessors,
         shape: StepShape,
     ) -> tuple[CacheState, tuple[StepOutput, Logprobs | None]]:
-        """The second half. The masks stand as the flat batch's tokens do, with no gaps."""
+        """The second. The masks stand as the flat batch's tokens do, with no gaps."""
         counts = batch.live + proposal.verified
         metadata = AttentionMetadata.ragged(batch.length - 1, counts, shape.k + 1, shape.tokens)
-        view = cache.view(batch)
-        _, view, output, logprobs = self._verify(weights, view, batch, proposal, metadata, guidance)
-        return cache.merge(view, batch), (output, jax.tree.map(metadata.to_rows, logprobs))
+        view = cache.view(batch.blocks)
+        _, view, output, logprobs = self._verify(
+            weights, view, batch, proposal, metadata, processors
+        )
+        return cache.merge(view, batch.blocks), (output, jax.tree.map(metadata.to_rows, logprobs))
 
     def prefill(
         self,
@@ -122,36 +131,46 @@ class Decoder:
         batch: BatchState,
         start: Int[Array, " rows"],
         count: Int[Array, " rows"],
-        guidance: Guidance | None = None,
+        processors: LogitsProcessors | None,
+        chunk: int,
     ) -> tuple[CacheState, PrefillOutput]:
-        """Reads `count` more tokens of each prompt. One that is then whole gets its first token."""
-        chunk, view = self.model.compute.backend.prefill_chunk, cache.view(batch)
+        """Computes `count` more tokens of each row. The rows that this completes get a token.
+
+        Those must come first, so that the LM head can leave out the rest.
+        """
+        view, rows = cache.view(batch.blocks), len(start)
         metadata = AttentionMetadata.ragged(start, count, chunk, chunk)
-        tokens = metadata.to_flat(jnp.take_along_axis(batch.tokens, metadata.index, axis=1))
+        tokens = metadata.to_flat(jnp.take_along_axis(batch.tokens, metadata.index, 1, mode="clip"))
         output = self._forward(weights, view, tokens, metadata)
 
-        last = jnp.maximum(count - 1, 0)
+        last, is_complete = jnp.maximum(count - 1, 0), batch.live & (start + count == batch.length)
         final = output.final.at[metadata.offsets + last].get(mode="clip")
-        at_the_end = AttentionMetadata.causal(batch.length - 1, 1)
-        first_token, first_logprobs = _zeros_unless(
-            (batch.live & (start + count == batch.length)).any(),
-            lambda: self._sample(weights, final, batch, batch.tokens, at_the_end, guidance),
+        at_the_end = AttentionMetadata.ragged(batch.length - 1, is_complete, 1, rows)
+        token, logprobs = _zeros_unless(
+            is_complete.any(),
+            lambda: self._sample(weights, final, batch, batch.tokens, at_the_end, processors),
         )
-        first_token = jnp.where(jnp.isfinite(final).all(axis=-1), first_token, NOT_FINITE)
-        text = batch.followed_by(first_token[:, None])
-        following = metadata.to_flat(jnp.take_along_axis(text, metadata.index + 1, axis=1))
-        result = PrefillOutput(first_token, first_logprobs)
-        if guidance is not None:
+        token = jnp.where(is_complete, token, 0)
+        text = batch.followed_by(token[:, None])
+        following = metadata.to_flat(jnp.take_along_axis(text, metadata.index + 1, 1, mode="clip"))
+        # At every position, since other sequences may come to share these pages.
+        is_damaged = metadata.is_token & metadata.to_rows(~jnp.isfinite(output.final).all(axis=-1))
+        result = PrefillOutput(jnp.where(is_damaged.any(axis=1), NOT_FINITE, token), logprobs)
+        if processors is not None:
             logits = partial(self.model.logits, weights.model, output.final, metadata.used)
-            is_wanted = guidance.scores_prompt.any()
+            is_wanted = processors.scores_prompt.any()
             scores = _zeros_unless(is_wanted, lambda: logprobs_of(following, logits()))
             result = result._replace(prompt_logprobs=jax.tree.map(metadata.to_rows, scores))
         seen = Observation(output.hidden_states, tokens, following, metadata, last, is_prefill=True)
-        return cache.merge(self._observe(weights, view, output, seen, count), batch), result
+        return cache.merge(self._observe(weights, view, output, seen, count), batch.blocks), result
 
-    def new_cache(self, slots: int, capacity: int) -> CacheState:
-        state = self.drafter.new_state(slots, capacity) if self.drafter else ()
-        return CacheState(self.model.new_caches(slots, capacity), state)
+    def new_cache(self, shape: CacheShape) -> CacheState:
+        def lay_out() -> CacheState:
+            state = self.drafter.new_state(shape.slots, shape.pages) if self.drafter else ()
+            return CacheState(self.model.new_pool(shape), state)
+
+        zeros = self.model.compute.backend.zeros
+        return jax.tree.map(lambda x: zeros(x.shape, x.dtype), jax.eval_shape(lay_out))
 
     def _propose(
         self,
@@ -171,7 +190,7 @@ class Decoder:
         if shape.drafts is None:
             verified = batch.live * shape.k
         else:
-            verified = batch.live * budget.share(chains.survival, batch.live.sum())
+            verified = batch.live * budget.share(chains.cumulative_acceptance, batch.live.sum())
         return cache._replace(drafter=state), Proposal(verified, chains.drafts, chains.confidence)
 
     def _verify(
@@ -181,13 +200,13 @@ class Decoder:
         batch: BatchState,
         proposal: Proposal,
         metadata: AttentionMetadata,
-        guidance: Guidance | None = None,
+        processors: LogitsProcessors | None = None,
     ) -> tuple[BatchState, CacheState, StepOutput, Logprobs | None]:
         drafts = proposal.drafts.clip(min=0)
         tokens = metadata.to_flat(jnp.hstack([batch.text.tail(1), drafts]))
         output = self._forward(weights, cache, tokens, metadata)
         text = batch.followed_by(drafts)
-        sampled, logprobs = self._sample(weights, output.final, batch, text, metadata, guidance)
+        sampled, logprobs = self._sample(weights, output.final, batch, text, metadata, processors)
 
         picked = metadata.to_rows(sampled)
         ends = self.model.config.is_end(picked) | (metadata.index + 2 >= batch.limit[:, None])
@@ -231,20 +250,22 @@ class Decoder:
         batch: BatchState,
         text: Int[Array, "rows capacity"],
         metadata: AttentionMetadata,
-        guidance: Guidance | None,
+        processors: LogitsProcessors | None,
     ) -> tuple[Int[Array, " tokens"], Logprobs | None]:
         logits = raw = self.model.logits(weights.model, final, metadata.used)
-        if guidance is not None:
-            logits = add_bias(logits, guidance, metadata)
+        if processors is not None:
+            logits = add_bias(logits, processors, metadata)
         logits = penalise(logits, batch.sampling.repetition_penalty, text, metadata)
-        if guidance is not None:
-            logits = apply_masks(penalise_answer(logits, guidance, text, metadata), guidance.masks)
+        if processors is not None:
+            logits = apply_masks(
+                penalise_answer(logits, processors, text, metadata), processors.masks
+            )
         sampling = jax.tree.map(metadata.for_each_token, batch.sampling)
         position = metadata.to_flat(metadata.index + 1)
         token = sample(logits, sampling, position, self.model.compute.backend, metadata.used)
-        if guidance is None:
+        if processors is None:
             return token, None
-        return token, _zeros_unless(guidance.scores_answer.any(), lambda: logprobs_of(token, raw))
+        return token, _zeros_unless(processors.scores_answer.any(), lambda: logprobs_of(token, raw))
 
     @jax.named_scope("observe")
     def _observe(

@@ -38,12 +38,12 @@ def compare_with_plain(
     engine: Engine, requests: list[Request], tokens: dict[int, list[int]]
 ) -> Comparison:
     """`tokens` are what `engine` has just written, by request index."""
-    engine.release()
+    engine.core.release()
     config = replace(engine.config, drafter=None, k=0, draft_budget=None, fallback=None)
     plain = Engine(engine.model, engine.tokenizer, config)
-    plain.reserve(len(requests), max(request.limit for request in requests))
+    plain.core.warm_up(len(requests))
     expected = [completion.token_ids for completion in plain.complete(requests)]
-    plain.release()
+    plain.core.release()
     differences = []
     for request, plain_tokens in zip(requests, expected, strict=True):
         actual = tokens[request.index]

@@ -50,14 +50,6 @@ def make_tasks(
     unused.report()
 
 
-def survey(tasks: Iterable[Task]) -> tuple[int, int]:
-    """How many there are and the most tokens that one needs. A bad one raises before any work."""
-    total = longest = 0
-    for task in tasks:
-        total, longest = total + 1, max(longest, task.request.limit)
-    return total, longest
-
-
 def _with_system(prompt: Prompt, text: str, engine: Engine, raw: bool) -> Prompt:
     if not engine.tokenizer.uses_template(prompt, raw):
         raise SpecformerError(

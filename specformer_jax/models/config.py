@@ -87,5 +87,10 @@ class ModelConfig:
         """Whether a layer keeps a state that cannot go back to an earlier position."""
         return any(spec.delta_net for spec in self.layers)
 
+    @property
+    def window(self) -> int:
+        """The widest among the layers, or 0 if none has one."""
+        return max(0 if spec.delta_net else spec.window or 0 for spec in self.layers)
+
     def is_end(self, tokens: Int[Array, "*shape"]) -> Bool[Array, "*shape"]:
         return (tokens[..., None] == jnp.array(self.end_tokens, jnp.int32)).any(axis=-1)

@@ -156,7 +156,8 @@ class ModelSource:
         devices = (
             kind if self.mesh.size == 1 else f"{data * model} x {kind} (data={data},model={model})"
         )
-        text = f"{devices}, {jnp.dtype(self.compute.precision).name}, {self.compute.backend.name}"
+        dtype, kernels = jnp.dtype(self.compute.precision).name, self.compute.backend.attention.name
+        text = f"{devices}, {dtype}, {kernels}"
         return f"{text}, quantised to int8" if self.in_int8 else text
 
 

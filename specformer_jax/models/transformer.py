@@ -16,6 +16,7 @@ from specformer_jax.models.layers.delta_net import PendingState
 from specformer_jax.models.mesh import MODEL
 from specformer_jax.models.vocabulary import Logits
 from specformer_jax.ops import AttentionMetadata, KVCache
+from specformer_jax.ops.cache import CacheShape, consecutive_pages, with_tables
 
 
 class ModelOutput(NamedTuple):
@@ -75,6 +76,12 @@ class Transformer:
         tokens += lax.axis_index(MODEL) * len(tokens)
         return Logits(jnp.where(tokens < self.config.vocab_size, values, -jnp.inf), tokens, MODEL)
 
-    def new_caches(self, slots: int, length: int) -> tuple[LayerCache, ...]:
+    def new_pool(self, shape: CacheShape, slides: bool = True) -> tuple[LayerCache, ...]:
+        """Unless it `slides`, a layer with a window keeps all its pages, as the others do."""
         layers = self.config.layers
-        return tuple(new_layer_cache(spec, self.compute, slots, length) for spec in layers)
+        return tuple(new_layer_cache(spec, self.compute, shape, slides) for spec in layers)
+
+    def new_caches(self, rows: int, length: int) -> tuple[LayerCache, ...]:
+        """For passes outside the engine. They have their tables."""
+        shape, table = consecutive_pages(rows, length, self.compute.backend.attention.page_size)
+        return with_tables(self.new_pool(shape), table, table)

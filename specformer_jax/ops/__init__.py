@@ -1,10 +1,10 @@
 """The arithmetic of a decoder, with a back end for each platform."""
 
-from specformer_jax.ops.cache import KVCache
+from specformer_jax.ops.backend import Activation, Backend, LayerWeights
+from specformer_jax.ops.cache import KVCache, TokenCache
 from specformer_jax.ops.flat_batch import AttentionMetadata
 from specformer_jax.ops.rope import Rotation, rotation_at
 from specformer_jax.ops.select import select_backend
-from specformer_jax.ops.xla import Activation, Backend, LayerWeights
 
 __all__ = [
     "Activation",
@@ -13,6 +13,7 @@ __all__ = [
     "KVCache",
     "LayerWeights",
     "Rotation",
+    "TokenCache",
     "rotation_at",
     "select_backend",
 ]

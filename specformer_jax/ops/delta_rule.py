@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from specformer_jax.ops.xla import EXACT
+from specformer_jax.ops.attention.xla import EXACT
 
 CHUNK = 64
 

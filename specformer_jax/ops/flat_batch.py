@@ -56,6 +56,11 @@ class AttentionMetadata:
         return jnp.full_like(self.start, self.time) if self.count is None else self.count
 
     @property
+    def is_token(self) -> Bool[Array, "rows time"]:
+        """The other places are padding."""
+        return jnp.arange(self.time) < self.counts[:, None]
+
+    @property
     def offsets(self) -> Int[Array, " rows"]:
         """Where each row begins in the flat array."""
         return jnp.cumsum(self.counts) - self.counts
@@ -65,8 +70,9 @@ class AttentionMetadata:
         """How many tokens come before the padding. None: there is no padding."""
         return None if self.count is None else self.count.sum()
 
-    def sees(self, key_index: Int[Array, " keys"]) -> Bool[Array, "rows time keys"]:
-        return (self.first[..., None] <= key_index) & (key_index <= self.index[..., None])
+    def sees(self, positions: Int[Array, "*#rows keys"]) -> Bool[Array, "rows time keys"]:
+        positions = positions[..., None, :]
+        return (self.first[..., None] <= positions) & (positions <= self.index[..., None])
 
     def to_rows(self, x: Shaped[Array, "tokens ..."]) -> Shaped[Array, "rows time ..."]:
         """Past a row's count come entries of other rows, or of the padding."""
@@ -77,8 +83,7 @@ class AttentionMetadata:
     def zero_padding(self, x: Shaped[Array, "rows time ..."]) -> Shaped[Array, "rows time ..."]:
         if self.count is None:
             return x
-        is_token = jnp.arange(self.time) < self.count[:, None]
-        return jnp.where(jnp.expand_dims(is_token, range(2, x.ndim)), x, 0)
+        return jnp.where(jnp.expand_dims(self.is_token, range(2, x.ndim)), x, 0)
 
     def to_flat(self, x: Shaped[Array, "rows time ..."]) -> Shaped[Array, "tokens ..."]:
         if self._is_rectangular:

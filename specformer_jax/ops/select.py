@@ -10,14 +10,13 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from specformer_jax.errors import SpecformerError
-from specformer_jax.ops.attention_trial import Heads, attention_fault
+from specformer_jax.ops.attention.cudnn import CudnnAttention
+from specformer_jax.ops.attention.trial import Heads, attention_fault
+from specformer_jax.ops.backend import Backend, TpuBackend
 from specformer_jax.ops.cpu import CpuBackend, KernelsUnavailableError, load_kernels
-from specformer_jax.ops.cudnn import CudnnBackend
-from specformer_jax.ops.xla import Backend
 
 log = logging.getLogger(__name__)
 
-CPU_PREFILL_CHUNK = 36
 # Query and key heads of a kernel's trial. An odd number leaves the cache's last tile part empty.
 TRIAL_HEADS = 12, 3
 
@@ -31,13 +30,13 @@ def select_backend(mesh: Mesh, dtype: DTypeLike, head_dim: int) -> Backend:
                 return kernels_for(platform, dtype)
             except KernelsUnavailableError as reason:
                 _warn_once(f"Using XLA, which is slower than the CPU kernels: {reason}")
-        return Backend(CPU_PREFILL_CHUNK)
+        return Backend()
     if wanted and jnp.dtype(dtype) != jnp.float32:
         backend = kernels_for(platform, dtype)
         device = (mesh.local_devices or jax.local_devices())[0]
         if (fault := attention_fault(backend, device, Heads(*TRIAL_HEADS, head_dim))) is None:
             return backend
-        _warn_once(f"Using XLA's attention, which is slower than {backend.name}: {fault}")
+        _warn_once(f"Using XLA's attention, which is slower than {backend.attention.name}: {fault}")
     return Backend()
 
 
@@ -52,12 +51,12 @@ def kernels_for(platform: str, dtype: DTypeLike) -> Backend:
     """The platform's own back end, untried. Those of accelerators are for bfloat16."""
     if platform == "cpu":
         load_kernels()
-        return CpuBackend(CPU_PREFILL_CHUNK, may_round=jnp.dtype(dtype) != jnp.float32)
+        return CpuBackend(in_bfloat16=jnp.dtype(dtype) != jnp.float32)
     if platform == "tpu":
-        from specformer_jax.ops.pallas import PallasBackend  # Pallas is slow to import.
+        from specformer_jax.ops.attention.pallas import PallasAttention  # It is slow to import.
 
-        return PallasBackend()
-    return CudnnBackend()
+        return TpuBackend(PallasAttention())
+    return Backend(CudnnAttention())
 
 
 @functools.cache

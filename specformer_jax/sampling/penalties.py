@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specformer_jax.models.vocabulary import Logits
 from specformer_jax.ops import AttentionMetadata
-from specformer_jax.sampling.guidance import Guidance
+from specformer_jax.sampling.processors import LogitsProcessors
 
 Values = Float[Array, "tokens columns"]
 # For each place in the text, its token's entry in the logits. Out of bounds where it has none.
@@ -36,19 +36,19 @@ def penalise(
 
 def penalise_answer(
     logits: Logits,
-    guidance: Guidance,
+    processors: LogitsProcessors,
     text: Int[Array, "rows capacity"],
     metadata: AttentionMetadata,
 ) -> Logits:
     """The presence penalty once for each token of the answer, and the frequency one each time."""
-    presence, frequency = guidance.presence_penalty, guidance.frequency_penalty
+    presence, frequency = processors.presence_penalty, processors.frequency_penalty
 
     def lower(values: Values, seen: Entries) -> Values:
         values = values.at[seen].set(values.at[seen].get(mode="clip") - presence, mode="drop")
         return values.at[seen].subtract(frequency, mode="drop")
 
     applies = presence.any() | frequency.any()
-    return _lower_those_seen(lower, applies, logits, text, guidance.answer_start, metadata)
+    return _lower_those_seen(lower, applies, logits, text, processors.answer_start, metadata)
 
 
 def _lower_those_seen(

@@ -42,7 +42,7 @@ class ChatChoice:
         return {**self._token(token), "top_logprobs": list(map(self._token, token.top))}
 
     def _token(self, token: TokenLogprob) -> Json:
-        data = list(self._engine.grammars.token_bytes(token.token_id))
+        data = list(self._engine.core.grammars.token_bytes(token.token_id))
         return {"token": token.token, "logprob": token.logprob, "bytes": data}
 
 
@@ -73,7 +73,7 @@ class TextChoice:
         self._answer_start = len(text)
         if self._request.scores_prompt:
             first = self._request.prompt[0]
-            unscored = TokenLogprob(first, self._engine.grammars.token_text(first), 0)
+            unscored = TokenLogprob(first, self._engine.core.grammars.token_text(first), 0)
             tokens = [unscored, *sequence.prompt_logprobs]
             if isinstance(given, str):
                 placed = place_in_text(tokenizer, text, [token.token for token in tokens])

@@ -54,11 +54,12 @@ class EngineThread:
 
     def __init__(self, engine: Engine, max_queue: int) -> None:
         self.defaults = serving_defaults(engine.model.folder, engine.model.config.context)
-        self.metrics = Metrics(engine)  # Early, so that it counts the compilations.
-        engine.reserve_for_serving()
+        self.metrics = Metrics(engine.core)  # Early, so that it counts the compilations.
+        engine.core.warm_up_for_serving()
         with contextlib.suppress(SpecformerError):  # Then a request that needs it is told.
-            engine.grammars  # noqa: B018
-        self.engine, self.batch_size, self.max_length = engine, engine.most_rows, engine.longest
+            engine.core.grammars  # noqa: B018
+        self.engine, pool = engine, engine.core.pool
+        self.batch_size, self.max_length = pool.batch_size, pool.max_length
         self._healthy = True
         self._step_began = math.inf  # While the engine waits for work.
         self._thread = threading.Thread(target=self._work, name="engine", daemon=True)
@@ -141,9 +142,9 @@ class EngineThread:
                 self._obey_orders()
                 self._step_began = time.monotonic()
                 if not self._healthy and not self._stopping:
-                    self.engine.reserve(self.batch_size, self.max_length)
+                    self.engine.core.warm_up_for_serving()
                     self._healthy = True
-                gained = self.engine.step()
+                gained = self.engine.core.step()
                 self._send([(self._tickets[each], Update(each, each.delta())) for each in gained])
                 for sequence in gained:
                     if sequence.finish_reason:
@@ -162,23 +163,24 @@ class EngineThread:
         """Waits for one if there is nothing else to do."""
         timeout = None if self._healthy else SECONDS_BETWEEN_RECOVERIES
         with contextlib.suppress(queue.Empty):
-            self._orders.get(block=not self.engine.busy, timeout=timeout)()
+            self._orders.get(block=not self.engine.core.busy, timeout=timeout)()
             while True:
                 self._orders.get_nowait()()
 
     def _start(self, ticket: Ticket) -> None:
         for request in ticket.requests:
-            self._tickets[self.engine.add_request(request, is_streamed=True)] = ticket
+            sequence = self.engine.core.add_request(request, is_streamed=True, group=ticket)
+            self._tickets[sequence] = ticket
 
     def _drop(self, ticket: Ticket) -> None:
         for sequence in [sequence for sequence, owner in self._tickets.items() if owner is ticket]:
-            self.engine.abort(sequence)
+            self.engine.core.abort(sequence)
             del self._tickets[sequence]
 
     def _fail_all(self) -> None:
         self._healthy = False
-        self.engine.abort_all()
-        self.engine.release()
+        self.engine.core.abort_all()
+        self.engine.core.release()
         message = "The engine failed. The server's log says why."
         self._send([(ticket, ApiError(500, message)) for ticket in self._tickets.values()])
         self._tickets.clear()

@@ -29,20 +29,27 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         """Reads single numbers only, which is safe while the engine's thread runs."""
-        engine, stats = self._engine, self._engine.stats
+        engine, stats, scheduler = self._engine, self._engine.stats, self._engine.scheduler
         for name, meaning, total in (
             ("prompt_tokens", "Prompt tokens, cached ones included.", stats.prompt_tokens),
             ("decode_tokens", "Answer tokens after each sequence's first.", stats.tokens),
             ("decode_steps", "Target-model passes, counted for each sequence.", stats.steps),
             ("verified_drafts", "Drafts that the target model read.", stats.verified_drafts),
+            ("cached_prompt_tokens", "Found in the prefix cache.", stats.reused_prompt_tokens),
+            (
+                "preemptions",
+                "Sequences that gave their pages up for a time.",
+                scheduler.preemptions,
+            ),
             ("compilations", "Programs compiled, at start-up too.", self._compilations),
         ):
             yield CounterMetricFamily(f"specformer_{name}", meaning, total)
         for name, meaning, level in (
             ("tokens_per_step", "Since the start.", stats.tokens_per_step),
             ("k", "The most drafts that a sequence verified in the latest step.", engine.latest_k),
-            ("queue_depth", "Sequences that wait for a place in the batch.", engine.waiting),
-            ("running_rows", "Sequences in the batch.", engine.running),
+            ("queue_depth", "Sequences that wait for a place.", len(scheduler.waiting)),
+            ("running_rows", "Sequences in the batch.", len(scheduler.running)),
+            ("kv_cache_usage", "The share of pages that sequences hold.", scheduler.usage),
         ):
             yield GaugeMetricFamily(f"specformer_{name}", meaning, level)
 

@@ -60,7 +60,8 @@ class Preparer:
             raise ApiError(  # LiteLLM knows this error by its words.
                 400,
                 f"The prompt has at least {error.tokens} tokens, and this model's maximum context "
-                f"length is {builder.max_length} tokens, the answer included. Shorten it.",
+                f"length is {builder.max_length} tokens, the answer included. "
+                f"{self._engine.length_advice}",
                 "messages" if prompts[0].messages else "prompt",
                 "context_length_exceeded",
             ) from None

@@ -20,7 +20,7 @@ from specformer_jax.check.workload import TINY, Workload
 from specformer_jax.engine import step
 from specformer_jax.engine.speculation.budget import DraftBudget
 from specformer_jax.models.chips import CHIPS
-from specformer_jax.ops.attention_trial import PASSES, Heads
+from specformer_jax.ops.attention.trial import PASSES, Heads
 from specformer_jax.ops.select import kernels_for
 from specformer_jax.training import trainer
 from specformer_jax.training.output.checkpoints import Checkpoints
@@ -52,7 +52,7 @@ def kernel(monkeypatch):
     """The class of this platform's back end, which is tried on small heads in one pass."""
     monkeypatch.setattr(attention, "HEADS", [Heads(4, 2, 64)])
     monkeypatch.setattr(attention, "PASSES", {"verification": PASSES["verification"]})
-    return type(kernels_for(jax.default_backend(), "bfloat16"))
+    return type(kernels_for(jax.default_backend(), "bfloat16").attention)
 
 
 @gpu
@@ -107,12 +107,12 @@ def test_verification_that_keeps_all_drafts_or_none_fails(workload, monkeypatch,
 
 @slow
 def test_a_decode_step_that_reads_the_wrong_token_fails_without_any_drafts(workload, monkeypatch):
-    forward = step.Decoder._forward
+    forward = step.StepFunctions._forward
 
     def shifted(self, weights, cache, tokens, metadata):
         return forward(self, weights, cache, tokens ^ (metadata.time == 1), metadata)
 
-    monkeypatch.setattr(step.Decoder, "_forward", shifted)
+    monkeypatch.setattr(step.StepFunctions, "_forward", shifted)
     monkeypatch.setattr(lossless, "DRAFTS", {})
     assert_fails(lossless.check_lossless(workload), "Plain decoding: token")
 

@@ -1,13 +1,11 @@
 import jax
 import pytest
 
-from benchmarks.tpu.compile import programs_of_check
+from benchmarks.compilers.tpu import programs_of_check
 from specformer_jax import SpecformerError
 from specformer_jax.check.attention import HEADS
 from specformer_jax.check.workload import Workload
-from specformer_jax.models import loader
 from specformer_jax.models.chips import CHIPS, find_chip
-from specformer_jax.ops.pallas import PallasBackend
 
 
 @pytest.mark.parametrize(
@@ -37,8 +35,7 @@ def test_chips_are_known_by_the_names_that_jax_gives_them():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("chip", ["v5e", "v6e"])
-def test_its_programs_lower_for_a_tpu(chip, monkeypatch):
-    monkeypatch.setattr(loader, "select_backend", lambda *_: PallasBackend())
+def test_its_programs_lower_for_a_tpu(chip):
     programs = programs_of_check(chip, jax.devices("cpu"))
     assert {heads.dim for heads in HEADS if f"attention, {heads}" in programs} == {64, 128, 256}
     for name, trace in programs.items():

@@ -67,13 +67,13 @@ def press_ctrl_c(monkeypatch, at_steps, times=1):
 def test_piped_lines_are_one_conversation_whose_turns_stay_cached(chat, engine):
     first = answer(engine, [SYSTEM, *turns("Hi")], temperature=1, seed=5)
     second = answer(engine, [SYSTEM, *turns("Hi", first.text, "/clear")], temperature=1, seed=6)
-    engine.reset_prefix_cache()
+    engine.core.reset_prefix_cache()
     flags = "--system", SYSTEM["content"], "--temperature", 1, "--seed", 5
     result = chat(b"\xef\xbb\xbfHi\r\n\n/clear", *flags)
     assert result[:2] == (0, f"{first.text}\n{second.text}\n")
     assert result.stderr.count("tokens/s") == 2
     [cached] = re.findall(r"(\d+) cached", result.stderr)
-    assert int(cached) > first.prompt_tokens
+    assert int(cached) == (first.prompt_tokens + len(first.token_ids) - 1) // 32 * 32 > 0
 
 
 def test_exactly_the_drafted_tokens_are_coloured(chat, engine):
@@ -87,10 +87,12 @@ def test_exactly_the_drafted_tokens_are_coloured(chat, engine):
 
 
 def test_ctrl_c_ends_an_answer_and_the_chat_goes_on_from_it(chat, engine, monkeypatch):
-    first = answer(engine, turns("Hi")).text[0]
-    second = answer(engine, turns("Hi", first, "More")).text
-    press_ctrl_c(monkeypatch, {0})
-    result = chat(b"Hi\nMore\n")
+    question = "Tell me of the tides, please"  # It fills a page.
+    first = answer(engine, turns(question)).text[0]
+    second = answer(engine, turns(question, first, "More")).text
+    engine.core.reset_prefix_cache()
+    press_ctrl_c(monkeypatch, {1})  # In the prompt's second chunk.
+    result = chat(f"{question}\nMore\n".encode())
     assert result[:2] == (0, f"{first}\n{second}\n") and "[1 token, " in result.stderr
     assert "cached" in result.last_line
 

@@ -8,6 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from specformer_jax import Engine
+from specformer_jax.engine.core import EngineCore
 from specformer_jax.jobs.answer_file import AnswerFile
 from tests.support.checkpoints import write_tiny_model
 
@@ -42,13 +43,13 @@ def interrupted(decode, prompts, monkeypatch):
 
 @pytest.fixture
 def submitted(monkeypatch):
-    submit, indices = Engine.add_request, []
+    submit, indices = EngineCore.add_request, []
 
     def note(engine, request, *rest):
         indices.append(request.index)
         return submit(engine, request, *rest)
 
-    monkeypatch.setattr(Engine, "add_request", note)
+    monkeypatch.setattr(EngineCore, "add_request", note)
     return indices
 
 

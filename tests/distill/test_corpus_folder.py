@@ -10,7 +10,7 @@ import pytest
 
 from specformer_jax import Engine, Sampling
 from specformer_jax.distill.corpus_folder import check_sources
-from specformer_jax.engine import core
+from specformer_jax.engine import scheduler
 from specformer_jax.engine.model_runner import ModelRunner
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.loader import TargetModel
@@ -77,9 +77,9 @@ def test_any_drafter_under_a_budget_resumes_step_for_step_whatever_the_timing(
     steps, decode = [], ModelRunner.decode
 
     def record(*arguments):
-        output, seconds = decode(*arguments)
-        steps.extend(output.verified.tolist())
-        return output, seconds
+        output = decode(*arguments)
+        steps.extend(output.steps.verified.tolist())
+        return output
 
     monkeypatch.setattr(ModelRunner, "decode", record)
     distill(tiny_model, tmp_path / "whole", **data)
@@ -89,7 +89,7 @@ def test_any_drafter_under_a_budget_resumes_step_for_step_whatever_the_timing(
     shutil.copytree(tmp_path / "whole" / "corpus", tmp_path / "corpus")
     for lost in ("*-00003.safetensors", "*-ending.json"):
         next((tmp_path / "corpus").glob(lost)).unlink()
-    monkeypatch.setattr(core, "MULTI_STEP_SECONDS", 1e-9)  # One step a call.
+    monkeypatch.setattr(scheduler, "MULTI_STEP_SECONDS", 1e-9)  # One step a call.
     distill(tiny_model, tmp_path, **data)
     assert steps and steps == whole[-len(steps) :]
     assert files(tmp_path) == files(tmp_path / "whole")

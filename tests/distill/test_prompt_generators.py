@@ -2,7 +2,7 @@ import pytest
 
 from specformer_jax.distill.loops import LoopFinder
 from specformer_jax.distill.prompt_generators import run_generators
-from specformer_jax.engine import core
+from specformer_jax.engine import scheduler
 from specformer_jax.engine.config import EngineConfig
 from specformer_jax.engine.engine import Engine
 from specformer_jax.engine.model_runner import ModelRunner
@@ -44,13 +44,14 @@ def test_the_rows_of_every_step_are_free_of_timing(engine, monkeypatch):
     def steps_taken(seconds):
         steps = []
 
-        def record(runner, shape, batch, *rest):
-            output, seconds = decode(runner, shape, batch, *rest)
-            steps.extend([(batch.slot.tolist(), batch.live.tolist())] * len(output.tokens))
-            return output, seconds
+        def record(runner, schedule):
+            output = decode(runner, schedule)
+            prompts = [each and each.request.prompt for each in schedule.sequences]
+            steps.extend([prompts] * len(output.steps.tokens))
+            return output
 
         monkeypatch.setattr(ModelRunner, "decode", record)
-        monkeypatch.setattr(core, "MULTI_STEP_SECONDS", seconds)
+        monkeypatch.setattr(scheduler, "MULTI_STEP_SECONDS", seconds)
         samplings = [LOOPING, Sampling(max_new_tokens=30), Sampling(max_new_tokens=70)] * 3
         generators = [write(engine, [65 + i], sampling) for i, sampling in enumerate(samplings)]
         return list(run_generators(engine, generators)), steps

@@ -3,21 +3,26 @@
 import jax
 import pytest
 
-from benchmarks.tpu.compile import Case
-from benchmarks.tpu.programs import Steps
-from specformer_jax.models import loader
+from benchmarks.compilers.programs import Steps
+from benchmarks.compilers.tpu import Case
 from specformer_jax.models.mesh import make_mesh
 from specformer_jax.ops import Backend
-from specformer_jax.ops.pallas import PallasBackend
+from specformer_jax.ops.attention.pallas import PallasAttention
+from specformer_jax.ops.backend import TpuBackend
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("platform", "backend"), [("tpu", PallasBackend()), ("cuda", Backend())])
-def test_its_training_and_decoding_steps_lower(platform, backend, monkeypatch):
-    monkeypatch.setattr(loader, "select_backend", lambda *_: backend)
+@pytest.mark.parametrize(
+    ("platform", "backend"), [("tpu", TpuBackend(PallasAttention())), ("cuda", Backend())]
+)
+def test_its_training_and_decoding_steps_lower(platform, backend):
     case = Case("qwen3-8b-dspark", "v6e", layers=None, generates_code=False)
     steps = Steps(
-        case.config, case.base, make_mesh(case.config.mesh, case.base, jax.devices("cpu"))
+        case.config,
+        case.base,
+        make_mesh(case.config.mesh, case.base, jax.devices("cpu")),
+        backend,
+        34e9,
     )
     student, decode = steps.student(steps.teacher().out_info), steps.decode(128, 7, draft_budget=2)
     texts = [step.lower(lowering_platforms=(platform,)).as_text() for step in (student, decode)]

@@ -16,6 +16,7 @@ from specformer_jax.models.loader import TargetModel
 from specformer_jax.ops import AttentionMetadata
 from specformer_jax.sampling.sampler import Draft
 from tests.support.engines import lively_head, unrounded_heads
+from tests.support.pages import drafter_state
 
 DEPTH, BEFORE, LENGTH, TOP = 3, 7, 40, 8
 
@@ -52,7 +53,7 @@ def test_decoding_drafts_what_training_scores(kind, tiny_model):
         text = Text(
             jnp.pad(jnp.tile(tokens, (rows, 1)), [(0, 0), (0, DEPTH)]), jnp.asarray(at + 2), at >= 0
         )
-        state = module.observe(drafter.new_state(rows, LENGTH + DEPTH), seen)
+        state = module.observe(drafter_state(drafter, rows, LENGTH + DEPTH), seen)
 
         def next_draft(carry, j):
             def sample(logits, error=None):

@@ -13,6 +13,7 @@ from specformer_jax.models.loader import TargetModel
 from specformer_jax.ops import AttentionMetadata
 from tests.support.checkpoints import write_tiny_model
 from tests.support.engines import ragged_prompts, tokens_of, unrounded_heads
+from tests.support.pages import drafter_state
 from tests.support.reference import greedy_tokens, load_reference
 
 
@@ -31,7 +32,7 @@ def test_a_chains_logits_are_those_of_speculators(references):
             hidden, tokens[:observed], tokens[1 : observed + 1], metadata, last, True
         )
         text = Text(tokens[None], last + 2, jnp.array([True]))
-        state, carry = bound.begin(bound.observe(drafter.new_state(1, 64), seen), text, drafts)
+        state, carry = bound.begin(bound.observe(drafter_state(drafter, 1, 64), seen), text, drafts)
         for number in range(drafts):
             step = DraftStep(
                 text, jnp.int32(number), tokens[None, observed + number], logits.append

@@ -21,6 +21,7 @@ from specformer_jax.models.vocabulary import Logits
 from specformer_jax.ops import AttentionMetadata
 from specformer_jax.sampling.sampler import Draft
 from tests.support.engines import unrounded_heads
+from tests.support.pages import drafter_state
 
 STORED = zipfile.ZipFile(Path(__file__).parents[1] / "references" / "outputs.zip").namelist()
 CASES = sorted(name.split("/")[0] for name in STORED if name.endswith("/drafts.npz"))
@@ -113,7 +114,9 @@ def test_draft_logits_are_the_references(case, references, target):
         is_prefill=True,
     )
     text = Text(jnp.tile(tokens, (STEPS, 1)), lengths, lengths > 0)
-    state, carry = module.begin(module.observe(drafter.new_state(STEPS, 96), seen), text, DRAFTS)
+    state, carry = module.begin(
+        module.observe(drafter_state(drafter, STEPS, 96), seen), text, DRAFTS
+    )
     previous = text.tail(1)[:, 0]
     for number in range(DRAFTS):
 

@@ -39,7 +39,7 @@ def wide_engine(model):
 @pytest.fixture(scope="session")
 def narrow_engine(model):
     """For a drafter's name, an engine of one row that follows a script of k from 0 to 3."""
-    return functools.cache(lambda name: make_engine(model, name, 3, 1, policy=ScriptedPolicy(3)))
+    return functools.cache(lambda name: make_engine(model, name, 3, 1, policy=ScriptedPolicy))
 
 
 @pytest.fixture(scope="session")

@@ -23,15 +23,23 @@ CONFIDENCE = st.sampled_from([0, 0.25, 0.5, 1, 1])
     st.integers(0, 3),
 )
 def test_no_other_shares_gain_more_after_their_price(confidence, steps_of_price, per_row):
-    survival, price = np.reshape(confidence, (ROWS, K)).cumprod(1), np.cumsum([0, *steps_of_price])
+    cumulative_acceptance, cost = (
+        np.reshape(confidence, (ROWS, K)).cumprod(1),
+        np.cumsum([0, *steps_of_price]),
+    )
 
     def gain(counts):
-        return sum(survival[row, :n].sum() for row, n in enumerate(counts)) - price[sum(counts)]
+        return (
+            sum(cumulative_acceptance[row, :n].sum() for row, n in enumerate(counts))
+            - cost[sum(counts)]
+        )
 
     most = min(per_row * ROWS, ROOM)
     allowed = [c for c in itertools.product(range(K + 1), repeat=ROWS) if sum(c) <= most]
     found = tuple(
-        share(DraftBudget.of(SHAPE, per_row=per_row, price=price), survival, ROWS).tolist()
+        share(
+            DraftBudget.of(SHAPE, per_row=per_row, cost=cost), cumulative_acceptance, ROWS
+        ).tolist()
     )
     assert found in allowed
     assert gain(found) == max(map(gain, allowed))
@@ -45,6 +53,6 @@ def test_fractions_of_a_draft_add_up_over_the_steps(per_row, running):
 
 
 def test_chains_grow_only_while_some_row_is_sure_enough():
-    budget = DraftBudget.of(SHAPE, chain_price=0.2, price=0.1 * np.arange(ROOM + 1))
+    budget = DraftBudget.of(SHAPE, chain_cost=0.2, cost=0.1 * np.arange(ROOM + 1))
     assert budget.pays_to_go_on(np.array([0.1, 0.6, 0]))
     assert not budget.pays_to_go_on(np.array([0.1, 0.3, 0]))

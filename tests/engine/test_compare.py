@@ -72,7 +72,7 @@ def test_in_bfloat16_a_near_tie_does_not_excuse_a_later_fault(near_tie):
 def test_with_the_cpu_kernels_even_a_near_tie_is_a_fault(near_tie):
     model, best, rival, _ = near_tie
     found = first_difference(model, request(Sampling()), best, rival, same_model=True)
-    assert found.within_rounding == (model.compute.backend.name != "CPU kernels")
+    assert found.within_rounding == (model.compute.backend.attention.name != "CPU kernels")
 
 
 @pytest.mark.parametrize("seed", range(4))

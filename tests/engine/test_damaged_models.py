@@ -72,10 +72,10 @@ def test_it_spoils_neither_the_rows_beside_it_nor_its_slot(backend, plain, tmp_p
     folder = spoil_token(spoil_token(write_tiny_model(tmp_path), SPOILT), written)
     engine = make_engine(TargetModel.open(str(folder), "float32"), "none", k=0, batch_size=4)
     prompts = [PROMPTS[0], [SPOILT] * 25, PROMPTS[1], PROMPTS[5], *[PROMPTS[0], PROMPTS[5]] * 2]
-    sequences, failed = [*map(engine.add_request, engine.requests(prompts, Sampling(20)))], []
-    while engine.busy:
+    sequences, failed = [*map(engine.core.add_request, engine.requests(prompts, Sampling(20)))], []
+    while engine.core.busy:
         try:
-            engine.step()
+            engine.core.step()
         except SequenceError as error:
             failed.append(error.sequence)
     assert failed == sequences[1:3]

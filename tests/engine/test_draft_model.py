@@ -8,7 +8,6 @@ from specformer_jax import Engine, Sampling, SpecformerError
 from specformer_jax.drafters import known_models
 from specformer_jax.drafters.methods import draft_model
 from specformer_jax.drafters.methods.lookup import LOOKUP
-from specformer_jax.engine import cache_size
 from specformer_jax.engine.config import EngineConfig
 from specformer_jax.models.loader import TargetModel
 from tests.support.checkpoints import write_tiny_model
@@ -29,14 +28,13 @@ def own_drafter(tiny_model, plain):
         patch.setenv("SPECFORMER_BACKEND", "xla")
         model = TargetModel.open(str(tiny_model), "float32")
         config = EngineConfig(draft_model.DraftModelSource(model), 3, None, 1, 160)
-        engine = Engine(model, plain.tokenizer, config)
-    engine._policy = ScriptedPolicy(3)
-    return engine
+        patch.setattr("specformer_jax.engine.core.FixedPolicy", ScriptedPolicy)
+        return Engine(model, plain.tokenizer, config)
 
 
 @pytest.mark.parametrize("script", [(3,), (0,) * 20 + (2, 1), (1, 0, 3, 0, 0)], ids=str)
 def test_a_model_that_drafts_for_itself_has_every_draft_accepted(script, own_drafter, plain):
-    own_drafter._policy.follow(*script)
+    own_drafter.core._policy.follow(*script)
     for sampling in SAMPLINGS:
         completions = own_drafter.generate(PROMPTS, sampling)
         assert tokens_of(completions) == tokens_of(plain.generate(PROMPTS, sampling))
@@ -45,11 +43,11 @@ def test_a_model_that_drafts_for_itself_has_every_draft_accepted(script, own_dra
 
 
 def test_it_catches_up_with_a_reused_answer_that_it_never_read(own_drafter):
-    own_drafter._policy.follow(0)
-    [answer] = tokens_of(own_drafter.generate(PROMPTS[2:3], SAMPLINGS[0]))
-    own_drafter._policy.follow(3)
-    [done] = own_drafter.generate([[*PROMPTS[2], *answer, 65, 66]], SAMPLINGS[0])
-    assert own_drafter.stats.reused_prompt_tokens > len(PROMPTS[2]) + 5
+    own_drafter.core._policy.follow(0)
+    [answer] = tokens_of(own_drafter.generate(PROMPTS[2:3], Sampling(40, ignore_eos=True)))
+    own_drafter.core._policy.follow(3)
+    [done] = own_drafter.generate([[*PROMPTS[2], *answer, 70, 71]], SAMPLINGS[0])
+    assert own_drafter.stats.reused_prompt_tokens == 64 > len(PROMPTS[2])
     assert done.rejected_drafts == 0 < done.accepted_drafts
 
 
@@ -105,13 +103,14 @@ def test_weights_that_do_not_fit_are_refused_or_give_way(known, tiny_model, monk
         Engine.load(tiny_model, draft_model=known)
 
 
-def test_a_cache_that_does_not_fit_is_refused_or_gives_way(known, tiny_model, plain, monkeypatch):
-    room = 1.2 * plain._sizer.slot_bytes(160) / cache_size.CACHE_SHARE
-    monkeypatch.setattr(cache_size, "free_bytes", lambda mesh: room)
-    options = {"k": 2, "batch_size": 1, "max_length": 160, "dtype": "float32"}
-    with pytest.raises(SpecformerError, match="A cache for 1 rows"):
+def test_a_cache_that_does_not_fit_is_refused_or_gives_way(known, tiny_model, plain):
+    room = 1.2 * (1 + plain.core.pool.table_width) * 32 * plain.core.pool.token_bytes / 1e9
+    options = {"k": 2, "batch_size": 1, "max_length": 160, "dtype": "float32", "kv_cache_gb": room}
+    with pytest.raises(SpecformerError, match="A sequence of 160 tokens needs"):
         Engine.load(tiny_model, draft_model=known, **options).generate(PROMPTS)
-    with pytest.raises(SpecformerError, match="A cache for 1 rows"):  # Beyond lookup's depth.
+    with pytest.raises(
+        SpecformerError, match="A sequence of 160 tokens needs"
+    ):  # Beyond lookup's depth.
         Engine.load(tiny_model, **options | {"k": 17}).generate(PROMPTS)
     engine = Engine.load(tiny_model, **options)
     assert tokens_of(engine.generate(PROMPTS[:1])) == tokens_of(plain.generate(PROMPTS[:1]))

@@ -8,7 +8,6 @@ import pytest
 
 from specformer_jax import Engine, Sampling, SpecformerError
 from specformer_jax.drafters.methods.lookup import LOOKUP
-from specformer_jax.engine import cache_size
 from specformer_jax.engine.sequence import Sequence
 from tests.support.checkpoints import CHATML, TURN_END, write_tiny_model
 from tests.support.engines import (
@@ -82,7 +81,8 @@ def test_streamed_pieces_add_up_to_the_answers(lookup):
     assert len(deltas) > 2 * len(PROMPTS)
     for index, done in enumerate(lookup.generate(PROMPTS, sampling)):
         own = [delta for delta in deltas if delta.index == index]
-        assert [delta.completion for delta in own] == [*[None] * (len(own) - 1), done]
+        assert [delta.completion is None for delta in own] == [*[True] * (len(own) - 1), False]
+        assert own[-1].completion.token_ids == done.token_ids
         expected = lookup.tokenizer.decode(done.token_ids).partition("~")[0]
         assert "".join(delta.text for delta in own) == done.text == expected
 
@@ -175,28 +175,6 @@ def test_new_prompts_lengths_acceptance_and_settings_compile_nothing(drafter, wi
     assert not events
 
 
-def test_the_cache_grows_for_a_long_prompt_and_shrinks_after_it(tmp_path, plain, monkeypatch):
-    monkeypatch.setattr(
-        cache_size, "ON_A_CPU", replace(cache_size.ON_A_CPU, slots=4, job_bytes=5e6)
-    )
-    folder, sampling = write_tiny_model(tmp_path, max_position_embeddings=4096), Sampling(20)
-    engine, (long,) = Engine.load(folder, k=0, dtype="float32"), ragged_prompts([2000])
-    expected = tokens_of(plain.generate(PROMPTS * 2, sampling))
-
-    def widest_batch_and_answers(prompts):
-        seen = [(engine.running, delta) for delta in engine.stream(prompts, sampling)]
-        done = sorted((delta.index, delta.completion) for _, delta in seen if delta.completion)
-        return max(running for running, _ in seen), tokens_of(answer for _, answer in done)
-
-    assert widest_batch_and_answers(PROMPTS * 2) == (4, expected)
-    widest, answers = widest_batch_and_answers([long, *PROMPTS[:3]])
-    assert (widest, answers[1:]) == (2, expected[:3])
-    with watch_compiler() as events:
-        widest, later = widest_batch_and_answers([long, *PROMPTS * 6])
-    assert (widest, later) == (4, [answers[0], *expected * 3])
-    assert "/jax/core/compile/backend_compile_duration" not in events
-
-
 def test_auto_changes_no_token(tiny_model, plain, tmp_path):
     lively_head("specformer", plain.model, depth=1).save(tmp_path)
     engine = Engine.load(head=tmp_path, batch_size=1, max_length=160, dtype="float32")
@@ -229,6 +207,15 @@ def test_a_bad_prompt_is_refused_before_any_work(prompt, message, plain):
         ({"draft_budget": 1, "head": "none"}, "head is 'none'"),
         ({"draft_model": "any", "head": "lookup"}, "Give one of them"),
         ({"batch_size": 0}, "batch size"),
+        ({"kv_cache_gb": 0}, "kv_cache_gb is 0"),
+        ({"kv_cache_gb": "2"}, "kv_cache_gb is '2'"),
+        ({"kv_cache_gb": float("inf")}, "kv_cache_gb is inf"),
+        ({"kv_cache_gb": 1e6}, "does not fit.*Lower kv_cache_gb"),
+        ({"kv_cache_gb": 1e-6}, "holds no sequence.*raise kv_cache_gb"),
+        (
+            {"kv_cache_gb": 3e-4, "batch_size": 1, "max_length": 1000},
+            r"Lower max_length to \d+, or raise kv_",
+        ),
         ({"max_length": 1025}, "from 2 to 1024"),
     ],
 )
@@ -243,12 +230,6 @@ def test_what_needs_no_model_is_refused_before_it_is_fetched(options, tmp_path):
         Engine.load(tmp_path / "missing", **options)
 
 
-def test_a_cache_beyond_the_memory_is_refused_with_a_batch_size_that_fits(tiny_model):
-    engine = Engine.load(tiny_model, k=0, batch_size=2**24, max_length=1024)
-    with pytest.raises(SpecformerError, match=r"--batch-size to \d+"):
-        engine.reserve(2**24, 1024)
-
-
 def test_an_unknown_model_gets_lookup_and_a_line_on_how_to_do_better(tiny_model, caplog):
     with caplog.at_level("INFO"):
         assert Engine.load(tiny_model).config.drafter is LOOKUP
@@ -256,23 +237,13 @@ def test_an_unknown_model_gets_lookup_and_a_line_on_how_to_do_better(tiny_model,
     assert f"specformer train model={tiny_model} " in caplog.text
 
 
-def test_a_servers_limits_fit_the_memory_and_given_ones_stay(tiny_model, monkeypatch):
-    def limits(**given):
-        return Engine.load(tiny_model, k=0, **given)._sizer.serving_limits()
-
-    assert limits(batch_size=3, max_length=99) == (3, 99)
-    assert limits()[1] == 1024 > limits()[0] >= 16
-    monkeypatch.setattr(cache_size, "free_bytes", lambda mesh: 1)
-    assert limits() == (1, 1024)
-
-
 def test_the_first_token_waits_for_no_decode_program(tiny_model, plain):
     engine = Engine.load(tiny_model, "lookup", batch_size=1, max_length=160)
-    sequence = engine.add_request(engine.request("Hi", Sampling(24), False, 0))
-    assert engine.step() == [sequence] and len(sequence.tokens) == 1
-    assert set(engine._runner._compiled) == {"new cache", ("prefill", False)}
-    while engine.busy:  # The policy's trials come now, and must leave the row's cache alone.
-        engine.step()
+    sequence = engine.core.add_request(engine.request("Hi", Sampling(24), False, 0))
+    assert engine.core.step() == [sequence] and len(sequence.tokens) == 1
+    assert set(engine.core._runner._compiled) == {"new cache", ("prefill", 1, False)}
+    while engine.core.busy:  # The policy's trials come now, and must leave the row's cache alone.
+        engine.core.step()
     assert [sequence.tokens] == tokens_of(plain.generate("Hi", Sampling(24)))
 
 

@@ -51,7 +51,7 @@ def setups(tmp_path_factory):
         config = EngineConfig(SpoiltSource(model), K, 2.5, batch_size=4, max_length=200)
         with unrounded_heads():
             engine = Engine(model, Tokenizer.load(folder), config)
-        engine.reserve(4, 200)
+        engine.core.warm_up(4)
         reference = load_reference(folder)
         return engine, lambda prompts: [greedy_tokens(reference, ids, 40) for ids in prompts]
 
@@ -59,7 +59,7 @@ def setups(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("family", "mesh"), CASES)
-def test_a_shared_budget_in_refilled_slots_gives_the_tokens_of_transformers(family, mesh, setups):
+def test_a_shared_budget_in_refilled_batch_gives_the_tokens_of_transformers(family, mesh, setups):
     engine, truth = setups(family, mesh)
     completions = engine.generate(PROMPTS, GREEDY)
     assert tokens_of(completions) == truth(PROMPTS)
@@ -73,12 +73,13 @@ def test_a_shared_budget_in_refilled_slots_gives_the_tokens_of_transformers(fami
 @pytest.mark.parametrize(("family", "mesh"), CASES)
 def test_a_shared_prefix_gives_the_tokens_of_transformers(family, mesh, setups):
     engine, truth = setups(family, mesh)
-    engine.reset_prefix_cache()
+    engine.core.reset_prefix_cache()
     [answer] = tokens_of(engine.generate(PROMPTS[6:7], replace(GREEDY, max_new_tokens=20)))
     goes_on = [[*PROMPTS[6], *answer, 65, 66]]
     assert tokens_of(engine.generate(goes_on, GREEDY)) == truth(goes_on)
-    assert engine.stats.reused_prompt_tokens == len(PROMPTS[6]) + len(answer) - 1
+    assert engine.stats.reused_prompt_tokens == 64
 
     branches = [[*PROMPTS[6][:cut], *np.arange(70, 75).tolist()] for cut in (60, 60, 73, 30, 61)]
     assert tokens_of(engine.generate(branches, GREEDY)) == truth(branches)
-    assert (engine.stats.reused_prompt_tokens == 0) == engine.model.config.is_recurrent
+    # A recurrent state must first be saved where a branch parts from the old prompt.
+    assert engine.stats.reused_prompt_tokens == (128 if engine.core.pool.is_recurrent else 192)

@@ -57,7 +57,7 @@ def test_greedy_tokens_are_those_of_transformers_at_batch_1_to_8(
 ):
     engine = plain if drafter == "none" else wide_engine(drafter)
     for batch in range(1, 9):
-        engine.reset_prefix_cache()
+        engine.core.reset_prefix_cache()
         assert tokens_of(engine.generate(PROMPTS[-batch:], GREEDY)) == truth[-batch:]
 
 
@@ -65,7 +65,7 @@ def test_greedy_tokens_are_those_of_transformers_at_batch_1_to_8(
 def test_greedy_tokens_are_those_of_transformers_at_any_k(drafter, narrow_engine, truth):
     engine = narrow_engine(drafter)
     for script in SCRIPTS:
-        engine._policy.follow(*script)
+        engine.core._policy.follow(*script)
         assert tokens_of(engine.generate(PROMPTS, GREEDY)) == truth
         assert {k for k, _ in engine.stats.outcomes} == set(script)
 
@@ -97,7 +97,7 @@ def test_a_seed_gives_the_same_tokens_at_any_k(drafter, plain, narrow_engine):
     for sampling in [*SAMPLED, Sampling(48, temperature=1.0, seed=0, repetition_penalty=0.6)]:
         expected = tokens_of(plain.generate(PROMPTS, sampling))
         for script in SCRIPTS:
-            engine._policy.follow(*script)
+            engine.core._policy.follow(*script)
             assert tokens_of(engine.generate(PROMPTS, sampling)) == expected
             accepted += engine.stats.tokens - engine.stats.steps
     assert accepted > 50, "Without accepted drafts this would show little."

@@ -40,5 +40,5 @@ def test_a_mesh_gives_the_tokens_of_one_device(
             assert engine.stats.verified_drafts <= budget * engine.stats.steps + 4
         elif not sampling.top_k:  # Only the CPU kernels filter a head's drafts too.
             assert [done.steps for done in completions] == [done.steps for done in expected]
-        assert engine.stats.reused_prompt_tokens >= len(PREFIX) - 1
+        assert engine.stats.reused_prompt_tokens >= 32
     assert next_logits(sharded, PREFIX) == pytest.approx(next_logits(model, PREFIX), abs=1e-4)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from specformer_jax import Sampling
-from specformer_jax.engine import core
+from specformer_jax.engine import scheduler
 from specformer_jax.engine.model_runner import ModelRunner
 from tests.support.engines import DRAFTERS, ragged_prompts, tokens_of
 
@@ -16,15 +16,15 @@ HOT = Sampling(max_new_tokens=50, temperature=4.0, seed=0)
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The batch of each call to the device, by the program's name."""
+    """The schedule of each call to the device, by its kind."""
     seen = {"prefill": [], "decode": []}
 
     def spy_on(name):
         real = getattr(ModelRunner, name)
 
-        def spy(runner, *inputs):
-            seen[name].append(inputs[name == "decode"])
-            return real(runner, *inputs)
+        def spy(runner, schedule):
+            seen[name].append(schedule)
+            return real(runner, schedule)
 
         monkeypatch.setattr(ModelRunner, name, spy)
 
@@ -36,25 +36,25 @@ def calls(monkeypatch):
 def each_alone(engine, requests):
     completions = []
     for request in requests:
-        engine.reset_prefix_cache()
+        engine.core.reset_prefix_cache()
         completions += engine.complete([request])
-    engine.reset_prefix_cache()
+    engine.core.reset_prefix_cache()
     return completions
 
 
-def test_slots_are_refilled_at_once_and_the_batch_steps_down(lookup, calls):
+def test_the_batch_is_refilled_at_once_and_steps_down(lookup, calls):
     caps = np.random.default_rng(0).permutation(np.arange(2, 82, 2)).tolist()
     prompts = ragged_prompts([5] * len(caps))
     records = [{"input_ids": p, "max_new_tokens": c} for p, c in zip(prompts, caps, strict=True)]
     requests = list(lookup.requests(records, Sampling()))
-    sequences = [lookup.add_request(request) for request in requests]
-    while lookup.waiting:
-        lookup.step()
-    assert {int(rows.live.sum()) for rows in calls["decode"]} == {8}
-    while lookup.busy:
-        lookup.step()
+    sequences = [lookup.core.add_request(request) for request in requests]
+    while lookup.core.scheduler.waiting:
+        lookup.core.step()
+    assert {len(call.live) for call in calls["decode"]} == {8}
+    while lookup.core.busy:
+        lookup.core.step()
 
-    shapes = [(len(rows.live), rows.live.sum()) for rows in calls["decode"]]
+    shapes = [(len(call.rows), len(call.live)) for call in calls["decode"]]
     assert {width for width, _ in shapes} == {8, 4, 1}
     assert all(width == min(w for w in (1, 4, 8) if w >= live) for width, live in shapes)
     assert [sequence.tokens for sequence in sequences] == tokens_of(each_alone(lookup, requests))
@@ -69,8 +69,8 @@ def test_a_shared_prefix_is_computed_once_and_changes_nothing(drafter, wide_engi
     calls["prefill"].clear()
 
     assert list(engine.complete(requests)) == expected
-    assert engine.stats.reused_prompt_tokens == 11 * (len(prefix) - 1)
-    assert len(calls["prefill"]) <= -(-91 // engine.model.compute.backend.prefill_chunk) + 11
+    assert engine.stats.reused_prompt_tokens == 11 * 64
+    assert len(calls["prefill"]) <= 3 + 11
 
 
 @pytest.mark.parametrize("drafter", DRAFTERS)
@@ -80,7 +80,7 @@ def test_a_follow_up_reuses_the_answer_even_one_cut_by_a_stop_string(drafter, wi
     follow_ups = [[*ids, *answer, 33] for ids, answer in zip(prompts, answers, strict=True)]
     requests = list(engine.requests(follow_ups, HOT))
     completions = list(engine.complete(requests))
-    assert engine.stats.reused_prompt_tokens > 4 * 40
+    assert engine.stats.reused_prompt_tokens >= 4 * 32
     assert completions == each_alone(engine, requests)
 
 
@@ -92,31 +92,33 @@ def test_rows_that_run_while_prompts_enter_draft_as_if_alone(drafter, wide_engin
     assert each_alone(engine, requests) == list(engine.complete(requests))
 
 
-def test_an_aborted_sequence_frees_its_slot_and_leaves_the_others_alone(lookup):
+def test_an_aborted_sequence_frees_its_place_and_leaves_the_others_alone(lookup):
     requests = list(lookup.requests(ragged_prompts([9] * 11), HOT))
     expected = tokens_of(lookup.complete(requests))
-    running, *others, waiting = [lookup.add_request(request) for request in requests]
-    lookup.step()
-    lookup.abort(running)
-    lookup.abort(waiting)
-    while lookup.busy:
-        lookup.step()
+    running, *others, waiting = [lookup.core.add_request(request) for request in requests]
+    lookup.core.step()
+    lookup.core.abort(running)
+    lookup.core.abort(waiting)
+    while lookup.core.busy:
+        lookup.core.step()
     assert [sequence.tokens for sequence in others] == expected[1:-1]
     assert running.finish_reason is None
     assert not waiting.tokens
 
 
 def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_request(plain):
-    plain.reset_prefix_cache()
+    plain.core.reset_prefix_cache()
     stream, *others = plain.requests(ragged_prompts([5, 159, 158, 157, 156, 7], 3), Sampling(100))
-    running = plain.add_request(stream, is_streamed=True)
-    plain.step()
-    *longs, short = map(plain.add_request, others)
-    gained = [plain.step() for _ in range(12)]
-    assert [running in each for each in gained] == [False, True] * 6
+    running = plain.core.add_request(stream, is_streamed=True)
+    plain.core.step()
+    *longs, short = map(plain.core.add_request, others)
+    gained = [plain.core.step() for _ in range(12)]
+    # Where attention is ragged, the stream's token comes along with each chunk.
+    is_ragged = plain.model.compute.backend.skips_padding
+    assert [running in each for each in gained] == [is_ragged, True] * 6
     assert short in gained[0]
     assert not all(long.tokens for long in longs)
-    plain.abort_all()
+    plain.core.abort_all()
 
 
 @pytest.mark.parametrize(
@@ -125,9 +127,9 @@ def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_request(plain):
 def test_calls_are_long_only_while_no_row_is_watched(plain, monkeypatch, is_streamed, stop, steps):
     real, asked = ModelRunner.decode, []
 
-    def slow(runner, *inputs):
-        asked.append(inputs[-1])
-        return real(runner, *inputs)[0], core.MULTI_STEP_SECONDS
+    def slow(runner, schedule):
+        asked.append(schedule.most_steps)
+        return real(runner, schedule)._replace(seconds=scheduler.MULTI_STEP_SECONDS)
 
     monkeypatch.setattr(ModelRunner, "decode", slow)
     [request] = plain.requests(ragged_prompts([5], 3), Sampling(100, stop=stop))
@@ -135,14 +137,30 @@ def test_calls_are_long_only_while_no_row_is_watched(plain, monkeypatch, is_stre
     assert set(asked[1:]) == {steps}
 
 
+def test_a_short_request_does_not_wait_out_one_with_many_samples(plain):
+    *samples, short = plain.requests([[65] * 70] * 128 + [[66]], Sampling(80, ignore_eos=True))
+    many = [plain.core.add_request(each, is_streamed=True, group="n") for each in samples]
+    while len(plain.core.scheduler.running) < 8:
+        plain.core.step()
+    # The samples hold the prompt's two whole pages together.
+    assert (
+        len({tuple(each.blocks.pages[:2]) for each in plain.core.scheduler.running.values()}) == 1
+    )
+    short = plain.core.add_request(short, is_streamed=True)
+    while not short.tokens:
+        plain.core.step()
+    assert not any(each.finish_reason for each in many)
+    plain.core.abort_all()
+
+
 def test_the_oldest_prompt_is_read_however_many_short_ones_follow(plain):
-    plain.reset_prefix_cache()
+    plain.core.reset_prefix_cache()
     requests = plain.requests(ragged_prompts([150] + [30] * 60, 4), Sampling(1))
-    oldest, *_ = map(plain.add_request, requests)
+    oldest, *_ = map(plain.core.add_request, requests)
     while not oldest.tokens:
-        plain.step()
-    assert plain.waiting
-    plain.abort_all()
+        plain.core.step()
+    assert plain.core.scheduler.waiting
+    plain.core.abort_all()
 
 
 def test_an_engine_works_again_after_an_interruption(plain, monkeypatch):

@@ -13,9 +13,10 @@ from specformer_jax import Sampling
 from specformer_jax.drafters.base import Drafter, DrafterSettings
 from specformer_jax.engine.programs import Programs
 from specformer_jax.engine.speculation.budget import DraftBudget, StepShape
-from specformer_jax.engine.state import NO_TOKEN, BatchState, Weights
-from specformer_jax.engine.step import MOST_STEPS, Decoder
+from specformer_jax.engine.state import NO_TOKEN, BatchState, Blocks, Weights
+from specformer_jax.engine.step import MOST_STEPS, StepFunctions
 from specformer_jax.models.transformer import Transformer
+from specformer_jax.ops.cache import consecutive_pages
 from specformer_jax.sampling.metadata import SamplingMetadata
 from specformer_jax.sampling.sampler import Draft
 from tests.support.checkpoints import TURN_END
@@ -38,10 +39,16 @@ class Machine:
     def __init__(self, model, shape):
         config = replace(model.config, end_tokens=END_TOKENS)
         drafter = Scripted(DrafterSettings(kind="scripted"), config, model.compute)
-        programs = Programs(Decoder(Transformer(config, model.compute), drafter), model.mesh)
-        self.capacity = LONGEST_PROMPT + LONGEST_ANSWER + model.compute.backend.prefill_chunk
-        self._params, self._cache = model.params, programs.new_cache(BATCH, self.capacity)()
-        self._prefill, self._decode = programs.prefill(), programs.decode(shape)
+        programs = Programs(StepFunctions(Transformer(config, model.compute), drafter), model.mesh)
+        page_size = model.compute.backend.attention.page_size
+        shape_of_pool, table = consecutive_pages(
+            BATCH, LONGEST_PROMPT + LONGEST_ANSWER + K, page_size
+        )
+        self._blocks = Blocks(np.zeros(BATCH, np.int32), table, table)
+        self.capacity = table.shape[1] * page_size
+        self._params, self._cache = model.params, programs.new_cache(shape_of_pool)()
+        self._prefill = programs.prefill(BATCH * LONGEST_PROMPT)
+        self._decode = programs.decode(shape)
         self.shape, self._budget = shape, DraftBudget.of(shape, per_row=BUDGET)
 
     def decode(self, requests, scripts, seed):
@@ -50,10 +57,10 @@ class Machine:
         script = {"token": self._padded(scripts), "confidence": confidence}
         weights, batch = Weights(self._params, {"script": script}), self._batch(requests, [[]] * 3)
         self._cache, first = self._prefill(
-            weights, self._cache, batch, batch.length * 0, batch.length
+            weights, self._cache, batch, batch.length * 0, batch.length, None
         )
         blocks, verified = (
-            [[[token]] for token in first.first_token.tolist()],
+            [[[token]] for token in first.token.tolist()],
             [[] for _ in requests],
         )
         while (batch := self._batch(requests, blocks)).live.any():
@@ -73,7 +80,7 @@ class Machine:
         limit = np.array([request.limit for request in requests], np.int32)
         live = (length < limit) & [not set(answer) & set(END_TOKENS) for answer in answers]
         sampling = SamplingMetadata.of([request.sampling for request in requests])
-        return BatchState(np.arange(BATCH), self._padded(texts), length, limit, live, sampling)
+        return BatchState(self._blocks, self._padded(texts), length, limit, live, sampling)
 
     def _padded(self, texts):
         return np.array([[*text, *[0] * (self.capacity - len(text))] for text in texts], np.int32)

@@ -3,12 +3,15 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 import pytest
 
 from specformer_jax.models.layers.basic import as_table
 from specformer_jax.ops import AttentionMetadata, Backend, rotation_at
+from specformer_jax.ops.attention.cudnn import CudnnAttention
+from specformer_jax.ops.cache import NULL_PAGE
 from specformer_jax.ops.cpu import CpuBackend, load_kernels
-from specformer_jax.ops.cudnn import CudnnBackend
+from tests.support.pages import filled_cache, of_sequences
 
 LENGTH = 300
 AMX_INPUTS = 128  # AMX takes only a whole number of its tiles.
@@ -36,26 +39,23 @@ def product(backend, x, matrix):
     return np.asarray(jax.jit(backend.linear, static_argnums=2)(x, packed, jnp.float32))
 
 
-def attention(backend, queries, keys, values, metadata, slots=None):
-    """Writes `keys` and `values` of [slot, LENGTH, heads, dim] to a new cache, and reads it."""
+def attention(backend, queries, keys, values, metadata, sequences=None):
+    """Writes `keys` and `values` of [sequence, LENGTH, heads, dim] to a new cache, and reads it."""
 
     @jax.jit
-    def run(queries, keys, values, metadata, slots):
-        cache = backend.new_cache(*keys.shape, keys.dtype)
-        cache = backend.write(
-            cache, keys, values, AttentionMetadata.causal(jnp.zeros(len(keys), int), LENGTH)
-        )
-        return backend.attend(queries, cache.replace(slots=slots), metadata)
+    def run(queries, keys, values, metadata, sequences):
+        cache = of_sequences(filled_cache(backend.attention, keys, values), sequences)
+        return backend.attention.attend(queries, cache, metadata)
 
-    return np.asarray(run(queries, keys, values, metadata, slots), np.float32)
+    return np.asarray(run(queries, keys, values, metadata, sequences), np.float32)
 
 
-def exact_attention(queries, keys, values, start, window, slots):
+def exact_attention(queries, keys, values, start, window, sequences):
     result = np.zeros(queries.shape)
     group = queries.shape[2] // keys.shape[2]
     for row, t, head in np.ndindex(queries.shape[:3]):
         end = start[row] + t + 1
-        seen = slots[row], slice(max(end - (window or end), 0), end), head // group
+        seen = sequences[row], slice(max(end - (window or end), 0), end), head // group
         scores = keys[seen].astype(float) @ queries[row, t, head] / queries.shape[-1] ** 0.5
         weights = np.exp(scores - scores.max())
         result[row, t, head] = weights @ values[seen] / weights.sum()
@@ -109,7 +109,7 @@ def test_bfloat16_weights_stay_narrow_in_memory(kernels):
 def test_asked_for_bfloat16_the_kernels_round_inputs_but_not_sums(rows, size):
     x, matrix = normal(rows, size, dtype=jnp.bfloat16).astype(np.float32), normal(33, size)
     expected = x.astype(float) @ matrix.astype(jnp.bfloat16).astype(float).T
-    np.testing.assert_allclose(product(CpuBackend(may_round=True), x, matrix), expected, **CLOSE)
+    np.testing.assert_allclose(product(CpuBackend(in_bfloat16=True), x, matrix), expected, **CLOSE)
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(4, 1), (52, 70), (30, 33), (576, 40)])
@@ -165,7 +165,7 @@ def test_rms_norm(backend, scale_shape):
 
 
 @pytest.mark.parametrize(
-    ("time", "heads", "kv_heads", "dim", "window", "slots"),
+    ("time", "heads", "kv_heads", "dim", "window", "sequences"),
     [
         (1, 1, 1, 2, None, None),
         (5, 9, 3, 64, None, [3, 0, 2]),
@@ -173,13 +173,15 @@ def test_rms_norm(backend, scale_shape):
         (3, 14, 1, 6, 130, [1, 3, 0]),
     ],
 )
-def test_attention(backend, time, heads, kv_heads, dim, window, slots):
+def test_attention(backend, time, heads, kv_heads, dim, window, sequences):
     start = np.array([0, 127, LENGTH - time], np.int32)
     queries = normal(3, time, heads, dim) * 3
-    keys, values = normal(2, 4 if slots else 3, LENGTH, kv_heads, dim)
+    keys, values = normal(2, 4 if sequences else 3, LENGTH, kv_heads, dim)
     metadata = AttentionMetadata.causal(start, time, window)
-    found = attention(backend, queries, keys, values, metadata, slots and np.array(slots, np.int32))
-    expected = exact_attention(queries, keys, values, start, window, slots or range(3))
+    found = attention(
+        backend, queries, keys, values, metadata, sequences and np.array(sequences, np.int32)
+    )
+    expected = exact_attention(queries, keys, values, start, window, sequences or range(3))
     np.testing.assert_allclose(found, expected, **CLOSE)
 
 
@@ -189,7 +191,10 @@ def test_asked_for_bfloat16_the_kernels_round_the_cache_to_the_nearest(time, dim
     start, queries = np.array([0, 127, LENGTH - time], np.int32), normal(3, time, 4, dim) * 3
     stored = normal(2, 3, LENGTH, 2, dim)
     found = attention(
-        CpuBackend(may_round=True), queries, *stored, AttentionMetadata.causal(start, time, window)
+        CpuBackend(in_bfloat16=True),
+        queries,
+        *stored,
+        AttentionMetadata.causal(start, time, window),
     )
     rounded = stored.astype(jnp.bfloat16).astype(np.float32)
     expected = exact_attention(queries, *rounded, start, window, range(3))
@@ -204,31 +209,30 @@ def test_attention_survives_scores_far_apart(backend):
     np.testing.assert_allclose(found, expected, **CLOSE)
 
 
-def test_a_write_touches_only_its_own_slot_and_positions(backend):
+def test_a_write_touches_only_its_own_tokens_and_never_the_null_page(backend):
     keys, values = normal(2, 3, LENGTH, 2, 10)
-    new_keys, new_values = normal(2, 2, 5, 2, 10)
-    slots, start = np.array([2, 0], np.int32), np.array([30, LENGTH - 5], np.int32)
-    empty = backend.new_cache(3, LENGTH, 2, 10, jnp.float32)
-    write, whole = jax.jit(backend.write), AttentionMetadata.causal(np.zeros(3, np.int32), LENGTH)
-
-    before = write(empty, keys, values, whole).replace(slots=slots)
-    found = write(before, new_keys, new_values, AttentionMetadata.causal(start, 5))
+    new_keys, new_values = normal(2, 3, 5, 2, 10)
+    start, counts = np.array([30, LENGTH - 5, 7], np.int32), np.array([5, 3, 5], np.int32)
+    before = of_sequences(filled_cache(backend.attention, keys, values), [2, 0, 1])
+    idle_last = before.replace(table=before.table.at[2].set(NULL_PAGE))
+    metadata = AttentionMetadata.ragged(start, counts, 5, 15)
+    found = jax.jit(backend.attention.write)(idle_last, new_keys, new_values, metadata)
 
     keys, values = keys.copy(), values.copy()
-    where = slots[:, None], start[:, None] + np.arange(5)
-    keys[where], values[where] = new_keys, new_values
-    expected = write(empty, keys, values, whole)
+    for stored, new in ((keys, new_keys), (values, new_values)):
+        stored[2, 30:35], stored[0, -5:-2] = new[0], new[1, :3]
+    expected = filled_cache(backend.attention, keys, values)
     np.testing.assert_array_equal(found.keys, expected.keys)
     np.testing.assert_array_equal(found.values, expected.values)
 
 
 @pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize(
-    ("stored", "may_round"), [(np.float32, False), (jnp.bfloat16, False), (jnp.bfloat16, True)]
+    ("stored", "in_bfloat16"), [(np.float32, False), (jnp.bfloat16, False), (jnp.bfloat16, True)]
 )
 @pytest.mark.parametrize("size", [78, AMX_INPUTS])
-def test_a_rows_product_has_the_same_bits_in_any_batch(stored, may_round, size):
-    kernels = CpuBackend(may_round=may_round)
+def test_a_rows_product_has_the_same_bits_in_any_batch(stored, in_bfloat16, size):
+    kernels = CpuBackend(in_bfloat16=in_bfloat16)
     x, matrix = normal(130, size), normal(70, size, dtype=stored)
     together = product(kernels, x, matrix)
     for rows in (1, 2, 5, 12, 13, 97):
@@ -262,25 +266,34 @@ def test_a_query_has_the_same_bits_in_any_batch_and_block(kernels, window):
         np.testing.assert_array_equal(alone[0, 0], together[1, t])
 
 
-def test_kernels_refuse_positions_outside_the_cache(kernels):
-    cache, new = kernels.new_cache(1, 64, 1, 8, jnp.float32), normal(1, 2, 1, 8)
-    metadata = AttentionMetadata.causal(np.array([63], np.int32), 2)
+@pytest.mark.parametrize(("pages", "start"), [([1, 3], 31), ([-1, 1], 0), ([1, 2], -1)])
+def test_kernels_refuse_positions_outside_the_cache(kernels, pages, start):
+    attention, new = kernels.attention, normal(1, 2, 1, 8)
+    cache = attention.new_cache(3, 1, 8, jnp.float32).replace(table=np.array([pages], np.int32))
+    metadata = AttentionMetadata.causal(np.array([start], np.int32), 2)
     with pytest.raises(jax.errors.JaxRuntimeError, match="outside the cache"):
-        jax.block_until_ready(kernels.write(cache, new, new, metadata))
+        jax.block_until_ready(attention.write(cache, new, new, metadata))
     with pytest.raises(jax.errors.JaxRuntimeError, match="outside the cache"):
-        jax.block_until_ready(kernels.attend(new, cache, metadata))
+        jax.block_until_ready(attention.attend(new, cache, metadata))
+
+
+def test_a_new_pool_is_zero_and_takes_no_memory_until_it_is_written(kernels):
+    before, sizes = psutil.Process().memory_info().rss, (3, 1500, 2**28, 2**28)
+    arrays = jax.jit(lambda: [kernels.zeros((size,), jnp.float32) for size in sizes])()
+    assert not any(np.asarray(x)[ends].any() for x in arrays for ends in np.s_[:2000, -2000:])
+    assert psutil.Process().memory_info().rss - before < 2**29
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("slots", [None, [2], [3, 0, 2]])
+@pytest.mark.parametrize("sequences", [None, [2], [3, 0, 2]])
 @pytest.mark.parametrize(
     ("time", "heads", "kv_heads", "dim", "window"),
     [(1, 9, 3, 64, None), (5, 32, 8, 128, None), (3, 2, 2, 8, 40), (256, 4, 2, 128, None)],
 )
-def test_cudnn_attention_equals_xlas(slots, time, heads, kv_heads, dim, window):
+def test_cudnn_attention_equals_xlas(sequences, time, heads, kv_heads, dim, window):
     if jax.default_backend() != "gpu":
         pytest.skip("needs an NVIDIA GPU")
-    start = np.array([LENGTH - time, 0, 17, 40], np.int32)[: len(slots or range(4))]
+    start = np.array([LENGTH - time, 0, 17, 40], np.int32)[: len(sequences or range(4))]
     queries = normal(len(start), time, heads, dim, dtype=jnp.bfloat16)
     keys, values = normal(2, 4, LENGTH, kv_heads, dim, dtype=jnp.bfloat16)
     inputs = (
@@ -288,7 +301,7 @@ def test_cudnn_attention_equals_xlas(slots, time, heads, kv_heads, dim, window):
         keys,
         values,
         AttentionMetadata.causal(start, time, window),
-        slots and np.array(slots),
+        sequences and np.array(sequences),
     )
-    found, expected = attention(CudnnBackend(), *inputs), attention(Backend(), *inputs)
+    found, expected = (attention(b, *inputs) for b in (Backend(CudnnAttention()), Backend()))
     np.testing.assert_allclose(found, expected, rtol=0.02, atol=0.02)

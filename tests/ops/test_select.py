@@ -7,7 +7,8 @@ from jax.sharding import Mesh
 
 from specformer_jax import SpecformerError
 from specformer_jax.models.loader import TargetModel
-from specformer_jax.ops import attention_trial, select, select_backend
+from specformer_jax.ops import select, select_backend
+from specformer_jax.ops.attention import trial
 from specformer_jax.ops.cpu import load_kernels
 
 
@@ -30,14 +31,14 @@ def nothing_built(tmp_path, monkeypatch):
     ("devices", "dtype", "wish", "name"),
     [
         (1, "float32", "", "CPU kernels"),
-        (1, "float32", "xla", "XLA"),
-        (2, "float32", "auto", "XLA"),
+        (1, "float32", "xla", "XLA attention"),
+        (2, "float32", "auto", "XLA attention"),
         (1, "bfloat16", "", "CPU kernels"),
     ],
 )
 def test_kernels_serve_one_cpu_device(devices, dtype, wish, name, monkeypatch, caplog):
     monkeypatch.setenv("SPECFORMER_BACKEND", wish)
-    assert select_backend(cpu_mesh(devices), dtype, 64).name == name
+    assert select_backend(cpu_mesh(devices), dtype, 64).attention.name == name
     assert not caplog.messages
 
 
@@ -49,14 +50,16 @@ def posing_as(platform):
 
 @pytest.mark.parametrize(("platform", "kernel"), [("tpu", "Pallas"), ("gpu", "cuDNN")])
 def test_a_kernel_serves_only_if_it_passes_its_trial(platform, kernel, monkeypatch, caplog):
-    assert select_backend(posing_as(platform), "bfloat16", 64).name == "XLA"
+    assert select_backend(posing_as(platform), "bfloat16", 64).attention.name == "XLA attention"
     [notice] = caplog.messages
     assert f"slower than {kernel} attention: " in notice
     assert "\n" not in notice
 
-    monkeypatch.setattr(attention_trial, "attention_errors", lambda *_: {"prefill": 0.5})
-    assert select_backend(posing_as(platform), "bfloat16", 8).name == f"{kernel} attention"
-    assert select_backend(posing_as(platform), "float32", 8).name == "XLA"
+    monkeypatch.setattr(trial, "attention_errors", lambda *_: {"prefill": 0.5})
+    assert (
+        select_backend(posing_as(platform), "bfloat16", 8).attention.name == f"{kernel} attention"
+    )
+    assert select_backend(posing_as(platform), "float32", 8).attention.name == "XLA attention"
     assert caplog.messages == [notice]
 
 
@@ -80,7 +83,7 @@ def test_without_a_compiler_xla_serves_with_one_notice(
     compiler, cause, tiny_model, monkeypatch, caplog
 ):
     monkeypatch.setenv("CXX", compiler)
-    assert TargetModel.open(str(tiny_model)).compute.backend.name == "XLA"
+    assert TargetModel.open(str(tiny_model)).compute.backend.attention.name == "XLA attention"
     [notice] = caplog.messages
     assert cause in notice
     assert "\n" not in notice
@@ -89,6 +92,6 @@ def test_without_a_compiler_xla_serves_with_one_notice(
 @pytest.mark.usefixtures("nothing_built")
 def test_without_a_cache_folder_xla_serves_with_one_notice(tmp_path, caplog):
     (tmp_path / "kernels").write_text("A file is in the way.")
-    assert select_backend(cpu_mesh(1), "float32", 64).name == "XLA"
+    assert select_backend(cpu_mesh(1), "float32", 64).attention.name == "XLA attention"
     [notice] = caplog.messages
     assert "SPECFORMER_CACHE" in notice

@@ -130,7 +130,7 @@ def test_neighbouring_seeds_and_positions_draw_independently(seed_step, position
         ("top_p", 1.1),
         ("min_p", -1),
         ("repetition_penalty", 0),
-        ("seed", None),
+        ("seed", 1.5),
         ("stop", ""),
         ("stop", ["a", 1]),
         ("frequency_penalty", 3),

@@ -20,14 +20,15 @@ START, END, THE, CAT, SAT, SPACE, BARE_THE, A = range(256, 264)
 @pytest.fixture(scope="module")
 def engine():
     tokenizer = sentencepiece_tokenizer(WORDS)
-    return SimpleNamespace(tokenizer=tokenizer, grammars=GrammarCompiler(tokenizer, 264, [END]))
+    core = SimpleNamespace(grammars=GrammarCompiler(tokenizer, 264, [END]))
+    return SimpleNamespace(tokenizer=tokenizer, core=core)
 
 
 def reply(engine, prompt, answer, echo=True, others=(), is_chat=False):
     def scored(token):
         tokens = [token, *others]
         values = [-float(place) for place in range(len(tokens))]
-        return TokenLogprob.of(tokens, values, engine.grammars.token_text)
+        return TokenLogprob.of(tokens, values, engine.core.grammars.token_text)
 
     ids = engine.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
     request = Request(0, 0, ids, Sampling(len(answer), logprobs=len(others)), scores_prompt=echo)

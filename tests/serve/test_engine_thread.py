@@ -5,6 +5,7 @@ import openai
 import pytest
 
 from specformer_jax import Engine, Sampling
+from specformer_jax.engine.model_runner import ModelRunner
 from specformer_jax.protocol.builder import RequestBuilder
 from specformer_jax.serve import engine_thread
 from tests.support.checkpoints import spoil_token, write_tiny_model
@@ -20,19 +21,20 @@ def complete(client, prompt="Hello", **options):
 @pytest.fixture
 def hold(client, engine, monkeypatch):
     """While set, the engine admits rows and gives each its first token, but no more."""
-    held, decode = threading.Event(), engine._decode
+    held, decode = threading.Event(), engine.core.scheduler._schedule_decode
 
     def decode_unless_held():
         if held.is_set():
             threading.Event().wait(0.005)
-            return []
+            return None
         return decode()
 
-    monkeypatch.setattr(engine, "_decode", decode_unless_held)
+    monkeypatch.setattr(engine.core.scheduler, "_most_passengers", 0)
+    monkeypatch.setattr(engine.core.scheduler, "_schedule_decode", decode_unless_held)
     held.set()
     yield held
     held.clear()
-    wait_until(lambda: not engine.busy)
+    wait_until(lambda: not engine.core.busy)
 
 
 def test_good_clients_among_bad_ones_get_their_own_answers_with_no_compilation(client, offline):
@@ -58,12 +60,12 @@ def test_a_request_joins_the_running_batch(client, hold):
 
 def test_a_full_queue_gets_a_429_until_a_client_leaves(client, engine, hold):
     with complete(client, n=8, stream=True):
-        wait_until(lambda: engine.running == 4)
+        wait_until(lambda: len(engine.core.scheduler.running) == 4)
         assert read_metrics(client)["queue_depth"] == 4
         with pytest.raises(openai.RateLimitError) as refusal:
             complete(client)
         assert refusal.value.response.headers["retry-after"] == "1"
-    wait_until(lambda: not engine.busy)
+    wait_until(lambda: not engine.core.busy)
     assert len(complete(client, n=8, max_tokens=1).choices) == 8
 
 
@@ -72,7 +74,7 @@ def test_a_client_that_gives_up_on_a_whole_answer_frees_its_row(client, engine, 
     with pytest.raises(openai.APITimeoutError):
         complete(client, timeout=0.5)
     wait_until(lambda: read_metrics(client).get("requests_total 499", 0) == before + 1)
-    wait_until(lambda: not engine.busy)
+    wait_until(lambda: not engine.core.busy)
 
 
 def test_an_engine_failure_fails_the_requests_in_flight_and_no_later_one(
@@ -84,7 +86,7 @@ def test_an_engine_failure_fails_the_requests_in_flight_and_no_later_one(
         raise RuntimeError("The device is gone.")
 
     with monkeypatch.context() as patch:
-        patch.setattr(engine, "reserve", fail)
+        patch.setattr(ModelRunner, "allocate", fail)
         with pytest.raises(openai.APIError, match="engine failed"):
             list(complete(client, stream=True))
         assert fetch(client, "/health")[0] == 503
@@ -96,8 +98,8 @@ def test_an_engine_failure_fails_the_requests_in_flight_and_no_later_one(
 
 
 def test_health_fails_while_a_step_does_not_end(client, engine, monkeypatch):
-    is_free, step = threading.Event(), engine.step
-    monkeypatch.setattr(engine, "step", lambda: is_free.wait(60) and step())
+    is_free, step = threading.Event(), engine.core.step
+    monkeypatch.setattr(engine.core, "step", lambda: is_free.wait(60) and step())
     monkeypatch.setattr(engine_thread, "SECONDS_UNTIL_STUCK", 0)
     try:
         wait_until(lambda: fetch(client, "/health")[0] == 200)  # To wait for work is not stuck.

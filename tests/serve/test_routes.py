@@ -53,8 +53,18 @@ def test_a_stream_adds_up_to_the_whole_answer_and_ends_with_its_usage(client):
         assert "".join(part.delta.content or "" for part in own) == choice.message.content
         assert [part.finish_reason for part in own if part.finish_reason] == [choice.finish_reason]
     assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
-    assert last.usage.prompt_tokens_details.cached_tokens == last.usage.prompt_tokens - 1
     assert len({chunk.id for chunk in (*chunks, last)}) == 1
+
+
+def test_a_hit_counts_whole_pages_and_only_under_the_same_salt(client):
+    def cached(prompt, **salt):
+        reply = client.completions.create(model="", prompt=prompt, max_tokens=1, extra_body=salt)
+        return reply.usage.prompt_tokens_details.cached_tokens
+
+    secret = list(range(40, 120))
+    assert [cached(secret, cache_salt="a") for _ in range(2)] == [0, 64]
+    assert [cached(secret, cache_salt="b"), cached(secret)] == [0, 0]
+    assert {cached([*secret[:right], 35], cache_salt="a") for right in range(33, 65)} == {32}
 
 
 @pytest.mark.parametrize(

@@ -85,18 +85,18 @@ def test_a_client_that_stops_reading_or_asking_is_cut_off(own_engine, monkeypatc
         server._listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
         with open_request(server, large), open_request(server, b"POST /v1/comp"):
             wait_until(lambda: server.server_state.tasks)
-            wait_until(lambda: not server.server_state.connections and not own_engine.busy)
+            wait_until(lambda: not server.server_state.connections and not own_engine.core.busy)
 
 
 def test_a_stuck_engine_cannot_keep_the_server_from_stopping(own_engine, monkeypatch):
-    is_free, step = threading.Event(), own_engine.step
-    monkeypatch.setattr(own_engine, "step", lambda: is_free.wait(60) and step())
+    is_free, step = threading.Event(), own_engine.core.step
+    monkeypatch.setattr(own_engine.core, "step", lambda: is_free.wait(60) and step())
     monkeypatch.setattr("specformer_jax.serve.server.SECONDS_TO_FINISH", 0)
     monkeypatch.setattr("specformer_jax.serve.engine_thread.SECONDS_FOR_THE_LAST_STEP", 0)
     thread = EngineThread(own_engine, 0)
     with running(thread, Access()) as server:
         client = open_request(server, post(prompt="a"))
-        wait_until(lambda: own_engine.busy)
+        wait_until(lambda: own_engine.core.busy)
     with client:
         assert thread.is_alive and client.recv(1) == b""
     is_free.set()

@@ -15,8 +15,8 @@ from specformer_jax.drafters.methods.draft_model import DraftModelSource
 from specformer_jax.drafters.methods.lookup import LOOKUP
 from specformer_jax.drafters.registry import KINDS, parse_head_settings
 from specformer_jax.engine.config import EngineConfig
-from specformer_jax.engine.speculation.budget import DraftBudget, StepShape
-from specformer_jax.engine.speculation.policy import FixedPolicy, Plan
+from specformer_jax.engine.speculation.budget import DraftBudget, Plan, StepShape
+from specformer_jax.engine.speculation.policy import FixedPolicy
 from specformer_jax.ops.cpu import CpuBackend
 from specformer_jax.tokenizer.tokenizer import Tokenizer
 
@@ -67,33 +67,36 @@ def make_drafter(name, model):
     return lively_head(name, model) if name in KINDS else {"lookup": LOOKUP, "none": None}[name]
 
 
-def make_engine(model, drafter, k, batch_size, max_length=160, draft_budget=None, policy=None):
+def make_engine(model, drafter, k, batch_size, max_length=160, policy=None, **settings):
     """With its programs compiled. `drafter` is "none" or one of `DRAFTERS`."""
-    config = EngineConfig(make_drafter(drafter, model), k, draft_budget, batch_size, max_length)
-    engine = Engine(model, Tokenizer.load(model.folder), config)
-    engine._policy = policy or engine._policy
-    engine.reserve(batch_size, max_length or 1)
+    limits = {"batch_size": batch_size, "max_length": max_length}
+    config = EngineConfig(make_drafter(drafter, model), k, **limits, **settings)
+    with contextlib.ExitStack() as stack:
+        if policy:
+            stack.enter_context(mock.patch("specformer_jax.engine.core.FixedPolicy", policy))
+        engine = Engine(model, Tokenizer.load(model.folder), config)
+    engine.core.warm_up(batch_size)
     return engine
 
 
 class ScriptedPolicy(FixedPolicy):
     """Lets an engine of one row switch among plain steps and chains of any length up to `k`."""
 
-    def __init__(self, k):
-        super().__init__(k, None)
+    def __init__(self, runner, k, budget):
+        super().__init__(runner, k, budget)
         self._plain, self._drafting = StepShape(1), StepShape(1, k, k)
 
     def follow(self, *lengths):
         self._script = itertools.cycle(lengths)
 
-    def shapes(self, size):
+    def shapes_for(self, width):
         return [self._plain, self._drafting]
 
     def plan(self, running):
         k = next(self._script)
         shape = self._drafting if k else self._plain
         reward = -np.arange((shape.drafts or 0) + 1)
-        return Plan(shape, DraftBudget.of(shape, per_row=k, chain=k, price=reward), k != 3)
+        return Plan(shape, DraftBudget.of(shape, per_row=k, chain=k, cost=reward), k != 3)
 
 
 @contextlib.contextmanager

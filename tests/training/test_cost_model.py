@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from benchmarks.tpu.programs import DTYPE, Steps
+from benchmarks.compilers.programs import DTYPE, Steps
 from specformer_jax import SpecformerError
 from specformer_jax.drafters.initial import trainable
 from specformer_jax.models.chips import CHIPS
@@ -15,6 +15,7 @@ from specformer_jax.models.config import LayerSpec, ModelConfig
 from specformer_jax.models.memory import count_bytes
 from specformer_jax.models.mesh import make_mesh
 from specformer_jax.models.presets import PRESETS
+from specformer_jax.ops import Backend
 from specformer_jax.tokenizer.tokenizer import Tokenizer
 from specformer_jax.training.config import load_train_config
 from specformer_jax.training.optimizer import muon_flops
@@ -96,7 +97,7 @@ def test_a_slice_takes_about_what_its_gradient_keeps(name):
     """The compiler fuses some of that away: for the first, about half."""
     costs = costs_of(name, 8)
     model = costs.model
-    steps = Steps(costs.config, model, make_mesh(None, model))
+    steps = Steps(costs.config, model, make_mesh(None, model), Backend(), memory=80e9)
     drafter, (state, frozen) = trainable(costs.config.head, model, DTYPE), steps.head_in_training()
     batch = steps.teacher().out_info
 

@@ -5,30 +5,29 @@ from dataclasses import replace
 import jax
 import pytest
 
-from benchmarks.tpu.compile import CONFIGS, K
-from benchmarks.tpu.programs import Steps
-from specformer_jax.models import loader
+from benchmarks.compilers.programs import Steps
+from benchmarks.compilers.tpu import CONFIGS, K
 from specformer_jax.models.mesh import make_mesh
 from specformer_jax.models.presets import PRESETS
 from specformer_jax.ops import Backend
-from specformer_jax.ops.pallas import PallasBackend
+from specformer_jax.ops.attention.pallas import PallasAttention
+from specformer_jax.ops.backend import TpuBackend
 from specformer_jax.training.config import load_train_config
 
 slow = pytest.mark.slow
 
 
-def steps_of(name, layers, backend, monkeypatch):
-    monkeypatch.setattr(loader, "select_backend", lambda *_: backend)
+def steps_of(name, layers, backend):
     config, model = load_train_config(CONFIGS / f"{name}.yaml"), PRESETS[name]
     model = replace(model, layers=model.layers[: layers or None])
-    return Steps(config, model, make_mesh(config.mesh, model, jax.devices("cpu")))
+    return Steps(config, model, make_mesh(config.mesh, model, jax.devices("cpu")), backend, 34e9)
 
 
 @pytest.mark.parametrize(
     ("name", "layers"), [("qwen3-8b", 2), *(pytest.param(n, None, marks=slow) for n in PRESETS)]
 )
-def test_the_steps_lower_for_cuda_with_xla_attention(name, layers, monkeypatch):
-    steps = steps_of(name, layers, Backend(), monkeypatch)
+def test_the_steps_lower_for_cuda_with_xla_attention(name, layers):
+    steps = steps_of(name, layers, Backend())
     teacher = steps.teacher()
     for traced in (teacher, steps.student(teacher.out_info), steps.decode(128, K)):
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
@@ -36,6 +35,7 @@ def test_the_steps_lower_for_cuda_with_xla_attention(name, layers, monkeypatch):
         assert "specformer_" not in text  # The CPU kernels' prefix.
 
 
-def test_the_pallas_kernel_lowers_for_a_tpu(monkeypatch):
-    teacher = steps_of("qwen3-14b", 2, PallasBackend(), monkeypatch).teacher()
-    assert "tpu_custom_call" in teacher.lower(lowering_platforms=("tpu",)).as_text()
+def test_the_pallas_kernel_lowers_for_a_tpu():
+    steps = steps_of("qwen3-14b", 2, TpuBackend(PallasAttention()))
+    for traced in (steps.teacher(), steps.prefill(128), steps.decode(128, K)):
+        assert "tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from specformer_jax.ops.xla import MASKED
+from specformer_jax.ops.attention.xla import MASKED
 
 Scores = Float[Array, "*batch kv_heads group time length"]
 

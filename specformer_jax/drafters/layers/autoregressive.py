@@ -80,15 +80,15 @@ class Autoregressive(TrainedDrafter):
     # Decoding.
 
     @nn.nowrap
-    def new_state(self, slots: int, capacity: int) -> PyTree:
+    def new_state(self, slots: int, pages: int) -> PyTree:
         features = jnp.zeros((slots, self.spec.width), self.compute.dtype)
-        return LayerState(new_cache(self.spec, self.compute, slots, capacity), features)
+        return LayerState(new_cache(self.spec, self.compute, pages), features)
 
     def observe(self, state: PyTree, seen: Observation) -> PyTree:
         features = self.features(seen.hidden_states).astype(self.compute.dtype)
         entry = self.enter(features, seen.next_tokens, seen.positions)
         keys, values = map(seen.metadata.to_rows, (entry.key, entry.value))
-        cache = self.compute.backend.write(state.cache, keys, values, seen.metadata)
+        cache = self.compute.backend.attention.write(state.cache, keys, values, seen.metadata)
         return LayerState(cache, seen.at_last(features))
 
     def begin(self, state: PyTree, text: Text, k: int) -> tuple[PyTree, PyTree]:
@@ -102,13 +102,13 @@ class Autoregressive(TrainedDrafter):
         self, state: LayerState, features: Features, step: DraftStep
     ) -> tuple[Features, LayerState]:
         """Later steps write past the observed positions, where `observe` will overwrite them."""
-        backend = self.compute.backend
+        attention = self.compute.backend.attention
         anchor = step.text.length - 2
         first = AttentionMetadata.causal(anchor, 1, self.window).first
         metadata = AttentionMetadata(anchor + step.number, first)
         entry = self.enter(features[:, None], step.previous[:, None], metadata.index)
-        cache = backend.write(state.cache, entry.key, entry.value, metadata)
-        output = self.leave(entry.residual, backend.attend(entry.query, cache, metadata))
+        cache = attention.write(state.cache, entry.key, entry.value, metadata)
+        output = self.leave(entry.residual, attention.attend(entry.query, cache, metadata))
         return output[:, 0], state._replace(cache=cache)
 
     # Training.

@@ -7,7 +7,8 @@ from pydantic import PositiveInt
 from specformer_jax.drafters.layers.attention import attend_with_own
 from specformer_jax.drafters.training_batch import TrainingBatch
 from specformer_jax.files.settings import Settings
-from specformer_jax.ops import AttentionMetadata, Backend, KVCache
+from specformer_jax.ops import AttentionMetadata, KVCache
+from specformer_jax.ops.attention.xla import AttentionBackend
 
 Heads = Float[Array, "rows slots heads dim"]
 ContextHeads = Float[Array, "time kv_heads dim"]
@@ -33,13 +34,17 @@ class BlockMask(Settings):
 
 
 def attend_to_cache(
-    backend: Backend, queries: Heads, cache: KVCache, start: Int[Array, " rows"], mask: BlockMask
+    attention: AttentionBackend,
+    queries: Heads,
+    cache: KVCache,
+    start: Int[Array, " rows"],
+    mask: BlockMask,
 ) -> Heads:
     """The block is in the cache too. Every back end is causal, so slots look from its end."""
     rows, slots, heads, dim = queries.shape
     first, end = mask.first(start, slots), start + slots - 1
     if mask.causal:
-        return backend.attend(
+        return attention.attend(
             queries, cache, AttentionMetadata(start, first + jnp.zeros(slots, int))
         )
     # Slots that see the same positions become extra heads, so the cache is read once for them.
@@ -47,7 +52,7 @@ def attend_to_cache(
     grouped = queries.reshape(rows, passes, -1, heads, dim).swapaxes(2, 3)
     folded = grouped.reshape(rows, passes, -1, dim)
     mixed = [
-        backend.attend(folded[:, i, None], cache, AttentionMetadata(end, first[:, i, None]))
+        attention.attend(folded[:, i, None], cache, AttentionMetadata(end, first[:, i, None]))
         for i in range(passes)
     ]
     return jnp.hstack(mixed).reshape(grouped.shape).swapaxes(2, 3).reshape(queries.shape)

@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 from specformer_jax.drafters.base import Text
 from specformer_jax.drafters.layers.matching import (
     LONGEST_MATCH,
+    Matches,
     best_match,
     extend_matches,
     find_matches,
@@ -24,12 +25,14 @@ from specformer_jax.drafters.training_batch import TrainingBatch
 from specformer_jax.models.compute import Compute
 from specformer_jax.models.layers.basic import Dense
 from specformer_jax.models.vocabulary import Logits
-from specformer_jax.ops.xla import MASKED
+from specformer_jax.ops import TokenCache
+from specformer_jax.ops.attention.xla import MASKED
 
 KEY_WIDTH = 59  # With the five weights below, one query is 64 wide.
 # Where the sentinel's score and the weights of the four features start: a fair guess untrained.
 INITIAL_WEIGHTS = (4.0, 1.0, 2.0, 1.0, -0.7)
 SMALLEST_PROBABILITY = 1e-9
+LATEST_POSITIONS = 1023
 
 
 class Sources(NamedTuple):
@@ -39,19 +42,6 @@ class Sources(NamedTuple):
     # How far each lies behind the anchor. Negative where it is out of reach.
     distance: Int[Array, "rows 1 length"]
     matches: Int[Array, "rows drafts length"]
-
-    @classmethod
-    def of_text(cls, text: Text) -> "Sources":
-        """For the first draft. `after` gives those of the next."""
-        index = jnp.arange(text.tokens.shape[1])
-        matches = find_matches(text.tokens, text.tail(LONGEST_MATCH))
-        successors, distance = jnp.roll(text.tokens, -1, axis=1), text.length[:, None] - 2 - index
-        return cls(successors[:, None], distance[:, None], matches[:, None])
-
-    def after(self, text: Text, draft: Int[Array, " rows"]) -> "Sources":
-        return self._replace(
-            matches=extend_matches(self.matches[:, 0], text.tokens, draft)[:, None]
-        )
 
     @classmethod
     def of_batch(cls, batch: TrainingBatch, anchors: Int[Array, " rows"], depth: int) -> "Sources":
@@ -76,6 +66,48 @@ class Sources(NamedTuple):
         """The token after the longest and latest match, and that match's length."""
         position, length = best_match(self.matches, self.in_reach)
         return self.token_at(position), length
+
+
+class Reach(NamedTuple):
+    """What the pointer sees in decoding: the latest positions, and the best match before them.
+
+    So a draft costs about the same in any context, and can still copy from anywhere.
+    """
+
+    # Over the whole text.
+    matches: Matches
+    # The first is that of the earlier match.
+    positions: Int[Array, "rows reach"]
+    keys: Float[Array, "rows reach key"]
+
+    @classmethod
+    def of(cls, text: Text, keys: TokenCache) -> "Reach":
+        """For the first draft. `after` gives that of the next."""
+        count = min(LATEST_POSITIONS, text.tokens.shape[1] - 1)
+        earliest = jnp.maximum(text.length[:, None] - 1 - count, 0)
+        positions = (earliest + jnp.arange(-1, count)).clip(min=0)
+        matches = find_matches(text.tokens, text.tail(LONGEST_MATCH))
+        return cls(matches, positions, keys.read(positions))._with_earlier_match(keys)
+
+    def after(self, text: Text, keys: TokenCache, draft: Int[Array, " rows"]) -> "Reach":
+        matches = extend_matches(self.matches, text.tokens, draft)
+        return self._replace(matches=matches)._with_earlier_match(keys)
+
+    def sources(self, text: Text) -> Sources:
+        successors = jnp.take_along_axis(text.tokens, self.positions + 1, axis=1, mode="clip")
+        matches = jnp.take_along_axis(self.matches, self.positions, axis=1, mode="clip")
+        distance = text.length[:, None] - 2 - self.positions
+        has_earlier = self.positions[:, 1] > 0
+        distance = distance.at[:, 0].set(jnp.where(has_earlier, distance[:, 0], -1))
+        return Sources(successors[:, None], distance[:, None], matches[:, None])
+
+    def _with_earlier_match(self, keys: TokenCache) -> "Reach":
+        is_earlier = jnp.arange(self.matches.shape[1]) < self.positions[:, 1:2]
+        position = best_match(self.matches, is_earlier)[0][:, None]
+        return self._replace(
+            positions=self.positions.at[:, :1].set(position),
+            keys=self.keys.at[:, :1].set(keys.read(position)),
+        )
 
 
 class Mixture(NamedTuple):

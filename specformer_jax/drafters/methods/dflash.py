@@ -149,13 +149,13 @@ class DFlash(PortableDrafter):
     # Decoding. The state is a cache for each layer.
 
     @nn.nowrap
-    def new_state(self, slots: int, capacity: int) -> PyTree:
-        return [new_cache(self.spec, self.compute, slots, capacity) for _ in self.masks]
+    def new_state(self, slots: int, pages: int) -> PyTree:
+        return [new_cache(self.spec, self.compute, pages) for _ in self.masks]
 
     def observe(self, state: PyTree, seen: Observation) -> PyTree:
         metadata, context = seen.metadata, self.context(seen.hidden_states, seen.positions)
         return [
-            self.compute.backend.write(
+            self.compute.backend.attention.write(
                 cache, metadata.to_rows(keys), metadata.to_rows(values), metadata
             )
             for cache, (keys, values) in zip(state, context, strict=True)
@@ -163,12 +163,12 @@ class DFlash(PortableDrafter):
 
     def begin(self, state: PyTree, text: Text, k: int) -> tuple[PyTree, PyTree]:
         """The block is whole whatever `k` is, as in training. `observe` will overwrite it."""
-        backend, caches, start = self.compute.backend, list(state), text.length - 1
+        attention, caches, start = self.compute.backend.attention, list(state), text.length - 1
         metadata = AttentionMetadata.causal(start, self.settings.block_size)
 
         def attend(layer: int, queries: Heads, keys: Heads, values: Heads) -> Heads:
-            caches[layer] = backend.write(caches[layer], keys, values, metadata)
-            return attend_to_cache(backend, queries, caches[layer], start, self.masks[layer])
+            caches[layer] = attention.write(caches[layer], keys, values, metadata)
+            return attend_to_cache(attention, queries, caches[layer], start, self.masks[layer])
 
         z = self.denoise(text.tail(1)[:, 0], start, attend)[:, :k]
         return caches, (z, self.lm_head(z).values)

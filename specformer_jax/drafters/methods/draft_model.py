@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int, PyTree
 from specformer_jax.drafters.base import Drafter, DrafterSettings, DraftStep, Observation, Text
 from specformer_jax.drafters.layers.lookahead import GUESSES, Lookahead
 from specformer_jax.drafters.placement import place_weights
-from specformer_jax.errors import SpecformerError
+from specformer_jax.errors import SpecformerError, setting
 from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.files import fetch_model
 from specformer_jax.models.loader import ModelSource, TargetModel, choose_compute
@@ -19,7 +19,8 @@ from specformer_jax.models.memory import free_bytes, matrix_itemsize, weight_byt
 from specformer_jax.models.transformer import ModelOutput, Transformer
 from specformer_jax.models.vocabulary import Logits
 from specformer_jax.models.weights import loading_order
-from specformer_jax.ops import AttentionMetadata, KVCache
+from specformer_jax.ops import AttentionMetadata, KVCache, TokenCache
+from specformer_jax.ops.cache import CacheShape
 from specformer_jax.sampling.sampler import Draft
 from specformer_jax.tokenizer.tokenizer import Tokenizer
 
@@ -27,17 +28,26 @@ from specformer_jax.tokenizer.tokenizer import Tokenizer
 CATCH_UP_TOKENS = 16
 
 
+class RecurrentPart(NamedTuple):
+    caches: tuple[PyTree, ...]
+    computed: Int[Array, " rows"]
+
+
 class DraftModelState(NamedTuple):
     caches: tuple[PyTree, ...]
-    # How many of the slot's positions hold true entries.
-    read: Int[Array, " slot"]
+    # How many of the sequence's positions hold true entries.
+    computed: Int[Array, " slot"]
+    # That count as it was when each token was observed, for later sequences that share the page.
+    history: TokenCache
 
-    def recurrent_part(self) -> "DraftModelState":
-        return self._replace(caches=tuple(() if isinstance(x, KVCache) else x for x in self.caches))
+    def recurrent_part(self) -> RecurrentPart:
+        caches = tuple(() if isinstance(x, KVCache) else x for x in self.caches)
+        return RecurrentPart(caches, self.computed)
 
-    def with_recurrent_part(self, part: "DraftModelState") -> "DraftModelState":
+    def with_recurrent_part(self, part: RecurrentPart) -> "DraftModelState":
         pairs = zip(self.caches, part.caches, strict=True)
-        return part._replace(caches=tuple(x if isinstance(x, KVCache) else y for x, y in pairs))
+        caches = tuple(x if isinstance(x, KVCache) else y for x, y in pairs)
+        return self._replace(caches=caches, computed=part.computed)
 
 
 class DraftModel(Drafter):
@@ -52,33 +62,43 @@ class DraftModel(Drafter):
 
     uses_filters: ClassVar[bool] = True
 
+    @property
+    def is_recurrent(self) -> bool:
+        return self.config.is_recurrent
+
     @nn.nowrap
-    def new_state(self, slots: int, capacity: int) -> PyTree:
-        caches = Transformer(self.config, self.compute).new_caches(slots, capacity)
-        return DraftModelState(caches, jnp.full(slots, capacity, jnp.int32))
+    def new_state(self, slots: int, pages: int) -> PyTree:
+        # It may lag behind the target, and so need pages that the target's window has left.
+        model = Transformer(self.config, self.compute)
+        caches = model.new_pool(CacheShape(pages, pages, slots), slides=False)
+        history = self.new_token_cache(pages, (), jnp.int32)
+        return DraftModelState(caches, jnp.zeros(slots, jnp.int32), history)
 
     def observe(self, state: PyTree, seen: Observation) -> PyTree:
         start, end = seen.metadata.start, seen.metadata.start + seen.last + 1
-        if not seen.is_prefill:
-            return state._replace(read=jnp.minimum(state.read, end))
-        # A reused prefix may end with an answer that was never read.
-        read = self._rewound(state.read, start)
-        output = self._forward(state, seen.tokens, seen.metadata)
-        in_step = read == start
-        return DraftModelState(
-            output.caches(in_step * seen.metadata.counts), jnp.where(in_step, end, read)
-        )
+        if seen.is_prefill:
+            # A cached prefix may hold an answer that only the target has computed.
+            before = state.history.read(jnp.maximum(start - 1, 0)[:, None])[:, 0]
+            computed = jnp.minimum(state.computed if self.is_recurrent else before, start)
+            output = self._forward(state, seen.tokens, seen.metadata)
+            in_step = computed == start
+            caches = output.caches(in_step * seen.metadata.counts)
+            computed = jnp.where(in_step, end, computed)
+        else:
+            caches, computed = state.caches, jnp.minimum(state.computed, end)
+        history = state.history.write(seen.metadata.for_each_token(computed), seen.metadata)
+        return DraftModelState(caches, computed, history)
 
     def begin(self, state: PyTree, text: Text, k: int) -> tuple[PyTree, PyTree]:
         def lag(state: DraftModelState) -> Int[Array, " rows"]:
-            return text.live * (text.length - 1 - state.read)
+            return text.live * (text.length - 1 - state.computed)
 
         def catch_up(state: DraftModelState) -> DraftModelState:
             count = jnp.minimum(lag(state), CATCH_UP_TOKENS)
-            index = state.read[:, None] + jnp.arange(CATCH_UP_TOKENS)
+            index = state.computed[:, None] + jnp.arange(CATCH_UP_TOKENS)
             return self._read(state, jnp.take_along_axis(text.tokens, index, axis=1), count)[1]
 
-        state = state._replace(read=jnp.minimum(state.read, text.length - 1))
+        state = state._replace(computed=jnp.minimum(state.computed, text.length - 1))
         state = lax.while_loop(lambda state: (lag(state) > 1).any(), catch_up, state)
         # A pass is saved only if every row's guess is right, so guesses pay for one row alone.
         if len(text.live) == 1 and not self.config.is_recurrent:
@@ -88,21 +108,21 @@ class DraftModel(Drafter):
     def draft(self, state: PyTree, carry: PyTree, step: DraftStep) -> tuple[Draft, PyTree, PyTree]:
         if isinstance(carry, Lookahead):
             return self._draft_with_guesses(state, carry, step)
-        final, ahead = self._read(state.with_recurrent_part(carry), *_unread(carry.read, step))
+        final, ahead = self._read(state.with_recurrent_part(carry), *_pending(carry.computed, step))
         state = ahead.with_recurrent_part(state) if self.config.is_recurrent else ahead
         return step.sample(self._logits(final)), state, ahead.recurrent_part()
 
     def _draft_with_guesses(
         self, state: DraftModelState, lookahead: Lookahead, step: DraftStep
     ) -> tuple[Draft, PyTree, PyTree]:
-        unread, due = _unread(state.read, step)
+        pending, due = _pending(state.computed, step)
 
         def read(_: Array, loop: tuple[PyTree, Lookahead]) -> tuple[PyTree, Lookahead]:
             new = loop[1].guessed_anew(step.text)
             guesses, size = (new.guesses >= 0).sum(), 2 + GUESSES
-            tokens = jnp.concatenate([unread[0], jnp.zeros(GUESSES, jnp.int32)])
+            tokens = jnp.concatenate([pending[0], jnp.zeros(GUESSES, jnp.int32)])
             tokens = lax.dynamic_update_slice(tokens, new.guesses[:GUESSES].clip(min=0), due)
-            metadata = AttentionMetadata.ragged(state.read, due + guesses, size, size)
+            metadata = AttentionMetadata.ragged(state.computed, due + guesses, size, size)
             output = self._forward(state._replace(caches=loop[0]), tokens, metadata)
             final = lax.dynamic_slice_in_dim(output.final, (due[0] - 1).clip(min=0), GUESSES + 1)
             return output.written, new._replace(logits=self._logits(final, guesses + 1).values)
@@ -112,27 +132,22 @@ class DraftModel(Drafter):
         caches, lookahead = lax.fori_loop(0, 1 - was_guessed, read, (state.caches, lookahead))
         values = lookahead.logits[lookahead.confirmed, None]
         draft = step.sample(Logits(values, jnp.arange(values.shape[1])))
-        return draft, DraftModelState(caches, state.read + due), lookahead
+        return draft, state._replace(caches=caches, computed=state.computed + due), lookahead
 
     def _logits(
         self, final: Float[Array, "tokens width"], used: Int[Array, ""] | None = None
     ) -> Logits:
         return Transformer(self.config, self.compute).logits(self.variables["params"], final, used)
 
-    def _rewound(
-        self, read: Int[Array, " rows"], start: Int[Array, " rows"]
-    ) -> Int[Array, " rows"]:
-        """How much of what it has read still holds, when the text changes from `start` on."""
-        return jnp.where(read <= start, read, 0 if self.config.is_recurrent else start)
-
     def _read(
         self, state: DraftModelState, tokens: Int[Array, "rows time"], count: Int[Array, " rows"]
     ) -> tuple[Float[Array, "rows width"], DraftModelState]:
         """The next `count` tokens of each row. Gives the final state of the last."""
-        metadata = AttentionMetadata.ragged(state.read, count, tokens.shape[1], tokens.size)
+        metadata = AttentionMetadata.ragged(state.computed, count, tokens.shape[1], tokens.size)
         output = self._forward(state, metadata.to_flat(tokens), metadata)
         last = (metadata.offsets + count - 1).clip(min=0)
-        return output.final[last], DraftModelState(output.caches(count), state.read + count)
+        after = state._replace(caches=output.caches(count), computed=state.computed + count)
+        return output.final[last], after
 
     def _forward(
         self, state: DraftModelState, tokens: Int[Array, " tokens"], metadata: AttentionMetadata
@@ -141,11 +156,11 @@ class DraftModel(Drafter):
         return model(self.variables["params"], tokens, state.caches, metadata)
 
 
-def _unread(
-    read: Int[Array, " rows"], step: DraftStep
+def _pending(
+    computed: Int[Array, " rows"], step: DraftStep
 ) -> tuple[Int[Array, "rows 2"], Int[Array, " rows"]]:
     """The one or two tokens that come before this draft, and how many they are."""
-    count = step.text.live * (step.text.length + step.number - read)
+    count = step.text.live * (step.text.length + step.number - computed)
     return jnp.where(count[:, None] == 2, step.text.tail(2), step.previous[:, None]), count
 
 
@@ -195,5 +210,5 @@ class DraftModelSource:
             raise SpecformerError(
                 f"The draft model {self.model.name} needs {own / 1e9:.1f} GB a device, and "
                 f"{target.name} leaves {max(free, 0) / 1e9:.1f} GB. Choose a smaller one, or "
-                "--head lookup."
+                f"set {setting('head')} to lookup."
             )

@@ -16,7 +16,7 @@ from pydantic import PositiveInt
 
 from specformer_jax.drafters.base import DrafterSettings, DraftStep, Observation, Score, Text
 from specformer_jax.drafters.layers.autoregressive import Autoregressive, Features, Tokens
-from specformer_jax.drafters.layers.copying import KEY_WIDTH, Mixture, Pointer, Sources
+from specformer_jax.drafters.layers.copying import KEY_WIDTH, Mixture, Pointer, Reach, Sources
 from specformer_jax.drafters.layers.standardise import Groups, Standardise
 from specformer_jax.drafters.losses import cross_entropy, decayed_sum, label_log_probs
 from specformer_jax.drafters.portable import PortableDrafter, PortableSettings
@@ -145,30 +145,32 @@ class Eagle3(PortableDrafter, Autoregressive):
         return self.pointer(self.query_norm(outputs), self.logits(outputs), keys, sources)
 
     @nn.nowrap
-    def new_state(self, slots: int, capacity: int) -> PyTree:
-        layer = super().new_state(slots, capacity)
+    def new_state(self, slots: int, pages: int) -> PyTree:
+        layer = super().new_state(slots, pages)
         if not self.settings.copy:
             return layer
-        return layer, jnp.zeros((slots, capacity, KEY_WIDTH), self.compute.dtype)
+        return layer, self.new_token_cache(pages, (KEY_WIDTH,), self.compute.dtype)
 
     def observe(self, state: PyTree, seen: Observation) -> PyTree:
         if not self.settings.copy:
             return super().observe(state, seen)
         layer, keys = state
-        keys = seen.stored_in(keys, self.pointer_keys(seen.hidden_states, seen.next_tokens))
+        keys = keys.write(self.pointer_keys(seen.hidden_states, seen.next_tokens), seen.metadata)
         return super().observe(layer, seen), keys
 
     def begin(self, state: PyTree, text: Text, k: int) -> tuple[PyTree, PyTree]:
         if not self.settings.copy:
             return super().begin(state, text, k)
-        sources = Sources.of_text(text)
-        return state, (state[0].features, sources, self.column_of(sources.successors))
+        layer, keys = state
+        return state, (layer.features, Reach.of(text, keys))
 
     def draft(self, state: PyTree, carry: PyTree, step: DraftStep) -> tuple[Draft, PyTree, PyTree]:
         if not self.settings.copy:
             return super().draft(state, carry, step)
-        (layer, keys), (features, sources, columns) = state, carry
+        (layer, keys), (features, reach) = state, carry
         output, layer = self.advance(layer, features, step)
-        logits = self.mix(output[:, None], keys, sources).logits(columns)
+        sources = reach.sources(step.text)
+        mixture = self.mix(output[:, None], reach.keys, sources)
+        logits = mixture.logits(self.column_of(sources.successors))
         draft = step.sample(Logits(logits.values[:, 0], logits.tokens[:, 0]))
-        return draft, (layer, keys), (output, sources.after(step.text, draft.token), columns)
+        return draft, (layer, keys), (output, reach.after(step.text, keys, draft.token))

@@ -36,7 +36,7 @@ class Medusa(TrainedDrafter):
     # Decoding. The state is the target model's final state at the last observed position.
 
     @nn.nowrap
-    def new_state(self, slots: int, capacity: int) -> PyTree:
+    def new_state(self, slots: int, pages: int) -> PyTree:
         return jnp.zeros((slots, self.spec.width), self.compute.dtype)
 
     def observe(self, state: PyTree, seen: Observation) -> PyTree:

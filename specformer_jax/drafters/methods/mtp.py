@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int, PyTree
 from specformer_jax.drafters.base import Drafter, DrafterSettings, DraftStep, Observation, Text
 from specformer_jax.drafters.frozen_embeddings import frozen_embeddings
 from specformer_jax.drafters.placement import place_weights
-from specformer_jax.errors import SpecformerError
+from specformer_jax.errors import SpecformerError, setting
 from specformer_jax.models.config import LayerSpec, ModelConfig
 from specformer_jax.models.layers.attention import new_cache
 from specformer_jax.models.layers.basic import Dense, RMSNorm
@@ -39,8 +39,8 @@ class Mtp(Drafter):
         return (len(self.target.layers),)
 
     @nn.nowrap
-    def new_state(self, slots: int, capacity: int) -> PyTree:
-        cache = new_cache(_spec(self.target), self.compute, slots, capacity)
+    def new_state(self, slots: int, pages: int) -> PyTree:
+        cache = new_cache(_spec(self.target), self.compute, pages)
         return MtpState(cache, jnp.zeros((slots, self.target.width), self.compute.dtype))
 
     def observe(self, state: PyTree, seen: Observation) -> PyTree:
@@ -113,7 +113,7 @@ MTP = _MtpSource()
 def _missing_from(name: str) -> SpecformerError:
     return SpecformerError(
         f"{name} has no multi-token layer: that takes a Qwen3.5 checkpoint with its mtp.* tensors. "
-        "Leave --head out for the best drafter that it has."
+        f"Leave {setting('head')} out for the best drafter that it has."
     )
 
 

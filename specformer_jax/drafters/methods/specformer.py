@@ -138,10 +138,10 @@ class SpecFormer(TrainedDrafter):
     # Decoding.
 
     @nn.nowrap
-    def new_state(self, slots: int, capacity: int) -> PyTree:
+    def new_state(self, slots: int, pages: int) -> PyTree:
         spec, dtype = self.spec, self.compute.dtype
         return SpecFormerState(
-            new_cache(spec, self.compute, slots, capacity),
+            new_cache(spec, self.compute, pages),
             jnp.zeros((slots, spec.width), dtype),
             jnp.zeros((slots, spec.heads, spec.head_dim), dtype),
         )
@@ -152,13 +152,13 @@ class SpecFormer(TrainedDrafter):
     def remember(self, cache: KVCache, seen: Observation) -> tuple[SpecFormerState, Context]:
         context = self.context(seen.hidden_states, seen.next_tokens, seen.positions)
         keys, values = map(seen.metadata.to_rows, (context.keys, context.values))
-        cache = self.compute.backend.write(cache, keys, values, seen.metadata)
+        cache = self.compute.backend.attention.write(cache, keys, values, seen.metadata)
         state = SpecFormerState(cache, seen.at_last(context.x), seen.at_last(context.queries))
         return state, context
 
     def drafts_from_state(self, state: SpecFormerState, text: Text, k: int) -> DraftVectors:
         metadata = AttentionMetadata.causal(jnp.maximum(text.length - 2, 0), 1, self.window)
-        mixed = self.compute.backend.attend(state.query[:, None], state.cache, metadata)
+        mixed = self.compute.backend.attention.attend(state.query[:, None], state.cache, metadata)
         return self.parallel_pass(state.x, mixed[:, 0], k)
 
     def begin(self, state: PyTree, text: Text, k: int) -> tuple[PyTree, PyTree]:

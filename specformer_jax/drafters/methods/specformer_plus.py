@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int, PyTree
 from pydantic import Field
 
 from specformer_jax.drafters.base import DrafterSettings, DraftStep, Observation, Score, Text
-from specformer_jax.drafters.layers.copying import KEY_WIDTH, Mixture, Pointer, Sources
+from specformer_jax.drafters.layers.copying import KEY_WIDTH, Mixture, Pointer, Reach, Sources
 from specformer_jax.drafters.layers.matching import LONGEST_MATCH
 from specformer_jax.drafters.losses import cross_entropy
 from specformer_jax.drafters.methods.specformer import (
@@ -24,6 +24,7 @@ from specformer_jax.drafters.methods.specformer import (
 from specformer_jax.drafters.training_batch import TrainingBatch
 from specformer_jax.models.layers.basic import Dense, RMSNorm, SwiGLU, weight
 from specformer_jax.models.vocabulary import Logits
+from specformer_jax.ops import TokenCache
 from specformer_jax.sampling.sampler import Draft
 
 LABELS = 8
@@ -49,7 +50,7 @@ class SpecFormerPlusSettings(SpecFormerSettings):
 
 class PlusState(NamedTuple):
     parallel: SpecFormerState
-    pointer_keys: Float[Array, "slot capacity key"]
+    pointer_keys: TokenCache
 
 
 class Centre(nn.Module):
@@ -114,27 +115,27 @@ class SpecFormerPlus(SpecFormer):
     # Decoding.
 
     @nn.nowrap
-    def new_state(self, slots: int, capacity: int) -> PyTree:
-        keys = jnp.zeros((slots, capacity, KEY_WIDTH), self.compute.dtype)
-        return PlusState(super().new_state(slots, capacity), keys)
+    def new_state(self, slots: int, pages: int) -> PyTree:
+        keys = self.new_token_cache(pages, (KEY_WIDTH,), self.compute.dtype)
+        return PlusState(super().new_state(slots, pages), keys)
 
     def observe(self, state: PyTree, seen: Observation) -> PyTree:
         parallel, context = self.remember(state.parallel.cache, seen)
         keys = self.pointer.keys(self.key_norm(context.x))
-        return PlusState(parallel, seen.stored_in(state.pointer_keys, keys))
+        return PlusState(parallel, state.pointer_keys.write(keys, seen.metadata))
 
     def begin(self, state: PyTree, text: Text, k: int) -> tuple[PyTree, PyTree]:
-        sources = Sources.of_text(text)
         x = self.drafts_from_state(state.parallel, text, k)
-        return state, (x, sources, self.column_of(sources.successors))
+        return state, (x, Reach.of(text, state.pointer_keys))
 
     def draft(self, state: PyTree, carry: PyTree, step: DraftStep) -> tuple[Draft, PyTree, PyTree]:
-        x, sources, columns = carry
+        x, reach = carry
+        sources = reach.sources(step.text)
         vector = lax.dynamic_slice_in_dim(x, jnp.minimum(step.number, x.shape[1] - 1), 1, axis=1)
-        mixture = self.choose(vector, step.previous[:, None], state.pointer_keys, sources)
-        logits = mixture.logits(columns)
+        mixture = self.choose(vector, step.previous[:, None], reach.keys, sources)
+        logits = mixture.logits(self.column_of(sources.successors))
         draft = step.sample(Logits(logits.values[:, 0], logits.tokens[:, 0]), LOGIT_ERROR)
-        return draft, state, (x, sources.after(step.text, draft.token), columns)
+        return draft, state, (x, reach.after(step.text, state.pointer_keys, draft.token))
 
     # Training.
 

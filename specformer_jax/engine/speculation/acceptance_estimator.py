@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Float
 
-from specformer_jax.engine.speculation.budget import KNOTS, knot_weights
+from specformer_jax.engine.speculation.budget import BIN_CENTRES, bin_weights
 from specformer_jax.engine.state import NO_TOKEN, StepOutput
 
 CHAINS_KEPT, PRIOR_CHAINS = 256, 16
@@ -16,12 +16,14 @@ class AcceptanceEstimator:
 
     def __init__(self, k: int) -> None:
         self._chains = np.linspace(0.25, 0.95, PRIOR_CHAINS)[:, None].repeat(k, axis=1)
-        # Near each knot: the drafts that were right, and how many the confidences foretold.
-        self._right, self._foretold = np.zeros((2, len(KNOTS)))
+        # Near each bin: the drafts that were right, and how many the confidences foretold.
+        self._right, self._foretold = np.zeros((2, len(BIN_CENTRES)))
 
     @property
-    def calibration(self) -> Float[np.ndarray, " knots"]:
-        return (KNOTS * (self._right + PRIOR_WEIGHT) / (self._foretold + PRIOR_WEIGHT)).clip(0, 1)
+    def calibration(self) -> Float[np.ndarray, " bins"]:
+        return (BIN_CENTRES * (self._right + PRIOR_WEIGHT) / (self._foretold + PRIOR_WEIGHT)).clip(
+            0, 1
+        )
 
     def learn(self, output: StepOutput) -> None:
         live = output.tokens[..., 0] != NO_TOKEN
@@ -30,7 +32,7 @@ class AcceptanceEstimator:
         )
         # The target's last token also judges the first draft that it did not read.
         judged = (tokens != NO_TOKEN) & (drafts != NO_TOKEN)
-        weights, fade = knot_weights(confidence[judged]), (1 - 1 / MEMORY) ** judged.sum()
+        weights, fade = bin_weights(confidence[judged]), (1 - 1 / MEMORY) ** judged.sum()
         self._right = self._right * fade + (drafts == tokens)[judged] @ weights
         self._foretold = self._foretold * fade + confidence[judged] @ weights
         # A chain that stopped early is taken to go on as it began.
@@ -41,9 +43,11 @@ class AcceptanceEstimator:
 
     def gains(self) -> list[tuple[Float[np.ndarray, " points"], Float[np.ndarray, " points"]]]:
         """For chains of 1, 2 ... drafts: drafts verified a row, and the tokens that they gain."""
-        survival = np.cumprod(knot_weights(self._chains) @ self.calibration, axis=1)
+        cumulative_acceptance = np.cumprod(bin_weights(self._chains) @ self.calibration, axis=1)
         curves = []
-        for length in range(1, survival.shape[1] + 1):
-            gained = np.sort(survival[:, :length], axis=None)[::-1].cumsum() / len(survival)
-            curves.append((np.arange(1, len(gained) + 1) / len(survival), gained))
+        for length in range(1, cumulative_acceptance.shape[1] + 1):
+            gained = np.sort(cumulative_acceptance[:, :length], axis=None)[::-1].cumsum() / len(
+                cumulative_acceptance
+            )
+            curves.append((np.arange(1, len(gained) + 1) / len(cumulative_acceptance), gained))
         return curves

@@ -1,19 +1,20 @@
-"""`--k auto`: the program and the prices that give the most tokens a second."""
+"""`--k auto`: the program and the costs that give the most tokens a second."""
 
 import hashlib
+import statistics
+from collections import Counter
 from functools import partial
 
 import numpy as np
 
-from specformer_jax.engine.cache_size import CacheSize
 from specformer_jax.engine.model_runner import ModelRunner
+from specformer_jax.engine.schedule import Decode
 from specformer_jax.engine.speculation.acceptance_estimator import AcceptanceEstimator
-from specformer_jax.engine.speculation.budget import DraftBudget, StepShape
-from specformer_jax.engine.speculation.policy import Plan
+from specformer_jax.engine.speculation.budget import DraftBudget, Plan, StepShape
+from specformer_jax.engine.speculation.policy import Policy, batch_sizes
 from specformer_jax.engine.speculation.step_costs import FORMAT_VERSION, StepCosts
-from specformer_jax.engine.state import StepOutput
+from specformer_jax.engine.state import DecodeOutput, StepOutput
 from specformer_jax.files.cache import cache_dir
-from specformer_jax.ops import Backend
 
 # Up to four batch sizes. Each further one adds a program.
 MOST_PROGRAMS = 7
@@ -26,44 +27,49 @@ PROBE_SHARE = 0.003
 CHAINS_A_PLAN = 24
 
 
-class AutoPolicy:
-    """The host chooses whether to draft, and the device which drafts are worth their price.
+class AutoPolicy(Policy):
+    """The host chooses whether to draft, and the device which drafts are worth their cost.
 
-    A second of a step is priced at the tokens that it gives on average. `setup` names all that
-    the costs depend on, beside the cache's size.
+    A second of a step is valued at the tokens that it gives on average. `setup` names all that
+    the costs depend on, beside the programs' shapes.
     """
 
-    def __init__(self, k: int, backend: Backend, setup: str) -> None:
-        self._k, self._backend, self._setup = k, backend, setup
+    def __init__(self, runner: ModelRunner, k: int, skips_padding: bool, setup: str) -> None:
+        super().__init__(runner)
+        self._k, self._skips_padding, self._setup = k, skips_padding, setup
         self._acceptance = AcceptanceEstimator(k)
         self._gains = self._acceptance.gains()
         # For a count of rows: the plain plan, the best that drafts, and its gain over the former.
         self._plans: dict[int, tuple[Plan, Plan, float]] = {}
         self._new_chains, self._probe_seconds = 0, 0.0
-        self._shapes: list[StepShape] = []
         self._costs: StepCosts
 
-    def shapes(self, size: CacheSize) -> list[StepShape]:
+    def shapes_for(self, width: int) -> list[StepShape]:
         """The most useful come first. A batch that has no program of its own takes a wider one."""
-        k, widest, backend = self._k, size.slots, self._backend
-        room = backend.prefill_chunk * (2 if backend.skips_padding else 1)
+        k, sizes = self._k, batch_sizes(width)
+        room = self._runner.size.prefill_chunk * (2 if self._skips_padding else 1)
 
         def drafts_a_row(rows: int) -> int:
             return next((n for n in (k, 4, 2) if n <= k and rows * (n + 1) <= room), 1)
 
-        shapes = [StepShape(widest)]
-        shapes += [StepShape(rows, k, rows * drafts_a_row(rows)) for rows in size.batch_sizes]
-        if not backend.skips_padding:
-            shapes.append(StepShape(widest, k, widest * min(2 * drafts_a_row(widest), k)))
-        shapes += map(StepShape, reversed(size.batch_sizes))
-        return list(dict.fromkeys(shapes))[: max(MOST_PROGRAMS, len(size.batch_sizes) + 3)]
+        shapes = [StepShape(width)]
+        shapes += [StepShape(rows, k, rows * drafts_a_row(rows)) for rows in sizes]
+        if not self._skips_padding:
+            shapes.append(StepShape(width, k, width * min(2 * drafts_a_row(width), k)))
+        shapes += map(StepShape, reversed(sizes))
+        return list(dict.fromkeys(shapes))[: max(MOST_PROGRAMS, len(sizes) + 3)]
 
-    def prepare(self, runner: ModelRunner) -> None:
-        self._shapes = self.shapes(runner.size)
-        key = repr((FORMAT_VERSION, self._setup, runner.size, self._shapes)).encode()
+    def prepare(self, width: int) -> None:
+        if width == self._width:
+            return
+        runner, shapes = self._runner, self.shapes_for(width)
+        key = repr((FORMAT_VERSION, self._setup, runner.size.capacity, shapes)).encode()
         record = cache_dir("step-costs") / f"{hashlib.sha256(key).hexdigest()[:24]}.json"
-        self._costs = StepCosts.measure(runner, self._shapes, self._backend.skips_padding, record)
+        runner.compile_decode(shapes)
+        with runner.compiling():
+            self._costs = StepCosts.measure(runner, shapes, self._skips_padding, record)
         self._plans.clear()
+        super().prepare(width)
 
     def restart(self) -> None:
         self._probe_seconds = 0.0
@@ -77,9 +83,17 @@ class AutoPolicy:
         loss = self._costs.step(drafting.shape, running, 1) - self._costs.step(plain.shape, running)
         return drafting._replace(single_step=True) if self._probe_seconds > loss else plain
 
-    def learn(
+    def learn(self, schedule: Decode, output: DecodeOutput) -> None:
+        super().learn(schedule, output)
+        live = schedule.live.values()
+        running = max(Counter(each.shard for each in live).values())
+        context = statistics.fmean(each.blocks.computed for each in live)
+        self.observe(schedule.plan, running, context, output.steps, output.seconds)
+
+    def observe(
         self, plan: Plan, running: int, context: float, output: StepOutput, seconds: float
     ) -> None:
+        """`context` is the sequences' mean length, and `seconds` are those of each step."""
         steps = len(output.tokens)
         if not plan.single_step:
             self._costs.observe(plan.shape, running, context, output, seconds)
@@ -97,16 +111,16 @@ class AutoPolicy:
             self._plans.clear()
 
     def _compare(self, running: int) -> tuple[Plan, Plan, float]:
-        fitting = [shape for shape in self._shapes if shape.rows >= running]
+        fitting = [shape for shape in self.shapes if shape.rows >= running]
         plain = min(shape for shape in fitting if not shape.k)
         rows = min(shape.rows for shape in fitting if shape.k)
         speeds = {s: self._speed(s, running) for s in fitting if s.k and s.rows == rows}
         shape = max(speeds, key=speeds.__getitem__)
         budget = DraftBudget.of(
             shape,
-            price=speeds[shape]
+            cost=speeds[shape]
             * self._costs.verifying(shape, running, np.arange((shape.drafts or 0) + 1)),
-            chain_price=speeds[shape] * self._costs.longer_chains(shape),
+            chain_cost=speeds[shape] * self._costs.longer_chains(shape),
             calibration=self._acceptance.calibration,
         )
         plain_seconds = self._costs.step(plain, running) + self._costs.context_cost(running)

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 # Confidences at which the calibration is given. Between them it is linear.
-KNOTS = np.linspace(0, 1, 9, dtype=np.float32)
+BIN_CENTRES = np.linspace(0, 1, 9, dtype=np.float32)
 # What a chain's next draft is taken to be worth, before it is drafted.
 NEXT_CONFIDENCE = 0.75
 # Steps after which a fraction of a draft is no longer carried over.
@@ -31,27 +31,27 @@ class StepShape(NamedTuple):
 
 
 class DraftBudget(NamedTuple):
-    """What may change from call to call without a new program. Prices are in tokens."""
+    """What may change from call to call without a new program. Costs are in tokens."""
 
     # The most drafts for each running row. Fractions add up over the steps, which `phase` counts.
     per_row: Float[Array, ""]
     phase: Int[Array, ""]
     # The most drafts in a chain, and what it costs to make all chains one longer.
     chain: Int[Array, ""]
-    chain_price: Float[Array, ""]
+    chain_cost: Float[Array, ""]
     # What it costs to verify so many drafts.
-    price: Float[Array, " drafts+1"]
-    # The true rate of acceptance at each of the `KNOTS`.
-    calibration: Float[Array, " knots"]
+    cost: Float[Array, " drafts+1"]
+    # The true rate of acceptance at each of the `BIN_CENTRES`.
+    calibration: Float[Array, " bins"]
 
     @classmethod
     def of(cls, shape: StepShape, **fields: object) -> "DraftBudget":
         """By default drafts are free, and limited by the shape alone."""
-        free = {"per_row": shape.k, "phase": 0, "chain": shape.k, "chain_price": -1}
+        free = {"per_row": shape.k, "phase": 0, "chain": shape.k, "chain_cost": -1}
         values = {
             **free,
-            "price": np.zeros((shape.drafts or 0) + 1),
-            "calibration": KNOTS,
+            "cost": np.zeros((shape.drafts or 0) + 1),
+            "calibration": BIN_CENTRES,
             **fields,
         }
         return cls._make(
@@ -59,27 +59,36 @@ class DraftBudget(NamedTuple):
             for name in cls._fields
         )
 
-    def pays_to_go_on(self, survival: Float[Array, " rows"]) -> Bool[Array, ""]:
+    def pays_to_go_on(self, cumulative_acceptance: Float[Array, " rows"]) -> Bool[Array, ""]:
         """Whether chains with these chances of being right so far should grow."""
-        price_of_one = self.price[-1] / max(len(self.price) - 1, 1)
-        return jnp.maximum(survival * NEXT_CONFIDENCE - price_of_one, 0).sum() > self.chain_price
+        cost_of_one = self.cost[-1] / max(len(self.cost) - 1, 1)
+        return (
+            jnp.maximum(cumulative_acceptance * NEXT_CONFIDENCE - cost_of_one, 0).sum()
+            > self.chain_cost
+        )
 
     def share(
-        self, survival: Float[Array, "rows k"], running: Int[Array, ""]
+        self, cumulative_acceptance: Float[Array, "rows k"], running: Int[Array, ""]
     ) -> Int[Array, " rows"]:
         """How many drafts each row verifies: the batch's likeliest, as far as they pay.
 
-        Survival never rises along a chain, and ties go to earlier drafts: each row gets a prefix.
+        The chance never rises along a chain, and ties go to earlier drafts: each row gets a prefix.
         """
         due = jnp.floor(self.per_row * running * (self.phase + jnp.arange(2)) + 0.5 / PHASES)
-        by_position, room = survival.T.ravel(), len(self.price) - 1
+        by_position, room = cumulative_acceptance.T.ravel(), len(self.cost) - 1
         best = jnp.argsort(-by_position, stable=True)[:room]
-        gain = jnp.cumulative_sum(by_position[best], include_initial=True) - self.price
+        gain = jnp.cumulative_sum(by_position[best], include_initial=True) - self.cost
         count = jnp.where(jnp.arange(room + 1) <= due[1] - due[0], gain, -jnp.inf).argmax()
-        row = jnp.where(jnp.arange(room) < count, best % len(survival), -1)
-        return (row == jnp.arange(len(survival))[:, None]).sum(axis=1, dtype=jnp.int32)
+        row = jnp.where(jnp.arange(room) < count, best % len(cumulative_acceptance), -1)
+        return (row == jnp.arange(len(cumulative_acceptance))[:, None]).sum(axis=1, dtype=jnp.int32)
 
 
-def knot_weights(confidence: Values) -> Values:
-    """[..., knots]: each confidence as a mix of the two knots beside it."""
-    return (1 - abs(confidence[..., None] - KNOTS) * (len(KNOTS) - 1)).clip(min=0)
+class Plan(NamedTuple):
+    shape: StepShape
+    budget: DraftBudget
+    single_step: bool = False
+
+
+def bin_weights(confidence: Values) -> Values:
+    """[..., bins]: each confidence as a mix of the two calibration bins beside it."""
+    return (1 - abs(confidence[..., None] - BIN_CENTRES) * (len(BIN_CENTRES) - 1)).clip(min=0)

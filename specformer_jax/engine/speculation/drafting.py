@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from specformer_jax.drafters.base import Drafter, DraftStep
-from specformer_jax.engine.speculation.budget import DraftBudget, knot_weights
+from specformer_jax.engine.speculation.budget import DraftBudget, bin_weights
 from specformer_jax.engine.state import NO_TOKEN, BatchState
 from specformer_jax.models.vocabulary import Logits
 from specformer_jax.ops import AttentionMetadata
@@ -23,7 +23,7 @@ class Chains(NamedTuple):
     # As the drafter gave it.
     confidence: Float[Array, "rows k"]
     # The chance that verifying a draft gains a token, by the calibrated confidences up to it.
-    survival: Float[Array, "rows k"]
+    cumulative_acceptance: Float[Array, "rows k"]
 
     @classmethod
     def empty(cls, rows: int, k: int) -> "Chains":
@@ -34,7 +34,7 @@ class Chains(NamedTuple):
 class _Loop(NamedTuple):
     drafted: Int[Array, ""]
     previous: Int[Array, " rows"]
-    survival: Float[Array, " rows"]
+    cumulative_acceptance: Float[Array, " rows"]
     chains: Chains
     state: PyTree
     carry: PyTree
@@ -56,7 +56,7 @@ def propose(
     def goes_on(loop: _Loop) -> Bool[Array, ""]:
         if budget is None:
             return loop.drafted < k
-        pays = (loop.drafted == 0) | budget.pays_to_go_on(loop.survival)
+        pays = (loop.drafted == 0) | budget.pays_to_go_on(loop.cumulative_acceptance)
         return (loop.drafted < k) & (loop.drafted < budget.chain) & pays
 
     def extend(loop: _Loop) -> _Loop:
@@ -82,18 +82,21 @@ def propose(
         draft = unless_forced(draft)  # Not every drafter samples.
         # Even a broken drafter only costs time: the cache never sees an impossible token.
         token = jnp.clip(draft.token, 0, target.vocab_size - 1)
-        confidence, survival = jnp.nan_to_num(draft.confidence).clip(0, 1), loop.survival
+        confidence, cumulative_acceptance = (
+            jnp.nan_to_num(draft.confidence).clip(0, 1),
+            loop.cumulative_acceptance,
+        )
         if budget is not None:
             # The target would give a row's last token anyway.
             is_last = target.is_end(token) | (position + 1 >= batch.limit)
-            rate = (knot_weights(confidence) * budget.calibration).sum(axis=-1).clip(0, 1)
-            survival *= jnp.where(is_last, 0, rate)
-        columns = zip(loop.chains, (token, confidence, survival), strict=True)
+            rate = (bin_weights(confidence) * budget.calibration).sum(axis=-1).clip(0, 1)
+            cumulative_acceptance *= jnp.where(is_last, 0, rate)
+        columns = zip(loop.chains, (token, confidence, cumulative_acceptance), strict=True)
         chains = Chains._make(whole.at[:, loop.drafted].set(new) for whole, new in columns)
-        return _Loop(loop.drafted + 1, token, survival, chains, state, carry)
+        return _Loop(loop.drafted + 1, token, cumulative_acceptance, chains, state, carry)
 
     begun = drafter.bind(variables).begin(state, text, k)
-    empty, alive = Chains.empty(len(batch.slot), k), batch.live.astype(jnp.float32)
+    empty, alive = Chains.empty(len(batch.live), k), batch.live.astype(jnp.float32)
     end = lax.while_loop(
         goes_on, extend, _Loop(jnp.int32(0), text.tail(1)[:, 0], alive, empty, *begun)
     )

@@ -35,11 +35,10 @@ class Attention(nn.Module):
         metadata: AttentionMetadata,
     ) -> tuple[Float[Array, "tokens width"], KVCache]:
         """Only here is the batch laid out by rows, since the cost is reading each row's cache."""
-        backend, (heads, gate) = self.compute.backend, self._project(x, rotation)
+        attention, (heads, gate) = self.compute.backend.attention, self._project(x, rotation)
         queries, keys, values = map(metadata.to_rows, heads)
-        keys, values = map(metadata.zero_padding, (keys, values))  # A neighbour's NaN stays out.
-        cache = backend.write(cache, keys, values, metadata)
-        mixed = metadata.to_flat(backend.attend(queries, cache, metadata))
+        cache = attention.write(cache, keys, values, metadata)
+        mixed = metadata.to_flat(attention.attend(queries, cache, metadata))
         return self.combine(mixed if gate is None else mixed * nn.sigmoid(gate)), cache
 
     def project(
@@ -67,6 +66,6 @@ class Attention(nn.Module):
         return self.out(mixed.reshape(*mixed.shape[:-2], -1))
 
 
-def new_cache(spec: LayerSpec, compute: Compute, slots: int, length: int) -> KVCache:
+def new_cache(spec: LayerSpec, compute: Compute, pages: int) -> KVCache:
     heads = spec.kv_heads // compute.shards
-    return compute.backend.new_cache(slots, length, heads, spec.head_dim, compute.dtype)
+    return compute.backend.attention.new_cache(pages, heads, spec.head_dim, compute.dtype)

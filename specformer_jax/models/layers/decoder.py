@@ -13,6 +13,7 @@ from specformer_jax.models.layers.attention import Attention, new_cache
 from specformer_jax.models.layers.basic import RMSNorm, SwiGLU
 from specformer_jax.models.layers.delta_net import GatedDeltaNet, PendingState, RecurrentState
 from specformer_jax.ops import AttentionMetadata, KVCache, LayerWeights, Rotation
+from specformer_jax.ops.cache import CacheShape
 
 States = Float[Array, "tokens width"]
 LayerCache = KVCache | RecurrentState
@@ -61,10 +62,14 @@ def apply_layer(
     return layer(x, rotation, cache, metadata.within(spec.window))
 
 
-def new_layer_cache(spec: LayerSpec, compute: Compute, slots: int, length: int) -> LayerCache:
+def new_layer_cache(
+    spec: LayerSpec, compute: Compute, shape: CacheShape, slides: bool
+) -> LayerCache:
     if spec.delta_net:
-        return RecurrentState.new(spec.delta_net, compute, slots)
-    return new_cache(spec, compute, slots, length)
+        return RecurrentState.new(spec.delta_net, compute, shape.slots)
+    if spec.window and slides:
+        return new_cache(spec, compute, shape.window_pages).replace(is_windowed=True)
+    return new_cache(spec, compute, shape.pages)
 
 
 def _as_weights(params: PyTree, spec: LayerSpec) -> LayerWeights:

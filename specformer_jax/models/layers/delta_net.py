@@ -12,8 +12,8 @@ from specformer_jax.models.compute import Compute
 from specformer_jax.models.config import DeltaNetSpec, LayerSpec
 from specformer_jax.models.layers.basic import Dense, RMSNorm
 from specformer_jax.ops import AttentionMetadata
+from specformer_jax.ops.attention.xla import MASKED
 from specformer_jax.ops.delta_rule import Updates, delta_rule
-from specformer_jax.ops.xla import MASKED
 
 
 class RecurrentState(NamedTuple):

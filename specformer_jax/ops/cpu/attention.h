@@ -1,4 +1,4 @@
-// Attention over a cache of panels, which reads each row only as far as its queries see.
+// Attention over pages of panels, which reads each row only as far as its queries see.
 #pragma once
 #include <cmath>
 
@@ -11,35 +11,79 @@ inline void put(Pair* line, int64_t column, int64_t index, float x) {
   (index % 2 ? line[column].second : line[column].first) = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-// Keys are [slot][head][length / kPanel][dim / kPer][kPanel] words, and values
-// [slot][head][dim / kPanel][length / kPer][kPanel].
+constexpr int kPageSize = 32;  // As `AttentionBackend.page_size`.
+constexpr int kNullPage = 0;  // It holds zeros, and is never written.
+
+// One row's part of the page table.
+struct Pages {
+  const int32_t* ids;
+  int64_t count;
+  int64_t operator[](int64_t index) const { return index < count ? ids[index] : kNullPage; }
+};
+
+// Keys are [page][head][kPageSize / kPanel][dim / kPer][kPanel] words, and values
+// [page][head][dim / kPanel][kPageSize / kPer][kPanel].
 template <typename Word>
 struct Cache {
   static constexpr int kPer = std::is_same_v<Word, Pair> ? 2 : 1;
   Word *keys, *values;
-  int64_t heads, length, dim;
+  int64_t heads, dim;
 
-  Word* key_panel(int64_t slot, int64_t head, int64_t position) const {
-    return keys + ((slot * heads + head) * length + position / kPanel * kPanel) * dim / kPer;
+  Word* key_panel(Pages pages, int64_t head, int64_t position) const {
+    const int64_t block = pages[position / kPageSize] * heads + head;
+    return keys + (block * kPageSize + position % kPageSize / kPanel * kPanel) * dim / kPer;
   }
-  Word* value_line(int64_t slot, int64_t head, int64_t column, int64_t position) const {
-    const int64_t panel = (slot * heads + head) * ceil_div(dim, kPanel) + column / kPanel;
-    return values + (panel * length + position) / kPer * kPanel;
+  Word* value_line(Pages pages, int64_t head, int64_t column, int64_t position) const {
+    const int64_t block = pages[position / kPageSize] * heads + head;
+    const int64_t panel = block * ceil_div(dim, kPanel) + column / kPanel;
+    return values + (panel * kPageSize + position % kPageSize) / kPer * kPanel;
   }
-  void write(int64_t slot, int64_t head, int64_t position, const float* key,
-             const float* value) const {
-    Word* panel = key_panel(slot, head, position);
+  void write(Pages pages, int64_t head, int64_t position, const float* key, const float* value) const {
+    if (pages[position / kPageSize] == kNullPage) return;
+    Word* panel = key_panel(pages, head, position);
     for (int64_t d = 0; d < dim; ++d) put(panel + d / kPer * kPanel, position % kPanel, d, key[d]);
     for (int64_t column = 0; column < dim; column += kPanel) {
-      Word* line = value_line(slot, head, column, position);
+      Word* line = value_line(pages, head, column, position);
       for (int c = 0; c < kPanel && column + c < dim; ++c) put(line, c, position, value[column + c]);
     }
   }
 };
 
+// y[rows] = x[rows] * panel, or with `adds`, the next terms of those sums. Pages are too short for
+// the prefetching of `tile`, so this requests the same lines of a later page.
+template <typename Word, int kRows = kTileRows>
+void page_tile(int rows, Rows<> x, const Word* panel, int64_t lines, Rows<> y, bool adds, Prefetch ahead) {
+  if constexpr (kRows > 1) {
+    if (rows < kRows) return page_tile<Word, kRows - 1>(rows, x, panel, lines, y, adds, ahead);
+  }
+  Sums<kRows> sums = {};
+  if (adds) {
+#pragma GCC unroll 16
+    for (int row = 0; row < kRows; ++row) sums[row][0] = load(y[row]), sums[row][1] = load(y[row] + kLanes);
+  }
+#pragma GCC unroll 2
+  for (int64_t k = 0; k < lines; ++k, panel += kPanel, ahead.from += ahead.step) {
+    fetch<kIntoL2>(uintptr_t(ahead.from), kLineBytes);
+    add_line(sums, x, k, panel);
+  }
+#pragma GCC unroll 16
+  for (int row = 0; row < kRows; ++row) store(y[row], sums[row][0]), store(y[row] + kLanes, sums[row][1]);
+}
+
+template <typename Word>
+void page_tiles(int rows, Rows<> x, const Word* panel, int64_t lines, Rows<> y, bool adds, const Word* later) {
+  if (rows <= kTileRows) return page_tile(rows, x, panel, lines, y, adds, share_of(later, lines, 0, 1));
+  const int count = ceil_div(rows, kTileRows);
+  for (int t = 0; t < count; ++t) {
+    const int begin = rows * t / count, end = rows * (t + 1) / count;
+    page_tile(end - begin, x.from(begin), panel, lines, y.from(begin), adds, share_of(later, lines, t, count));
+  }
+}
+
 // One row's tokens in a flat batch: `count` of them, from position `start`.
 struct Run {
-  int64_t slot, start, count;
+  Pages pages;
+  int64_t start, count;
   int64_t token;         // The first one's place in the flat batch.
   const int32_t* first;  // The earliest position that each sees.
 };
@@ -72,12 +116,13 @@ inline float softmax_weights(float* scores, int begin, int end, const Query& que
 
 constexpr int kBlockQueries = 36;
 
-// Queries that share a slot and a key head, and so one reading of its cache.
+// Queries that share a sequence and a key head, and so one reading of its cache.
 template <typename Word>
 struct QueryBlock {
   static constexpr int kPer = Cache<Word>::kPer;
   const Cache<Word>& cache;
-  int64_t slot, head;
+  Pages pages;
+  int64_t head;
   int count = 0;
   Query queries[kBlockQueries];
   int begin = INT32_MAX, last = 0;  // Together they see no other positions.
@@ -90,7 +135,8 @@ struct QueryBlock {
   }
 
   int key_panels() const { return (last - begin) / kPanel + 1; }
-  int64_t room() const { return cache.dim + key_panels() * kPanel; }
+  int value_panels() const { return ceil_div(cache.dim, kPanel); }
+  int64_t room() const { return (key_panels() + value_panels()) * kPanel; }
 
   // `memory` has a row of `room()` for each query.
   void start(Rows<> memory) {
@@ -101,8 +147,9 @@ struct QueryBlock {
   void score(int part, int parts) {
     const int64_t lines = cache.dim / kPer;
     for (int i = key_panels() * part / parts; i < key_panels() * (part + 1) / parts; ++i) {
-      const Word* panel = cache.key_panel(slot, head, begin + i * kPanel);
-      tiles(count, vectors, panel, lines, scores.from(0, i * kPanel), kPanel, panel + 2 * lines * kPanel);
+      const int64_t position = begin + i * kPanel;
+      page_tiles(count, vectors, cache.key_panel(pages, head, position), lines, scores.from(0, i * kPanel),
+                 false, cache.key_panel(pages, head, position + kPageSize));
     }
   }
 
@@ -111,16 +158,22 @@ struct QueryBlock {
     totals[q] = softmax_weights(scores[q], begin, end, queries[q], 1 / std::sqrt(float(cache.dim)));
   }
 
-  // Gives the results' columns of one panel.
-  void mix(int64_t column) {
-    const Word* panel = cache.value_line(slot, head, column, begin);
-    const int64_t lines = (last - begin) / kPer + 1, columns = std::min<int64_t>(kPanel, cache.dim - column);
-    float sums[kBlockQueries][kPanel];
-    tiles(count, scores, panel, lines, {sums[0], kPanel}, kPanel,
-          cache.value_line(slot, head, column + kPanel, begin));
+  // Gives a part of the results' columns. The sums take the place of the vectors.
+  void mix(int part, int parts) {
+    const int64_t from = value_panels() * part / parts * kPanel, to = value_panels() * (part + 1) / parts * kPanel;
+    for (int64_t position = begin; position <= last;) {
+      const int64_t page_end = (position / kPageSize + 1) * kPageSize;
+      const int64_t lines = (std::min<int64_t>(page_end - 1, last) - position) / kPer + 1;
+      for (int64_t column = from; column < to; column += kPanel) {
+        page_tiles(count, scores.from(0, position - begin), cache.value_line(pages, head, column, position),
+                   lines, vectors.from(0, column), position > begin,
+                   cache.value_line(pages, head, column, page_end + (parts - 1) * kPageSize));
+      }
+      position = page_end;
+    }
     for (int q = 0; q < count; ++q) {
       const float scale = 1 / totals[q];
-      for (int64_t c = 0; c < columns; ++c) queries[q].result[column + c] = sums[q][c] * scale;
+      for (int64_t c = from; c < std::min(to, cache.dim); ++c) queries[q].result[c] = vectors[q][c] * scale;
     }
   }
 };
@@ -131,13 +184,14 @@ void attend_alone(QueryBlock<Word>& block) {
   block.start(scratch.rows(block.count, block.room()));
   block.score(0, 1);
   for (int q = 0; q < block.count; ++q) block.weigh(q);
-  for (int64_t column = 0; column < block.cache.dim; column += kPanel) block.mix(column);
+  block.mix(0, 1);
 }
 
 // All threads work on each block. Every sum keeps its order, so the results are the same bits.
 template <typename Word>
 void attend_together(Pool& pool, std::vector<QueryBlock<Word>>& blocks, int64_t room) {
-  const int64_t count = blocks.size(), parts = pool.size(), panels = ceil_div(blocks[0].cache.dim, kPanel);
+  const int64_t count = blocks.size(), parts = pool.size();
+  const int64_t mixed_parts = std::min<int64_t>(parts, blocks[0].value_panels());
   thread_local Scratch scratch;
   const Rows<> memory = scratch.rows(count * kBlockQueries, room);
   for (int64_t i = 0; i < count; ++i) blocks[i].start(memory.from(i * kBlockQueries));
@@ -146,7 +200,7 @@ void attend_together(Pool& pool, std::vector<QueryBlock<Word>>& blocks, int64_t 
     QueryBlock<Word>& block = blocks[i / kBlockQueries];
     if (i % kBlockQueries < block.count) block.weigh(i % kBlockQueries);
   });
-  pool.for_each(count * panels, [&](int64_t i) { blocks[i / panels].mix(i % panels * kPanel); });
+  pool.for_each(count * mixed_parts, [&](int64_t i) { blocks[i / mixed_parts].mix(i % mixed_parts, mixed_parts); });
 }
 
 // `queries` and `results` have a row for each token, which starts with its `heads` vectors.
@@ -159,7 +213,7 @@ void attend(Pool& pool, const Cache<Word>& cache, const Runs& runs, int64_t head
   for (const Run& run : runs) {
     const int64_t count = run.count * group, parts = ceil_div(count, kBlockQueries);
     for (int64_t i = 0; i < cache.heads * parts; ++i) {
-      QueryBlock<Word> block{cache, run.slot, i / parts};
+      QueryBlock<Word> block{cache, run.pages, i / parts};
       for (int64_t q = count * (i % parts) / parts; q < count * (i % parts + 1) / parts; ++q) {
         const int64_t t = q / group, column = (block.head * group + q % group) * cache.dim;
         const int32_t last = run.start + t;

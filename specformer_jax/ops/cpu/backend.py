@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import ClassVar
 
@@ -17,12 +17,13 @@ from jax.stages import Compiled, Lowered
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped, UInt32
 
+from specformer_jax.ops.backend import Activation, Backend, FusedLayer, LayerWeights, Matrix
 from specformer_jax.ops.cache import KVCache
 from specformer_jax.ops.cpu.arena import ARENA
+from specformer_jax.ops.cpu.attention import CpuAttention
 from specformer_jax.ops.cpu.build import load_kernels
 from specformer_jax.ops.flat_batch import AttentionMetadata
 from specformer_jax.ops.rope import Rotation
-from specformer_jax.ops.xla import Activation, Backend, FusedLayer, LayerWeights, Matrix
 
 
 @struct.dataclass
@@ -41,18 +42,27 @@ class Panels:
 class CpuBackend(Backend):
     """A row's result never depends on the rest of its batch.
 
-    Activations are always float32. `may_round` makes the cache bfloat16, and the inputs of matrix
-    products too where the processor is faster for it.
+    Activations are always float32. `in_bfloat16` rounds the weights and the cache, and the inputs
+    of matrix products too where the processor is faster for it.
     """
 
-    name: ClassVar[str] = "CPU kernels"
+    attention: CpuAttention = field(init=False)
+    allocates_lazily: ClassVar[bool] = True
     skips_padding: ClassVar[bool] = True
     is_batch_invariant: ClassVar[bool] = True
     keeps_bfloat16: ClassVar[bool] = True
-    may_round: bool = False
+    in_bfloat16: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "attention", CpuAttention(self.in_bfloat16))
 
     def compile(self, program: Lowered) -> Compiled:
         return program.compile(_compiler_options())
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        # With no side effect, XLA would make one of two such arrays by copying the other.
+        result = jax.ShapeDtypeStruct(shape, dtype)
+        return jax.ffi.ffi_call("specformer_zeros", result, has_side_effect=True)()
 
     def fused_layer(self, weights: LayerWeights) -> FusedLayer | None:
         if all(isinstance(matrix, Panels) for matrix in weights.matrices):
@@ -64,7 +74,7 @@ class CpuBackend(Backend):
         return self._sample
 
     def for_drafts(self) -> Backend:
-        return replace(self, may_round=True)
+        return replace(self, in_bfloat16=True)
 
     def activation_dtype(self, precision: DTypeLike) -> np.dtype:
         return jnp.dtype(jnp.float32)
@@ -76,7 +86,7 @@ class CpuBackend(Backend):
 
     def pack(self, matrix: Float[Array, "out in"], dtype: DTypeLike) -> Matrix:
         # bfloat16 stays as stored, which halves the traffic. Nothing wider is rounded unasked.
-        paired = (self.may_round or matrix.dtype == jnp.bfloat16) and matrix.shape[1] % 2 == 0
+        paired = (self.in_bfloat16 or matrix.dtype == jnp.bfloat16) and matrix.shape[1] % 2 == 0
         words = np.ascontiguousarray(matrix, jnp.bfloat16 if paired else np.float32)
         return _as_panels(words.view(np.uint32 if paired else np.float32), matrix.sharding)
 
@@ -119,7 +129,7 @@ class CpuBackend(Backend):
             return super().linear(x, matrix, dtype)
         arguments = x, _rows_used(x, used), matrix.data, _or_empty(matrix.scales), *matrix.update
         return _call(
-            "linear", (*x.shape[:-1], matrix.columns), *arguments, may_round=self.may_round
+            "linear", (*x.shape[:-1], matrix.columns), *arguments, in_bfloat16=self.in_bfloat16
         )
 
     def rms_norm(
@@ -139,43 +149,6 @@ class CpuBackend(Backend):
     ) -> Float[Array, "*rows hidden"]:
         shape = *gate_up.shape[:-1], gate_up.shape[-1] // 2
         return _call("swiglu", shape, gate_up, gelu=activation == "gelu_tanh")
-
-    def new_cache(self, slots: int, length: int, heads: int, dim: int, dtype: DTypeLike) -> KVCache:
-        # Both are panels, so that attention is two products of the kind that `linear` does.
-        width = panel_width()
-        key_panels, value_panels = -(-length // width), -(-dim // width)
-        word, per_word = (jnp.uint32, 2) if self.may_round else (jnp.float32, 1)
-        return KVCache(
-            jnp.zeros((slots, heads, key_panels, dim // per_word, width), word),
-            jnp.zeros((slots, heads, value_panels, key_panels * width // per_word, width), word),
-        )
-
-    def write(
-        self,
-        cache: KVCache,
-        keys: Float[Array, "batch time kv_heads dim"],
-        values: Float[Array, "batch time kv_heads dim"],
-        metadata: AttentionMetadata,
-    ) -> KVCache:
-        stored = (cache.keys, cache.values)
-        call = jax.ffi.ffi_call(
-            "specformer_write",
-            [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in stored],
-            input_output_aliases={0: 0, 1: 1},
-        )
-        new_keys, new_values = call(
-            *stored, keys, values, cache.slot_of_each_row(), metadata.start, metadata.counts
-        )
-        return replace(cache, keys=new_keys, values=new_values)
-
-    def attend(
-        self,
-        queries: Float[Array, "batch time heads dim"],
-        cache: KVCache,
-        metadata: AttentionMetadata,
-    ) -> Float[Array, "batch time heads dim"]:
-        where = cache.slot_of_each_row(), metadata.start, metadata.first
-        return _call("attend", queries.shape, queries, cache.keys, cache.values, *where)
 
     def _sample(
         self,
@@ -211,7 +184,7 @@ class CpuBackend(Backend):
         keys, values, y = call(
             *arrays,
             *rotation,
-            cache.slot_of_each_row(),
+            cache.table,
             metadata.start,
             metadata.first,
             metadata.counts,
@@ -221,9 +194,9 @@ class CpuBackend(Backend):
             qkv_width=np.int64(weights.matrices[0].columns),
             epsilon=np.float32(weights.epsilon),
             gelu=weights.activation == "gelu_tanh",
-            may_round=self.may_round,
+            in_bfloat16=self.in_bfloat16,
         )
-        return y, replace(cache, keys=keys, values=values)
+        return y, cache.replace(keys=keys, values=values)
 
 
 @functools.cache

@@ -1,4 +1,7 @@
 // The entry points: XLA custom calls, and a few C functions for ctypes.
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include "binding.h"
 #include "int8_training.h"
 #include "layer.h"
@@ -12,35 +15,42 @@ using I32 = ffi::Buffer<ffi::S32>;
 
 Pool* pool;  // Never freed: its threads live as long as the process.
 
-// Calls `body(cache)`, if every row's tokens lie inside it. A cache of pairs comes as uint32.
+Pages pages_of(I32 table, int64_t row) {
+  const int64_t width = table.dimensions()[1];
+  return {table.typed_data() + row * width, width};
+}
+
+// Calls `body(cache)`, if all pages that the rows reach lie inside it. A cache of pairs comes as uint32.
 template <typename Body>
-ffi::Error with_cache(Any keys, Any values, I32 start, int64_t time,
-                      const Body& body) {
+ffi::Error with_cache(Any keys, Any values, I32 table, I32 start, int64_t time, const Body& body) {
   const auto shape = keys.dimensions();
-  const int64_t length = shape[2] * kPanel;
+  if (shape[2] * kPanel != kPageSize) return ffi::Error::InvalidArgument("the pages have another size");
   for (size_t row = 0; row < start.element_count(); ++row) {
+    const Pages pages = pages_of(table, row);
     const int64_t position = start.typed_data()[row];
-    if (position < 0 || position + time > length) {
+    const auto is_outside = [&](int32_t page) { return page < 0 || page >= shape[0]; };
+    const int64_t reached = std::min(ceil_div(position + time, kPageSize), pages.count);
+    if (position < 0 || std::any_of(pages.ids, pages.ids + reached, is_outside)) {
       return ffi::Error::InvalidArgument("a position lies outside the cache");
     }
   }
   const auto run = [&](auto word) {
     using Word = decltype(word);
     body(Cache<Word>{static_cast<Word*>(keys.untyped_data()), static_cast<Word*>(values.untyped_data()),
-                     shape[1], length, shape[3] * Cache<Word>::kPer});
+                     shape[1], shape[3] * Cache<Word>::kPer});
   };
   keys.element_type() == ffi::U32 ? run(Pair{}) : run(float{});
   return ffi::Error::Success();
 }
 
 // `counts` says how many tokens each row has. Null: `time`.
-Runs runs_of(I32 slots, I32 start, I32 first, const int32_t* counts = nullptr) {
+Runs runs_of(I32 table, I32 start, I32 first, const int32_t* counts = nullptr) {
   const int64_t time = first.dimensions()[1];
   Runs runs;
   for (int64_t row = 0, token = 0; row < first.dimensions()[0]; ++row) {
     const int64_t count = counts ? std::clamp<int64_t>(counts[row], 0, time) : time;
     if (!count) continue;
-    runs.push_back({slots.typed_data()[row], start.typed_data()[row], count, token,
+    runs.push_back({pages_of(table, row), start.typed_data()[row], count, token,
                     first.typed_data() + row * time});
     token += count;
   }
@@ -85,10 +95,10 @@ ffi::Error embed_rows(Any table, I32 tokens, ffi::Result<F32> y) {
   return ffi::Error::Success();
 }
 
-ffi::Error linear(F32 x, I32 used, Any panels, F32 scales, Rest update, ffi::Result<F32> y, bool may_round) {
+ffi::Error linear(F32 x, I32 used, Any panels, F32 scales, Rest update, ffi::Result<F32> y, bool in_bfloat16) {
   const Matrix matrix = with_update(matrix_of(panels, scales, y->dimensions().back()), update, 0);
   if (x.dimensions().back() != matrix.inputs) return ffi::Error::InvalidArgument("the depths differ");
-  multiply(*pool, rows_of(x), rows_used(x, used), matrix, rows_of(*y), may_round);
+  multiply(*pool, rows_of(x), rows_used(x, used), matrix, rows_of(*y), in_bfloat16);
   return ffi::Error::Success();
 }
 
@@ -147,28 +157,42 @@ ffi::Error swiglu_rows(F32 gate_up, ffi::Result<F32> y, bool gelu) {
   return ffi::Error::Success();
 }
 
+// New anonymous memory reads as zeros, and costs nothing until it is written.
+ffi::Error lazy_zeros(ffi::Result<Any> array) {
+  const uintptr_t begin = uintptr_t(array->untyped_data()), end = begin + array->size_bytes();
+  const uintptr_t unit = sysconf(_SC_PAGESIZE);
+  const uintptr_t from = std::min((begin + unit - 1) / unit * unit, end), to = std::max(end / unit * unit, from);
+  std::memset(reinterpret_cast<void*>(begin), 0, from - begin);
+  std::memset(reinterpret_cast<void*>(to), 0, end - to);
+  const int flags = MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS;
+  if (to > from && mmap(reinterpret_cast<void*>(from), to - from, PROT_READ | PROT_WRITE, flags, -1, 0) == MAP_FAILED) {
+    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "Out of memory for the KV cache");
+  }
+  return ffi::Error::Success();
+}
+
 // The results alias the first two arguments.
-ffi::Error write_cache(Any, Any, F32 keys, F32 values, I32 slots, I32 start, I32 counts,
+ffi::Error write_cache(Any, Any, F32 keys, F32 values, I32 table, I32 start, I32 counts,
                        ffi::Result<Any> stored_keys, ffi::Result<Any> stored_values) {
   const int64_t batch = keys.dimensions()[0], time = keys.dimensions()[1];
-  return with_cache(*stored_keys, *stored_values, start, time, [&](const auto& cache) {
+  return with_cache(*stored_keys, *stored_values, table, start, time, [&](const auto& cache) {
     pool->for_each(batch * cache.heads, [&](int64_t item) {
       const int64_t row = item / cache.heads, head = item % cache.heads;
       for (int64_t t = 0; t < std::min<int64_t>(counts.typed_data()[row], time); ++t) {
         const int64_t offset = ((row * time + t) * cache.heads + head) * cache.dim;
-        cache.write(slots.typed_data()[row], head, start.typed_data()[row] + t,
+        cache.write(pages_of(table, row), head, start.typed_data()[row] + t,
                     keys.typed_data() + offset, values.typed_data() + offset);
       }
     });
   });
 }
 
-ffi::Error attend_cache(F32 queries, Any keys, Any values, I32 slots, I32 start, I32 first,
+ffi::Error attend_cache(F32 queries, Any keys, Any values, I32 table, I32 start, I32 first,
                         ffi::Result<F32> results) {
   const auto shape = queries.dimensions();
   const int64_t heads = shape[2], size = heads * shape[3];
-  return with_cache(keys, values, start, shape[1], [&](const auto& cache) {
-    attend(*pool, cache, runs_of(slots, start, first), heads, {queries.typed_data(), size},
+  return with_cache(keys, values, table, start, shape[1], [&](const auto& cache) {
+    attend(*pool, cache, runs_of(table, start, first), heads, {queries.typed_data(), size},
            {results->typed_data(), size});
   });
 }
@@ -176,9 +200,9 @@ ffi::Error attend_cache(F32 queries, Any keys, Any values, I32 slots, I32 start,
 // `weights` are the four matrices, their scales, then the vectors in the order of Layer's fields.
 // One that the layer lacks is empty. The matrices' updates may follow.
 // The results alias the first three arguments.
-ffi::Error run_layer(Any, Any, F32, F32 cos, F32 sin, I32 slots, I32 start, I32 first, I32 counts,
+ffi::Error run_layer(Any, Any, F32, F32 cos, F32 sin, I32 table, I32 start, I32 first, I32 counts,
                      Rest weights, ffi::Result<Any> keys, ffi::Result<Any> values,
-                     ffi::Result<F32> y, int64_t qkv_width, float epsilon, bool gelu, bool may_round) {
+                     ffi::Result<F32> y, int64_t qkv_width, float epsilon, bool gelu, bool in_bfloat16) {
   const int64_t width = y->dimensions().back();
   const auto matrix = [&](int i, int64_t outputs) {
     return with_update(matrix_of(weights.get<Any>(i), weights.get<F32>(4 + i), outputs), weights, 18 + 3 * i);
@@ -188,12 +212,12 @@ ffi::Error run_layer(Any, Any, F32, F32 cos, F32 sin, I32 slots, I32 start, I32 
   const Layer layer{matrix(0, qkv_width), matrix(1, width), matrix(2, 2 * down.inputs), down,
                     vector(0), vector(1), vector(2), vector(3),
                     vector(4), vector(5), vector(6), vector(7), vector(8), vector(9),
-                    epsilon, gelu, may_round};
-  const Runs runs = runs_of(slots, start, first, counts.typed_data());
+                    epsilon, gelu, in_bfloat16};
+  const Runs runs = runs_of(table, start, first, counts.typed_data());
   if (!runs.empty() && runs.back().token + runs.back().count > y->dimensions()[0]) {
     return ffi::Error::InvalidArgument("the rows have more tokens than the flat batch");
   }
-  return with_cache(*keys, *values, start, first.dimensions()[1], [&](const auto& cache) {
+  return with_cache(*keys, *values, table, start, first.dimensions()[1], [&](const auto& cache) {
     decoder_layer(*pool, layer, cache, runs, {rows_of(cos), rows_of(sin)}, rows_of(*y));
   });
 }
@@ -239,13 +263,14 @@ extern "C" void pack_panels(const uint32_t* words, uint32_t* panels, int columns
 }
 
 CUSTOM_CALL(specformer_embed, embed_rows)
-CUSTOM_CALL(specformer_linear, linear, "may_round")
+CUSTOM_CALL(specformer_linear, linear, "in_bfloat16")
 CUSTOM_CALL(specformer_pack, pack_matrix, "transposed")
 CUSTOM_CALL(specformer_byte_product, byte_product, "left_axis", "right_axis")
 CUSTOM_CALL(specformer_rms_norm, norm_rows, "epsilon")
 CUSTOM_CALL(specformer_rotate, rotate_rows)
 CUSTOM_CALL(specformer_swiglu, swiglu_rows, "gelu")
+CUSTOM_CALL(specformer_zeros, lazy_zeros)
 CUSTOM_CALL(specformer_write, write_cache)
 CUSTOM_CALL(specformer_attend, attend_cache)
-CUSTOM_CALL(specformer_layer, run_layer, "qkv_width", "epsilon", "gelu", "may_round")
+CUSTOM_CALL(specformer_layer, run_layer, "qkv_width", "epsilon", "gelu", "in_bfloat16")
 CUSTOM_CALL(specformer_sample, sample_rows, "softness")

@@ -12,7 +12,7 @@ struct Layer {
   const float *attention_scale, *mlp_scale, *query_scale, *key_scale;
   const float *attention_post_scale, *mlp_post_scale;
   float epsilon;
-  bool gelu, may_round;
+  bool gelu, in_bfloat16;
 };
 
 // One row for each token of the batch. It may cover only the start of a head, or none of it.
@@ -44,7 +44,7 @@ void place_heads(Pool& pool, const Layer& layer, const Cache<Word>& cache, const
         return x;
       };
       for (int64_t q = 0; q < group; ++q) turned(biased(kv_head * group + q), layer.query_scale);
-      cache.write(run.slot, kv_head, run.start + t, turned(biased(heads + kv_head), layer.key_scale),
+      cache.write(run.pages, kv_head, run.start + t, turned(biased(heads + kv_head), layer.key_scale),
                   biased(heads + cache.heads + kv_head));
     }
   });
@@ -60,7 +60,7 @@ void decoder_layer(Pool& pool, const Layer& layer, const Cache<Word>& cache, con
   const int64_t widest = std::max({layer.qkv.outputs, layer.gate_up.outputs, width});
   const Rows<> in = scratch[0].rows(rows, std::max({width, layer.out.inputs, hidden}));
   const Rows<> out = scratch[1].rows(rows, widest);
-  const auto project = [&](Matrix matrix) { multiply(pool, in, rows, matrix, out, layer.may_round); };
+  const auto project = [&](Matrix matrix) { multiply(pool, in, rows, matrix, out, layer.in_bfloat16); };
   const auto add_to_residual = [&](int64_t row, const float* bias, const float* post_scale) {
     add(out[row], bias, width);
     if (post_scale) rms_norm(out[row], post_scale, out[row], width, layer.epsilon);

@@ -11,5 +11,5 @@ struct Matrix {
   LowRank update;
 };
 
-// `may_round` allows bfloat16 products.
-void multiply(Pool& pool, Rows<> x, int64_t rows, Matrix matrix, Rows<> y, bool may_round);
+// `in_bfloat16` allows bfloat16 products.
+void multiply(Pool& pool, Rows<> x, int64_t rows, Matrix matrix, Rows<> y, bool in_bfloat16);

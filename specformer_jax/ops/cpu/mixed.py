@@ -15,8 +15,8 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from specformer_jax.ops.backend import Backend, Matrix
 from specformer_jax.ops.cpu.backend import CpuBackend, Panels, panel_width
-from specformer_jax.ops.xla import Backend, Matrix
 
 # Of two matrices, each with the axis that is summed over.
 Dot = Callable[[Array, int, Array, int], Float[Array, "m n"]]
@@ -70,7 +70,7 @@ def _bfloat16_dot(a: Array, a_axis: int, b: Array, b_axis: int) -> Float[Array, 
     pack = jax.ffi.ffi_call("specformer_pack", jax.ShapeDtypeStruct(shape, jnp.uint32))
     panels = Panels(pack(bits, transposed=b_axis == 1), columns)
     rows = _padded(jnp.moveaxis(a, a_axis, 1).astype(jnp.float32), 1, 2)
-    return CpuBackend(may_round=True).linear(rows, panels, jnp.float32)
+    return CpuBackend(in_bfloat16=True).linear(rows, panels, jnp.float32)
 
 
 def _padded(matrix: Array, axis: int, multiple: int) -> Array:

@@ -12,7 +12,7 @@ void multiply_quads(Pool& pool, Rows<Quad> x, int64_t rows, const Quad* matrix, 
 }
 #endif
 
-static void multiply_panels(Pool& pool, Rows<> x, int64_t rows, Matrix matrix, Rows<> y, bool may_round) {
+static void multiply_panels(Pool& pool, Rows<> x, int64_t rows, Matrix matrix, Rows<> y, bool in_bfloat16) {
   const int64_t depth = matrix.inputs / matrix.per_word;
   const auto over = [&](auto inputs, auto* panels) {
     matmul(pool, inputs, rows, panels, depth, y, matrix.outputs);
@@ -42,19 +42,19 @@ static void multiply_panels(Pool& pool, Rows<> x, int64_t rows, Matrix matrix, R
 #endif
 #if defined(HAS_AMX)
   if (suits_amx(depth)) {
-    if (may_round) return over(for_amx<1>(rounded()), pairs);
+    if (in_bfloat16) return over(for_amx<1>(rounded()), pairs);
     const Rows<Pair> terms = scratch.rows<Pair>(3 * rows, depth);
     pool.for_each_row(rows, matrix.inputs, [&](int64_t row) { split(x[row], terms.from(3 * row), matrix.inputs); });
     return over(for_amx<3>(terms), pairs);
   }
 #elif defined(HAS_BFLOAT16_PRODUCTS)
-  if (may_round) return over(rounded(), pairs);
+  if (in_bfloat16) return over(rounded(), pairs);
 #endif
   over(x, pairs);
 }
 
-void multiply(Pool& pool, Rows<> x, int64_t rows, Matrix matrix, Rows<> y, bool may_round) {
-  multiply_panels(pool, x, rows, matrix, y, may_round);
+void multiply(Pool& pool, Rows<> x, int64_t rows, Matrix matrix, Rows<> y, bool in_bfloat16) {
+  multiply_panels(pool, x, rows, matrix, y, in_bfloat16);
   add_low_rank(pool, x, rows, matrix.update, y);
 }
 

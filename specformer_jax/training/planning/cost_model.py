@@ -18,7 +18,7 @@ from specformer_jax.distill.corpus_folder import corpus_folder, is_started
 from specformer_jax.distill.turns import rewrites_history
 from specformer_jax.drafters.base import TrainedDrafter
 from specformer_jax.drafters.initial import param_shapes, trainable
-from specformer_jax.engine.cache_size import CACHE_SHARE
+from specformer_jax.engine.kv_cache.pool_size import LOOKAHEAD, MOST_MEMORY
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.chips import Chip
 from specformer_jax.models.compute import Compute
@@ -34,6 +34,7 @@ from specformer_jax.models.memory import (
 from specformer_jax.models.mesh import DATA, MODEL, parse_mesh
 from specformer_jax.models.transformer import Transformer
 from specformer_jax.ops import Backend
+from specformer_jax.ops.cache import CacheShape
 from specformer_jax.tokenizer.tokenizer import Tokenizer
 from specformer_jax.training.batch_source import records_states
 from specformer_jax.training.config import TrainConfig
@@ -140,8 +141,8 @@ class CostModel:
         return answers * self.tokens_an_answer_token * a_token
 
     def distillation(self) -> dict[str, float]:
-        cache = self._rows * self._slot_bytes(self._longest + Backend.prefill_chunk)
-        return {**self._weights, "lower data.batch_size or data.max_length": cache / CACHE_SHARE}
+        cache = self._rows * self._sequence_bytes(self._longest + LOOKAHEAD)
+        return {**self._weights, "lower data.batch_size or data.max_length": cache / MOST_MEMORY}
 
     def training(self) -> dict[str, float]:
         model, train, drafter, pack = self.model, self.config.train, self._drafter, self._pack
@@ -179,11 +180,11 @@ class CostModel:
         for phase, parts_of in (phases | ({"Training": self.training} if trains else {})).items():
             parts = parts_of()
             if (needed := sum(parts.values())) > free:
-                largest_first = sorted(parts, key=lambda cure: -parts[cure])
-                cures = [f"{cure} ({parts[cure] / 1e9:.1f} GB)" for cure in largest_first]
+                largest_first = sorted(parts, key=lambda advice: -parts[advice])
+                advices = [f"{advice} ({parts[advice] / 1e9:.1f} GB)" for advice in largest_first]
                 raise SpecformerError(
                     f"{phase} needs about {needed / 1e9:.1f} GB a device, and there is "
-                    f"{free / 1e9:.1f} GB. By the memory that each takes now: {'; '.join(cures)}."
+                    f"{free / 1e9:.1f} GB. By the memory that each takes now: {'; '.join(advices)}."
                 )
 
     def estimate(self, chip: Chip) -> Estimate:
@@ -220,7 +221,7 @@ class CostModel:
     def _distilling_seconds(self, answers: int, rates: Rates) -> float:
         """A step reads the weights and a cache that is half full, or is bound by arithmetic."""
         moved = self._target_weights * self.matrix_itemsize / self.shards
-        moved += self._rows * self._slot_bytes(self._longest // 2)
+        moved += self._rows * self._sequence_bytes(self._longest // 2)
         flops = 2 * self._target_weights * self._rows * self.tokens_an_answer_token / self.shards
         step = max(moved / rates.bytes_read, flops / rates.target_flops)
         return answers / self._rows * step * self.shards
@@ -257,7 +258,8 @@ class CostModel:
         copies_a_host = max(self.devices // self.hosts // self.shards, 1)
         return math.ceil(self.config.data.batch_size / copies_a_host)
 
-    def _slot_bytes(self, length: int) -> int:
+    def _sequence_bytes(self, length: int) -> int:
         dtype = jnp.float32 if self.itemsize == FLOAT32 else jnp.bfloat16
         model = Transformer(self.model, Compute(Backend(), dtype, self.shards))
-        return count_bytes(jax.eval_shape(lambda: model.new_caches(1, length)))
+        pages = math.ceil(length / model.compute.backend.attention.page_size)
+        return count_bytes(jax.eval_shape(lambda: model.new_pool(CacheShape(pages, pages, 1))))

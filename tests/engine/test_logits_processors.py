@@ -59,9 +59,9 @@ def make_request(engine, index, sampling, scores_prompt=False, **settings):
 
 
 def finish(engine, request):
-    sequence = engine.add_request(request)
-    while engine.busy:
-        engine.step()
+    sequence = engine.core.add_request(request)
+    while engine.core.busy:
+        engine.core.step()
     return sequence
 
 
@@ -72,7 +72,7 @@ def one_by_one(narrow_engine):
 
 
 def decode_plainly(engine, requests):
-    engine._policy.follow(0)
+    engine.core._policy.follow(0)
     return list(engine.complete(requests))
 
 
@@ -85,7 +85,7 @@ def log_softmax(reference, text):
 def test_drafts_and_other_rows_change_no_token_and_no_logprob(one_by_one, shared_engine, rows):
     requests = [make_request(one_by_one, index, **row) for index, row in enumerate(rows)]
     expected = decode_plainly(one_by_one, requests)
-    one_by_one._policy.follow(3, 1, 0, 2)
+    one_by_one.core._policy.follow(3, 1, 0, 2)
     for engine in (one_by_one, shared_engine("lookup")):
         answers = list(engine.complete(requests))
         assert tokens_of(answers) == tokens_of(expected)
@@ -99,7 +99,7 @@ def test_drafts_and_other_rows_change_no_token_and_no_logprob(one_by_one, shared
 def test_a_greedy_token_is_the_best_by_the_published_formulas(one_by_one, reference, row, index):
     how = replace(row["sampling"], temperature=0, json_schema=None)
     request = make_request(one_by_one, index, **{**row, "sampling": how})
-    one_by_one._policy.follow(3)
+    one_by_one.core._policy.follow(3)
     answer, prompt = finish(one_by_one, request).tokens, PROMPTS[index]
     all_logits = np.array(states_and_logits(reference, [[*prompt, *answer]])[1][0])
     for place, logits in enumerate(all_logits[len(prompt) - 1 : -1]):
@@ -129,7 +129,7 @@ def test_answers_fit_their_schema_and_forced_tokens_are_drafted(shared_engine):
 
 
 def test_logprobs_are_those_of_transformers_for_the_answer_and_the_prompt(one_by_one, reference):
-    one_by_one._policy.follow(3)
+    one_by_one.core._policy.follow(3)
     how = Sampling(20, temperature=2.0, seed=0, logprobs=3, presence_penalty=1, json_schema=PERSON)
     for index in (0, 3, 3):  # The last is in the prefix cache.
         request = make_request(one_by_one, index, how, scores_prompt=True)
@@ -144,7 +144,7 @@ def test_logprobs_are_those_of_transformers_for_the_answer_and_the_prompt(one_by
 
 
 def test_a_stream_gives_each_logprob_once(one_by_one):
-    one_by_one._policy.follow(3)
+    one_by_one.core._policy.follow(3)
     how = Sampling(30, temperature=9.0, seed=0, logprobs=0)  # Hot enough for parts of characters.
     deltas = list(one_by_one.stream(PROMPTS[:1], how))
     answer = deltas[-1].completion
@@ -177,13 +177,13 @@ def test_a_grammar_that_meets_a_limit_fails_its_own_row_only(shared_engine, monk
         return fill_masks(matcher, *arguments)
 
     monkeypatch.setattr(Matcher, "fill_masks", give_up)
-    doomed = engine.add_request(make_request(engine, 0, Sampling(30, json_schema=PERSON)))
-    other = engine.add_request(make_request(engine, 1, Sampling(30)))
+    doomed = engine.core.add_request(make_request(engine, 0, Sampling(30, json_schema=PERSON)))
+    other = engine.core.add_request(make_request(engine, 1, Sampling(30)))
     with pytest.raises(SequenceError, match="too many states") as failure:
-        while engine.busy:
-            engine.step()
-    while engine.busy:
-        engine.step()
+        while engine.core.busy:
+            engine.core.step()
+    while engine.core.busy:
+        engine.core.step()
     assert failure.value.sequence is doomed and other.tokens == expected[0].token_ids
 
 

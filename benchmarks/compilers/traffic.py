@@ -66,8 +66,8 @@ class Program:
                 total += self._flops(i.called("calls"))
             elif i.op == "convolution":  # The compiler writes every product as one.
                 labels = re.findall(r"dim_labels=\w+_(\w+)->", i.attributes)[0]
-                depth = _dims(computation[i.operands[1]].shape)[labels.index("i")]
-                total += 2 * depth * math.prod(_dims(i.shape)) * _window_in_use(i)
+                depth = dims(computation[i.operands[1]].shape)[labels.index("i")]
+                total += 2 * depth * math.prod(dims(i.shape)) * _window_in_use(i)
             elif kernel := re.search(r'"flops":"(\d+)"', i.attributes):
                 total += int(kernel[1])
         return total
@@ -120,7 +120,7 @@ class Program:
         return max((int(i.operands[0]) for i in condition if i.op == "constant"), default=0)
 
 
-def _dims(shape: str) -> list[int]:
+def dims(shape: str) -> list[int]:
     return list(map(int, re.findall(r"\d+", _ARRAY.findall(shape)[0][1])))
 
 

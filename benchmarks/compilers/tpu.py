@@ -6,7 +6,6 @@ second run goes on where the first stopped: delete it after a change.
 
 import argparse
 import json
-import math
 import multiprocessing
 import re
 import tempfile
@@ -19,20 +18,22 @@ import jax
 from jax.experimental import topologies
 from jax.sharding import Mesh
 from jax.stages import Traced
-from jaxtyping import PyTree
 
-from benchmarks.tpu.check_programs import check_programs, workload_on
-from benchmarks.tpu.programs import Steps
-from benchmarks.tpu.traffic import Program
+from benchmarks.compilers.cache_copies import Pool, cache_copies
+from benchmarks.compilers.check_programs import check_programs, workload_on
+from benchmarks.compilers.programs import DTYPE, Steps, bytes_a_chip
+from benchmarks.compilers.results import Results
+from benchmarks.compilers.traffic import Program
 from specformer_jax.models.chips import CHIPS
 from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.mesh import make_mesh
 from specformer_jax.models.presets import PRESETS
+from specformer_jax.ops.select import kernels_for
 from specformer_jax.training.config import TrainConfig, load_train_config
 from specformer_jax.training.planning.cost_model import CostModel
 
 CONFIGS = Path(__file__).parents[2] / "configs"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 SLICE_CHIPS, K, BATCHES = 8, 4, (1, 128)
 COMPARED_MODEL, MOST_BYTES = "qwen3-8b", 1.2
 # A shared budget against the fixed k that verifies as many drafts.
@@ -64,11 +65,6 @@ class Case:
         return replace(whole, layers=whole.layers[: self.layers])
 
 
-def bytes_a_chip(tree: PyTree) -> int:
-    leaves = jax.tree.leaves(tree)
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
-
-
 def build(case: Case, folder: Path) -> None:
     """Leaves the compiler's reports in `folder`, and notes what else the chip holds meanwhile."""
     devices = topologies.get_topology_desc(f"{case.chip}:2x4", "tpu").devices
@@ -78,8 +74,9 @@ def build(case: Case, folder: Path) -> None:
 
 
 def programs_of_check(chip: str, devices: Sequence[jax.Device]) -> dict[str, Callable[[], Traced]]:
-    workload = workload_on(chip, SLICE_CHIPS)
-    return check_programs(workload, make_mesh(workload.config.mesh, workload.whole, devices))
+    workload = workload_on("tpu", chip, SLICE_CHIPS)
+    mesh = make_mesh(workload.config.mesh, workload.whole, devices)
+    return check_programs(workload, mesh, kernels_for("tpu", DTYPE), CHIPS[chip].usable_bytes)
 
 
 def trace(case: Case, devices: Sequence[jax.Device]) -> tuple[Traced, dict[str, object]]:
@@ -88,7 +85,8 @@ def trace(case: Case, devices: Sequence[jax.Device]) -> tuple[Traced, dict[str, 
     mesh = make_mesh(case.config.mesh, case.base, devices)
     if case.batch == 1:
         mesh = Mesh(mesh.devices[:1], mesh.axis_names)
-    steps = Steps(case.config, case.base, mesh)
+    memory = CHIPS[case.chip].usable_bytes
+    steps = Steps(case.config, case.base, mesh, kernels_for("tpu", DTYPE), memory)
     weights = steps.base_weights()
     shared = bytes_a_chip(weights["embedding"])
     if case.step == "teacher":
@@ -100,11 +98,10 @@ def trace(case: Case, devices: Sequence[jax.Device]) -> tuple[Traced, dict[str, 
         decoding = partial(steps.decode, k=case.k, draft_budget=case.draft_budget)
         traced = (decoding if case.step == "decode" else steps.prefill)(case.batch)
         caches = traced.out_info[0].target
-        slots, *rest = caches[0].keys.shape
         facts = {
             "beside": -shared if case.k else 0,  # The drafter's embedding is the model's own.
             "cache": sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(caches)) / mesh.size,
-            "cache_shape": ",".join(map(str, [slots // mesh.size, *rest])),
+            "pool": Pool.of(traced, mesh, steps.length),
         }
     return traced, facts
 
@@ -136,7 +133,7 @@ def measure(case: Case) -> dict[str, float]:
         if "cache" not in facts:
             return row
         text = read(".after_optimizations.txt")
-        copies = re.findall(rf"= \(?bf16\[{facts['cache_shape']}\].* copy(-start)?\(", text)
+        copies = cache_copies(text, Pool(*facts["pool"]))
         row |= {"cache": facts["cache"], "copies": len(copies)}
         if case.step == "decode":
             program = Program(text)
@@ -146,8 +143,7 @@ def measure(case: Case) -> dict[str, float]:
 
 class Table:
     def __init__(self, file: Path) -> None:
-        self._file = file
-        self._rows = json.loads(file.read_text()) if file.exists() else {}
+        self._results = Results(file)
         self.faults: list[str] = []
 
     def cells(self, case: Case) -> Iterator[str]:
@@ -188,12 +184,7 @@ class Table:
             yield f"check on {chip}, {name}: {_gb(self._row(case)['peak'])} GB a chip."
 
     def _row(self, case: Case) -> dict[str, float]:
-        key = f"version {FORMAT_VERSION}: {case}"
-        if key not in self._rows:
-            self._rows[key] = measure(case)
-            self._file.parent.mkdir(parents=True, exist_ok=True)
-            self._file.write_text(json.dumps(self._rows, indent=1))
-        row = self._rows[key]
+        row = self._results.get(f"version {FORMAT_VERSION}: {case}", partial(measure, case))
         if row["peak"] > CHIPS[case.chip].usable_bytes:
             self.faults.append(f"{case}: it does not fit.")
         if row.get("copies") or (case.batch > 1 and row["scratch"] > row["cache"] / 2):
@@ -214,7 +205,7 @@ def main() -> None:
     parser.add_argument("--generate-code", action="store_true", help="compile to the very end")
     parser.add_argument("--rows", type=Path, default=Path("runs/tpu-compile.json"))
     options = parser.parse_args()
-    multiprocessing.set_forkserver_preload(["benchmarks.tpu.programs"])
+    multiprocessing.set_forkserver_preload(["benchmarks.compilers.programs"])
 
     titles = ["Model", "Slice", "Teacher", "Student", "Memory check"]
     titles += [*(f"Decode {batch}" for batch in BATCHES), "Its cache", "Its scratch"]

@@ -1,7 +1,7 @@
 """The reference back end, in plain JAX. The others replace the parts that they do faster."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax.stages import Compiled, Lowered
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from specformer_jax.ops.attention.xla import EXACT, AttentionBackend
 from specformer_jax.ops.cache import KVCache
 from specformer_jax.ops.flat_batch import AttentionMetadata
 from specformer_jax.ops.rope import Rotation
@@ -19,12 +20,6 @@ from specformer_jax.ops.rope import Rotation
 # A weight matrix as `Backend.pack` laid it out, or a plain [in, out] array.
 Matrix = Any
 Activation = Literal["silu", "gelu_tanh"]
-
-# Accelerators multiply float32 with fewer bits unless told not to, which would change tokens.
-EXACT = lax.Precision.HIGHEST
-MASKED = -1e30
-# A row of so many tokens or more is a part of a prompt, not a chain of drafts.
-LONG_ROW = 34
 
 FusedLayer = Callable[[Array, Rotation, KVCache, AttentionMetadata], tuple[Array, KVCache]]
 
@@ -60,11 +55,11 @@ class Adapted:
 
 @dataclass(frozen=True)
 class Backend:
-    name: ClassVar[str] = "XLA"
-    # Prompt tokens a pass: about where arithmetic starts to cost more than reading the weights.
-    prefill_chunk: int = 256
-    # Attention reads the cache in blocks of this many positions.
-    block: ClassVar[int] = 128
+    """It packs matrices, multiplies by them, and does the small steps between the products."""
+
+    attention: AttentionBackend = field(default_factory=AttentionBackend)
+    # Whether `zeros` takes memory only as it is written.
+    allocates_lazily: ClassVar[bool] = False
     # Whether a flat batch costs what its tokens cost, and not what its size does.
     skips_padding: ClassVar[bool] = False
     # Whether a row's result has the same bits in any batch.
@@ -74,6 +69,9 @@ class Backend:
 
     def compile(self, program: Lowered) -> Compiled:
         return program.compile()
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        return jnp.zeros(shape, dtype)
 
     def fused_layer(self, weights: LayerWeights) -> FusedLayer | None:
         """A whole decoder layer in one call, if this back end has one for such a layer."""
@@ -157,80 +155,15 @@ class Backend:
         gate, up = jnp.split(gate_up, 2, axis=-1)
         return (nn.silu(gate) if activation == "silu" else nn.gelu(gate, approximate=True)) * up
 
-    def new_cache(self, slots: int, length: int, heads: int, dim: int, dtype: DTypeLike) -> KVCache:
-        shape = (slots, self.whole_blocks(length), heads, dim)
-        return KVCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
-    def whole_blocks(self, length: int) -> int:
-        return -(-length // self.block) * self.block
-
-    def write(
+@dataclass(frozen=True)
+class TpuBackend(Backend):
+    def linear(
         self,
-        cache: KVCache,
-        keys: Float[Array, "batch time kv_heads dim"],
-        values: Float[Array, "batch time kv_heads dim"],
-        metadata: AttentionMetadata,
-    ) -> KVCache:
-        where = (cache.slot_of_each_row()[:, None], metadata.index)
-        return replace(
-            cache,
-            keys=cache.keys.at[where].set(keys, unique_indices=True),
-            values=cache.values.at[where].set(values, unique_indices=True),
-        )
-
-    def attend(
-        self,
-        queries: Float[Array, "batch time heads dim"],
-        cache: KVCache,
-        metadata: AttentionMetadata,
-    ) -> Float[Array, "batch time heads dim"]:
-        """Softmax attention, block by block as far as the longest row. It has no gradient."""
-        batch, time, _, dim = queries.shape
-        if batch > 1 and time >= LONG_ROW:
-            return self._attend_row_by_row(queries, cache, metadata)
-        grouped = queries.reshape(batch, time, cache.keys.shape[2], -1, dim)
-        precision = EXACT if queries.dtype == jnp.float32 else None
-
-        def product(axes: str, a: Array, b: Array) -> Array:
-            return jnp.einsum(axes, a, b, precision=precision, preferred_element_type=jnp.float32)
-
-        def read(stored: Array, offset: Array) -> Array:
-            if cache.slots is None:
-                return lax.dynamic_slice_in_dim(stored, offset, self.block, axis=1)
-            return stored[cache.slots[:, None], offset + jnp.arange(self.block)]
-
-        def add_block(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            peak, total, mixed = carry
-            offset = i * self.block
-            scores = product("btkgd,bskd->bktgs", grouped, read(cache.keys, offset)) * dim**-0.5
-            seen = metadata.sees(offset + jnp.arange(self.block))[:, None, :, None]
-            scores = jnp.where(seen, scores, MASKED)
-            new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
-            weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-            values = read(cache.values, offset)
-            return (
-                new_peak,
-                total * fade + weights.sum(axis=-1, keepdims=True),
-                mixed * fade + product("bktgs,bskd->bktgd", weights.astype(values.dtype), values),
-            )
-
-        mixed = jnp.zeros_like(grouped.swapaxes(1, 2), jnp.float32)
-        zero = mixed[..., :1]
-        blocks = metadata.first.min() // self.block, metadata.index.max() // self.block + 1
-        _, total, mixed = lax.fori_loop(*blocks, add_block, (zero + MASKED, zero, mixed))
-        return (mixed / total).swapaxes(1, 2).reshape(queries.shape).astype(queries.dtype)
-
-    def _attend_row_by_row(
-        self,
-        queries: Float[Array, "batch time heads dim"],
-        cache: KVCache,
-        metadata: AttentionMetadata,
-    ) -> Float[Array, "batch time heads dim"]:
-        """So that a long prompt does not make the rows beside it read as far as it does."""
-
-        def attend(row: tuple[Array, ...]) -> Array:
-            own, slot, start, first = (x[None] for x in row)
-            return self.attend(own, replace(cache, slots=slot), AttentionMetadata(start, first))[0]
-
-        metadata = metadata.shortened()
-        return lax.map(attend, (queries, cache.slot_of_each_row(), metadata.start, metadata.first))
+        x: Float[Array, "*rows in"],
+        matrix: Matrix,
+        dtype: DTypeLike,
+        used: Int[Array, ""] | None = None,
+    ) -> Float[Array, "*rows out"]:
+        # Or XLA folds the next reshape into the product, and transposes the matrix at every call.
+        return lax.optimization_barrier(super().linear(x, matrix, dtype))

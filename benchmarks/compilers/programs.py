@@ -1,5 +1,6 @@
 """A config's training and decode programs, for devices that need not exist."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -16,22 +17,22 @@ from specformer_jax.drafters.base import Drafter
 from specformer_jax.drafters.initial import param_shapes, trainable
 from specformer_jax.drafters.methods.draft_model import DraftModel, DraftModelSettings
 from specformer_jax.drafters.registry import KINDS
-from specformer_jax.engine.cache_size import CacheSize
-from specformer_jax.engine.model_runner import dummy_batch, no_proposal
+from specformer_jax.engine.config import EngineConfig
+from specformer_jax.engine.kv_cache.pool_size import ON_AN_ACCELERATOR, PoolSize, size_pool
 from specformer_jax.engine.programs import ROWS, Programs
-from specformer_jax.engine.speculation.budget import DraftBudget
-from specformer_jax.engine.speculation.policy import FixedPolicy
-from specformer_jax.engine.state import CacheState, Weights
-from specformer_jax.engine.step import Decoder
+from specformer_jax.engine.schedule import idle_batch
+from specformer_jax.engine.scheduler import PROMPTS_A_CHUNK
+from specformer_jax.engine.speculation.budget import DraftBudget, StepShape
+from specformer_jax.engine.speculation.policy import fixed_shape
+from specformer_jax.engine.state import CacheState, Proposal, Weights
+from specformer_jax.engine.step import StepFunctions
 from specformer_jax.models.compute import Compute
 from specformer_jax.models.config import ModelConfig
-from specformer_jax.models.loader import choose_compute
 from specformer_jax.models.mesh import DATA, MODEL
 from specformer_jax.models.transformer import Transformer
 from specformer_jax.models.weights import weight_table
-from specformer_jax.ops.pallas import PallasBackend
-from specformer_jax.ops.xla import Columns
-from specformer_jax.sampling.guidance import Guidance
+from specformer_jax.ops.backend import Backend, Columns
+from specformer_jax.sampling.processors import LogitsProcessors
 from specformer_jax.training.config import TrainConfig
 from specformer_jax.training.optimizer import make_optimizer
 from specformer_jax.training.packing import empty_packs
@@ -41,6 +42,11 @@ from specformer_jax.training.teacher import BATCHES, Teacher
 DTYPE = jnp.dtype(jnp.bfloat16)
 
 
+def bytes_a_chip(tree: PyTree) -> int:
+    leaves = jax.tree.leaves(tree)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+
+
 @dataclass(frozen=True)
 class Steps:
     """A config's programs, traced from shapes alone."""
@@ -48,7 +54,11 @@ class Steps:
     config: TrainConfig
     base: ModelConfig
     mesh: Mesh
-    # Of a slot.
+    # Untried, since with no chip its trial would fail.
+    backend: Backend
+    # Of a chip, in bytes.
+    memory: float
+    # The most tokens of a sequence.
     length: int = 1024
     # It drafts in place of the config's head.
     draft_model: ModelConfig | None = None
@@ -73,46 +83,44 @@ class Steps:
 
     def decode(self, batch: int, k: int, draft_budget: float | None = None) -> Traced:
         """A multi-step call, with a drafter unless `k` is zero."""
-        size = self._size(batch)
-        shape = FixedPolicy(k, draft_budget).shapes(size)[-1]
-        programs, weights, cache = self._engine(size, drafts=k > 0)
-        rows = self._placed(dummy_batch(size, shape.rows), ROWS)
+        size, programs, weights, cache = self._engine(batch, drafts=k > 0)
+        shape = fixed_shape(size.shard_batch_size, k, draft_budget)
+        rows = self._placed(idle_batch(size, size.shards * shape.rows), ROWS)
         rest = self._placed((DraftBudget.of(shape), np.int32(0)), P())
         return programs.decode(shape).trace(weights, cache, rows, *rest)
 
-    def prefill(self, batch: int) -> Traced:
-        size = self._size(batch)
-        programs, weights, cache = self._engine(size, drafts=True)
-        rows = self._placed(dummy_batch(size, size.prefill_rows), ROWS)
-        return programs.prefill().trace(weights, cache, rows, rows.slot, rows.slot)
+    def prefill(self, batch: int, has_processors: bool = False) -> Traced:
+        size, programs, weights, cache = self._engine(batch, drafts=True)
+        count = size.shards * min(size.shard_batch_size, PROMPTS_A_CHUNK)
+        processors = (
+            LogitsProcessors.none(count, count, self.base.vocab_size) if has_processors else None
+        )
+        rows, processors = self._placed((idle_batch(size, count), processors), ROWS)
+        program = programs.prefill(size.prefill_chunk)
+        return program.trace(weights, cache, rows, rows.length, rows.length, processors)
 
-    def guided(self, batch: int, k: int, part: str) -> Traced:
-        """The "prefill", "propose" or "verify" of requests with a grammar or penalties."""
-        size = self._size(batch)
-        shape = FixedPolicy(k, None).shapes(size)[-1]
-        programs, weights, cache = self._engine(size, drafts=True)
-        rows = dummy_batch(size, size.prefill_rows if part == "prefill" else shape.rows)
-        count = len(rows.slot)
-        tokens = count if part == "prefill" else size.shards * shape.tokens
-        inputs = rows, no_proposal(count, k), Guidance.none(count, tokens, self.base.vocab_size)
-        rows, proposal, guidance = self._placed(inputs, ROWS)
-        if part == "prefill":
-            return programs.prefill().trace(weights, cache, rows, rows.slot, rows.slot, guidance)
-        if part == "verify":
-            return programs.verify(shape).trace(weights, cache, rows, proposal, guidance)
+    def half_step(self, batch: int, k: int, half: str) -> Traced:
+        """The "propose" or "verify" of requests with a grammar or penalties."""
+        size, programs, weights, cache = self._engine(batch, drafts=True)
+        shape = StepShape(size.shard_batch_size, k)
+        count, tokens = size.shards * shape.rows, size.shards * shape.tokens
+        processors = LogitsProcessors.none(count, tokens, self.base.vocab_size)
+        inputs = idle_batch(size, count), Proposal.none(count, k), processors
+        rows, proposal, processors = self._placed(inputs, ROWS)
+        if half == "verify":
+            return programs.verify(shape).trace(weights, cache, rows, proposal, processors)
         budget = self._placed(DraftBudget.of(shape), P())
         return programs.propose(shape).trace(weights, cache, rows, budget, proposal.drafts)
 
-    def _size(self, batch: int) -> CacheSize:
-        shards = self.mesh.shape[DATA]
-        spare = self._model.compute.backend.prefill_chunk
-        return CacheSize(shards, -(-batch // shards), self.length, spare)
-
-    def _engine(self, size: CacheSize, drafts: bool) -> tuple[Programs, Weights, CacheState]:
+    def _engine(self, batch: int, drafts: bool) -> tuple[PoolSize, Programs, Weights, CacheState]:
         drafter, variables = self._drafter() if drafts else (None, {})
-        programs = Programs(Decoder(self._model, drafter), self.mesh)
+        functions = StepFunctions(self._model, drafter)
         weights = Weights(self.base_weights(), variables)
-        return programs, weights, programs.cache_layout(size.slots, size.capacity)
+        limits = EngineConfig(batch_size=batch, max_length=self.length)
+        free = self.memory - bytes_a_chip(weights)
+        size = size_pool(functions, limits, ON_AN_ACCELERATOR, self.mesh.shape[DATA], free)
+        programs = Programs(functions, self.mesh)
+        return size, programs, weights, programs.cache_layout(size.shape)
 
     def _drafter(self) -> tuple[Drafter, PyTree]:
         def placed(shapes: PyTree) -> PyTree:
@@ -151,9 +159,7 @@ class Steps:
 
     @property
     def _model(self) -> Transformer:
-        if self.mesh.devices.flat[0].platform == "tpu":  # With no chip, its trial would fail.
-            return Transformer(self.base, Compute(PallasBackend(), DTYPE, self.mesh.shape[MODEL]))
-        return Transformer(self.base, choose_compute(self.base, self.mesh, DTYPE.name))
+        return Transformer(self.base, Compute(self.backend, DTYPE, self.mesh.shape[MODEL]))
 
     def _frozen(self, matrix: Callable[..., PyTree]) -> PyTree:
         weights, size = self.base_weights(), self.config.head.vocabulary or self.base.vocab_size

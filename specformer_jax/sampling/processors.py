@@ -1,4 +1,4 @@
-"""What only some requests ask of the sampler. The others' programs have none of it."""
+"""Logits processors, which only some requests ask for. The others' programs have none."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from specformer_jax.sampling.params import MOST_BIASES
 MASK_BITS = 32
 
 
-class Guidance(NamedTuple):
+class LogitsProcessors(NamedTuple):
     answer_start: Int[Array, "rows 1"]
     frequency_penalty: Float[Array, "rows 1"]
     presence_penalty: Float[Array, "rows 1"]
@@ -28,7 +28,7 @@ class Guidance(NamedTuple):
     masks: UInt32[Array, "tokens words"]
 
     @classmethod
-    def none(cls, rows: int, tokens: int, vocab_size: int) -> "Guidance":
+    def none(cls, rows: int, tokens: int, vocab_size: int) -> "LogitsProcessors":
         """On the host, to be filled in."""
         return cls._make(
             [
@@ -42,13 +42,13 @@ class Guidance(NamedTuple):
         )
 
 
-def add_bias(logits: Logits, guidance: Guidance, metadata: AttentionMetadata) -> Logits:
+def add_bias(logits: Logits, processors: LogitsProcessors, metadata: AttentionMetadata) -> Logits:
     def add(_: Array, values: Array) -> Array:
-        column = metadata.for_each_token(guidance.biased_tokens) - logits.tokens[0]
+        column = metadata.for_each_token(processors.biased_tokens) - logits.tokens[0]
         where = jnp.arange(len(values))[:, None], jnp.where(column >= 0, column, values.shape[-1])
-        return values.at[where].add(metadata.for_each_token(guidance.bias), mode="drop")
+        return values.at[where].add(metadata.for_each_token(processors.bias), mode="drop")
 
-    turns = guidance.bias.any().astype(jnp.int32)  # A conditional would copy the logits.
+    turns = processors.bias.any().astype(jnp.int32)  # A conditional would copy the logits.
     return replace(logits, values=lax.fori_loop(0, turns, add, logits.values))
 
 

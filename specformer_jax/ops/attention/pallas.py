@@ -1,6 +1,6 @@
 """Attention on a TPU: one Pallas kernel for verification, prompt chunks and long packs."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
@@ -12,9 +12,15 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from specformer_jax.ops.cache import KVCache
+from specformer_jax.ops.attention.xla import (
+    LONG_ROW,
+    MASKED,
+    AttentionBackend,
+    KeysOrValues,
+    Queries,
+)
+from specformer_jax.ops.cache import KVCache, writable
 from specformer_jax.ops.flat_batch import AttentionMetadata
-from specformer_jax.ops.xla import LONG_ROW, MASKED, Backend, Matrix
 
 # A part of an array that the kernel has in the chip's fast memory.
 Ref = Any
@@ -26,52 +32,26 @@ SUBLANES, LANES = 16, 128
 
 
 @dataclass(frozen=True)
-class PallasBackend(Backend):
-    """The cache is [slot, position, kv_heads * dim], so a block of positions is one transfer."""
+class PallasAttention(AttentionBackend):
+    """The cache is [page, position, kv_heads * dim], so a page is one transfer."""
 
     name: ClassVar[str] = "Pallas attention"
-    block: ClassVar[int] = 256
+    page_size: ClassVar[int] = 128
 
-    def linear(
-        self,
-        x: Float[Array, "*rows in"],
-        matrix: Matrix,
-        dtype: DTypeLike,
-        used: Int[Array, ""] | None = None,
-    ) -> Float[Array, "*rows out"]:
-        # Or XLA folds the next reshape into the product, and transposes the matrix at every call.
-        return lax.optimization_barrier(super().linear(x, matrix, dtype))
-
-    def new_cache(self, slots: int, length: int, heads: int, dim: int, dtype: DTypeLike) -> KVCache:
-        shape = (slots, self.whole_blocks(length), heads * dim)
-        return KVCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+    def new_cache(self, pages: int, heads: int, dim: int, dtype: DTypeLike) -> KVCache:
+        zeros = jnp.zeros((pages, self.page_size, heads * dim), dtype)
+        return KVCache(page_size=self.page_size, keys=zeros, values=zeros)
 
     def write(
-        self,
-        cache: KVCache,
-        keys: Float[Array, "batch time kv_heads dim"],
-        values: Float[Array, "batch time kv_heads dim"],
-        metadata: AttentionMetadata,
+        self, cache: KVCache, keys: KeysOrValues, values: KeysOrValues, metadata: AttentionMetadata
     ) -> KVCache:
         keys, values = (x.reshape(*x.shape[:2], -1) for x in (keys, values))
-        if len(keys) > 1 and metadata.time < LONG_ROW:
-            return super().write(cache, keys, values, metadata)
-        # A scatter goes position by position, which is slow for a prompt or a pack.
-        for row, slot in enumerate(cache.slot_of_each_row()):
-            corner = slot, metadata.start[row], 0
-            cache = replace(
-                cache,
-                keys=lax.dynamic_update_slice(cache.keys, keys[row, None], corner),
-                values=lax.dynamic_update_slice(cache.values, values[row, None], corner),
-            )
-        return cache
+        return cache.replace(
+            keys=write_pages(cache, cache.keys, keys, metadata),
+            values=write_pages(cache, cache.values, values, metadata),
+        )
 
-    def attend(
-        self,
-        queries: Float[Array, "batch time heads dim"],
-        cache: KVCache,
-        metadata: AttentionMetadata,
-    ) -> Float[Array, "batch time heads dim"]:
+    def attend(self, queries: Queries, cache: KVCache, metadata: AttentionMetadata) -> Queries:
         batch, time, heads, dim = queries.shape
         kv_heads = cache.keys.shape[-1] // dim
         # The heads that share a key head become extra rows, so each key is read once for all.
@@ -81,8 +61,7 @@ class PallasBackend(Backend):
         tile = pl.align_to(min(rows, room), SUBLANES)
         folded = queries.reshape(batch, time, kv_heads, group, dim).swapaxes(1, 2)
         # Padding sees one position only, so that a tile of nothing else reads one block.
-        is_token = jnp.arange(time) < metadata.counts[:, None]
-        last = jnp.where(is_token, metadata.index, metadata.first)
+        last = jnp.where(metadata.is_token, metadata.index, metadata.first)
         reach = jnp.repeat(jnp.stack([metadata.first, last], axis=-1), group, axis=1)
         padding = (0, -rows % tile), (0, 0)
         mixed = _attend_in_tiles(
@@ -90,9 +69,28 @@ class PallasBackend(Backend):
             jnp.pad(reach, [(0, 0), *padding], mode="edge"),
             cache,
             tile,
-            self.block,
         )
         return mixed[:, :, :rows].reshape(folded.shape).swapaxes(1, 2).reshape(queries.shape)
+
+
+def write_pages(
+    cache: KVCache,
+    stored: Float[Array, "page position ..."],
+    new: Float[Array, "rows time ..."],
+    metadata: AttentionMetadata,
+) -> Float[Array, "page position ..."]:
+    """A TPU scatters position by position, so a prompt or a pack is written a page at a time."""
+    if metadata.time < LONG_ROW:
+        return cache.scatter(stored, new, metadata)
+    size, start = cache.page_size, metadata.start[:, None]
+    positions = start // size * size + jnp.arange((pl.cdiv(metadata.time, size) + 1) * size)
+    pages, place = cache.pages_at(positions[:, ::size]), positions - start
+    is_new = (place >= 0) & (place < metadata.counts[:, None])
+    moved = jnp.asarray(new).at[jnp.arange(len(new))[:, None], place].get(mode="clip")
+    old = stored[pages]
+    is_new = jnp.expand_dims(is_new.reshape(old.shape[:3]), range(3, old.ndim))
+    updated = jnp.where(is_new, moved.reshape(old.shape), old)
+    return stored.at[writable(pages)].set(updated, mode="drop")
 
 
 def _attend_in_tiles(
@@ -100,17 +98,17 @@ def _attend_in_tiles(
     reach: Int[Array, "batch rows 2"],
     cache: KVCache,
     tile: int,
-    block: int,
 ) -> Float[Array, "batch kv_heads rows dim"]:
     """`reach` holds the first and the last position that each row sees."""
     batch, kv_heads, rows, dim = queries.shape
-    tiles, blocks = rows // tile, reach.reshape(-1, tile, 2) // block
+    block, width = cache.page_size, cache.page_table.shape[1]
+    tiles, blocks = rows // tile, jnp.minimum(reach.reshape(-1, tile, 2) // block, width - 1)
     lowest, highest = blocks[..., 0].min(axis=1), blocks[..., 1].max(axis=1)
 
-    def cache_block(b: Array, t: Array, step: Array, slots: Ref, lowest: Ref, highest: Ref) -> Any:
+    def cache_block(b: Array, t: Array, step: Array, table: Ref, lowest: Ref, highest: Ref) -> Any:
         # A tile that is done names its last block again, which Pallas does not fetch twice.
         i = b * tiles + t
-        return slots[b], jnp.minimum(lowest[i] + step, highest[i]), 0
+        return table[b * width + jnp.minimum(lowest[i] + step, highest[i])], 0, 0
 
     of_queries = pl.BlockSpec((None, kv_heads, tile, dim), lambda b, t, *_: (b, 0, t, 0))
     of_reach = pl.BlockSpec((None, tile, 2), lambda b, t, *_: (b, t, 0))
@@ -131,7 +129,7 @@ def _attend_in_tiles(
         compiler_params=pltpu.CompilerParams(("parallel", "parallel", "arbitrary")),
         cost_estimate=_cost_of_full_rows(queries, cache, tiles),
         name="attention",
-    )(cache.slot_of_each_row(), lowest, highest, queries, reach, *stored)
+    )(cache.page_table.ravel(), lowest, highest, queries, reach, *stored)
 
 
 def _kernel(tiles: int, _: Ref, lowest: Ref, highest: Ref, *refs: Ref) -> None:
@@ -171,7 +169,7 @@ def _kernel(tiles: int, _: Ref, lowest: Ref, highest: Ref, *refs: Ref) -> None:
 def _cost_of_full_rows(queries: Array, cache: KVCache, tiles: int) -> pl.CostEstimate:
     """The most that a call can cost, since the compiler cannot know the rows' lengths."""
     batch, kv_heads, rows, dim = queries.shape
-    _, length, width = cache.keys.shape
+    length, width = cache.page_table.shape[1] * cache.page_size, cache.keys.shape[-1]
     scores = batch * kv_heads * rows * length
     moved = 2 * (batch * tiles * length * width + queries.size) * queries.dtype.itemsize
     return pl.CostEstimate(flops=4 * scores * dim, transcendentals=scores, bytes_accessed=moved)

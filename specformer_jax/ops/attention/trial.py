@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -12,10 +11,11 @@ from jax.stages import Wrapped
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from specformer_jax.ops.backend import Backend
+from specformer_jax.ops.cache import consecutive_pages
 from specformer_jax.ops.flat_batch import AttentionMetadata
-from specformer_jax.ops.xla import Backend
 
-SLOTS, LENGTH = 3, 768
+SEQUENCES, LENGTH = 3, 768
 # Of values near one: several roundings of the type.
 TOLERANCE = {"float32": 1e-4, "bfloat16": 0.06}
 
@@ -33,16 +33,16 @@ class _Pass(NamedTuple):
     start: Sequence[int]
     tokens: Sequence[int]
     time: int
-    slots: Sequence[int] | None = None
+    sequences: Sequence[int] = range(SEQUENCES)
     window: int | None = None
 
 
 # Rows end on both sides of the borders between the kernels' blocks.
 PASSES = {
     "plain decoding": _Pass([0, 255, 700], [1, 1, 1], 1),
-    "verification": _Pass([254, 3], [5, 2], 5, slots=[0, 2]),
-    "prefill": _Pass([0, 390], [60, 196], 256, slots=[1, 2]),
-    "a long row with a window": _Pass([0], [640], 640, slots=[1], window=100),
+    "verification": _Pass([254, 3], [5, 2], 5, sequences=[0, 2]),
+    "prefill": _Pass([0, 390], [60, 196], 256, sequences=[1, 2]),
+    "a long row with a window": _Pass([0], [640], 640, sequences=[1], window=100),
 }
 AT_START_UP = ("verification", "prefill")
 
@@ -50,10 +50,10 @@ AT_START_UP = ("verification", "prefill")
 class Inputs(NamedTuple):
     queries: Float[Array, "rows time heads dim"]
     # Keys and values: those in the cache, and those of this pass.
-    old: Float[Array, "2 slots length kv_heads dim"]
+    old: Float[Array, "2 sequences length kv_heads dim"]
     new: Float[Array, "2 rows time kv_heads dim"]
     metadata: AttentionMetadata
-    slots: Int[Array, " rows"] | None
+    sequences: Int[Array, " rows"]
 
 
 def trial_inputs(heads: Heads, dtype: DTypeLike, passes: Sequence[str]) -> dict[str, Inputs]:
@@ -62,9 +62,9 @@ def trial_inputs(heads: Heads, dtype: DTypeLike, passes: Sequence[str]) -> dict[
     def normal(*shape: int, deviation: float = 1.0) -> Any:
         return (deviation * rng.standard_normal(shape, np.float32)).astype(dtype)
 
-    old, inputs = normal(2, SLOTS, LENGTH, heads.keys, heads.dim), {}
+    old, inputs = normal(2, SEQUENCES, LENGTH, heads.keys, heads.dim), {}
     for name in passes:
-        start, count, time, slots, window = PASSES[name]
+        start, count, time, sequences, window = PASSES[name]
         metadata = AttentionMetadata.ragged(jnp.array(start), jnp.array(count), time, sum(count))
         inputs[name] = Inputs(
             # Sharp attention, in which one wrong key shows.
@@ -72,7 +72,7 @@ def trial_inputs(heads: Heads, dtype: DTypeLike, passes: Sequence[str]) -> dict[
             old,
             normal(2, len(start), time, heads.keys, heads.dim),
             metadata.within(window),
-            None if slots is None else jnp.array(slots),
+            jnp.array(list(sequences)),
         )
     return inputs
 
@@ -83,11 +83,15 @@ def trial_program(backend: Backend) -> Wrapped:
     def attend(inputs: Inputs) -> Float[Array, "tokens heads dim"]:
         dtype = backend.activation_dtype(inputs.queries.dtype)
         queries, old, new = (x.astype(dtype) for x in inputs[:3])
-        whole = AttentionMetadata.causal(jnp.zeros(SLOTS, jnp.int32), LENGTH)
-        empty = backend.new_cache(SLOTS, LENGTH, old.shape[-2], old.shape[-1], dtype)
-        cache = backend.write(empty, old[0], old[1], whole)
-        cache = backend.write(replace(cache, slots=inputs.slots), new[0], new[1], inputs.metadata)
-        return inputs.metadata.to_flat(backend.attend(queries, cache, inputs.metadata))
+        attention = backend.attention
+        shape, table = consecutive_pages(SEQUENCES, LENGTH, attention.page_size)
+        table = table.ravel()[::-1].reshape(-1, SEQUENCES).T  # No page follows its neighbour.
+        whole = AttentionMetadata.causal(jnp.zeros(SEQUENCES, jnp.int32), LENGTH)
+        empty = attention.new_cache(shape.pages, old.shape[-2], old.shape[-1], dtype)
+        cache = attention.write(empty.replace(table=table), old[0], old[1], whole)
+        cache = cache.replace(table=table[inputs.sequences])
+        cache = attention.write(cache, new[0], new[1], inputs.metadata)
+        return inputs.metadata.to_flat(attention.attend(queries, cache, inputs.metadata))
 
     return jax.jit(lambda passes: {name: attend(inputs) for name, inputs in passes.items()})
 

@@ -1,0 +1,117 @@
+"""Puts Qwen3-8B's programs and those of `specformer check` through the compiler for an H100.
+
+It needs no GPU: run `make gpu-compile`. It fails if a program does not compile, does not fit, or
+copies the cache. Figures are GB on one GPU. They are kept in a file, so a second run goes on where
+the first stopped: delete it after a change.
+"""
+
+import argparse
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from jax.experimental import topologies
+from jax.sharding import Mesh
+from jax.stages import Traced
+
+from benchmarks.compilers.cache_copies import Pool, cache_copies
+from benchmarks.compilers.check_programs import check_programs, workload_on
+from benchmarks.compilers.programs import DTYPE, Steps, bytes_a_chip
+from benchmarks.compilers.results import Results
+from specformer_jax.models.chips import CHIPS
+from specformer_jax.models.config import ModelConfig
+from specformer_jax.models.mesh import make_mesh
+from specformer_jax.models.presets import PRESETS
+from specformer_jax.ops.select import kernels_for
+from specformer_jax.training.config import load_train_config
+
+CONFIG = Path(__file__).parents[2] / "configs/qwen3-8b-gpu.yaml"
+TARGET = Path(__file__).with_name("h100.txtpb")
+MESHES = {"model=1": 1, "data=2,model=4": 8}
+LENGTHS, BATCH, K, DRAFT_BUDGET = (4096, 32_768), 128, 4, 2
+MEMORY, BACKEND = CHIPS["h100"].usable_bytes, kernels_for("gpu", DTYPE)
+
+
+class Case(NamedTuple):
+    name: str
+    trace: Callable[[], Traced]
+    # What else the GPU holds meanwhile, in bytes.
+    beside: int = 0
+    # Only of a program that works on a pool of such long sequences.
+    pool_of: Callable[[Traced], Pool] | None = None
+
+
+def mesh_of(shape: str, model: ModelConfig) -> Mesh:
+    layout = f"1x1x{MESHES[shape]}"
+    gpus = topologies.get_topology_desc(
+        platform="cuda", target_config=TARGET.read_text(), topology=layout
+    )
+    return make_mesh(shape, model, gpus.devices)
+
+
+def model_cases(shape: str, layers: int | None) -> Iterator[Case]:
+    model = PRESETS["qwen3-8b"]
+    model = replace(model, layers=model.layers[:layers])
+    steps = Steps(load_train_config(CONFIG), model, mesh_of(shape, model), BACKEND, MEMORY)
+    for length in LENGTHS:
+        limited = replace(steps, length=length)
+        pool_of = partial(Pool.of, mesh=steps.mesh, max_length=length)
+        programs = {
+            "prefill": partial(limited.prefill, BATCH),
+            "plain": partial(limited.decode, BATCH, 0),
+            "drafts": partial(limited.decode, BATCH, K, DRAFT_BUDGET),
+        }
+        for name, trace in programs.items():
+            yield Case(f"{shape}, length {length}, {name}", trace, pool_of=pool_of)
+    yield Case(f"{shape}, teacher", steps.teacher, bytes_a_chip(steps.head_in_training()))
+    weights = bytes_a_chip(steps.base_weights())
+    yield Case(f"{shape}, student", lambda: steps.student(steps.teacher().out_info), weights)
+
+
+def check_cases() -> Iterator[Case]:
+    workload = workload_on("gpu", "h100", 1)
+    mesh = mesh_of(workload.config.mesh, workload.whole)
+    for name, trace in check_programs(workload, mesh, BACKEND, MEMORY).items():
+        yield Case(f"check, {name}", trace)
+
+
+def measure(case: Case) -> dict[str, object]:
+    traced = case.trace()
+    compiled = traced.lower().compile()
+    memory = compiled.memory_analysis()
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return {
+        "peak": case.beside + held + memory.temp_size_in_bytes,
+        "pool": memory.alias_size_in_bytes if case.pool_of else 0,
+        "scratch": memory.temp_size_in_bytes,
+        "copies": cache_copies(compiled.as_text(), case.pool_of(traced)) if case.pool_of else [],
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="a regular expression for the programs' names")
+    parser.add_argument("--layers", type=int, help="fewer than the model's, for a quick look")
+    parser.add_argument("--rows", type=Path, default=Path("runs/gpu-compile.json"))
+    options = parser.parse_args()
+
+    results, faults = Results(options.rows), []
+    cases = [case for shape in MESHES for case in model_cases(shape, options.layers)]
+    print("| Program | Peak | Pool | Scratch |\n|---|---|---|---|", flush=True)
+    for case in (case for case in [*cases, *check_cases()] if re.search(options.only, case.name)):
+        row = results.get(f"{case.name}, {options.layers} layers", partial(measure, case))
+        sizes = (f"{row[key] / 1e9:.1f}" if row[key] else "" for key in ("peak", "pool", "scratch"))
+        print("|", " | ".join([case.name, *sizes]), "|", flush=True)
+        if row["peak"] > MEMORY:
+            faults.append(f"{case.name}: it does not fit.")
+        if row["copies"]:
+            faults.append(f"{case.name}: it copies the cache, in {', '.join(row['copies'][:3])}.")
+    if faults:
+        raise SystemExit("\n".join(faults))
+
+
+if __name__ == "__main__":
+    main()
