@@ -8,6 +8,7 @@ tokens that a model writes within a turn, such as `<think>`.
 import functools
 import re
 import secrets
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
@@ -48,17 +49,13 @@ class ControlTokens:
         self._backend, self._any, self._of_turns = backend, _pattern_of(ids), _pattern_of(of_turns)
         # A template that cuts a text may leave a marker alone.
         self._escaped = re.compile(f"{_START}({self._any.pattern}){_END}|{_MARKER.pattern}")
+        starts = {token[0] for token in ids if not token[0].isalnum()}
+        self._token_or_start = re.compile(f"({self._any.pattern})|{_pattern_of(starts).pattern}")
         self._as_text = functools.cache(self._encode_as_text)
 
     def escape(self, value: Any) -> Any:
         """In every string of a JSON value, keys included."""
-        if isinstance(value, str):
-            return _wrap(self._any, value)
-        if isinstance(value, Mapping):
-            return {self.escape(key): self.escape(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self.escape(item) for item in value]
-        return tuple(map(self.escape, value)) if isinstance(value, tuple) else value
+        return _in_strings(value, functools.partial(_wrap, self._any))
 
     def escape_message(self, message: Message) -> Message:
         pattern = self._of_turns if message.role == "assistant" else self._any
@@ -67,6 +64,16 @@ class ControlTokens:
             if isinstance(thinking := message.details.get(key), str):
                 details[key] = _wrap(pattern, thinking)
         return replace(message, content=_wrap(pattern, message.content), details=details)
+
+    def without_fragments(self, value: Any) -> Any:
+        """With a letter for each character, such as `<`, at which an edit could begin a token."""
+        return _in_strings(
+            value, functools.partial(self._token_or_start.sub, lambda x: x[1] or "x")
+        )
+
+    def count(self, text: str) -> Counter[str]:
+        """Those that are not escaped."""
+        return Counter(self._any.findall(self._escaped.sub(" ", text)))
 
     def encode(self, text: str, encode: Callable[[str], list[int]]) -> list[int]:
         """`encode` gives the ids of the text between the escaped tokens."""
@@ -101,6 +108,19 @@ def unescape(text: str) -> str:
 def _pattern_of(tokens: Collection[str]) -> re.Pattern[str]:
     longest_first = sorted(tokens, key=len, reverse=True)
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+
+def _in_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, Message):
+        return Message(value.role, *_in_strings([value.content, value.details], change))
+    if isinstance(value, Mapping):
+        return dict(_in_strings(list(value.items()), change))
+    if isinstance(value, list | tuple):
+        items = [_in_strings(item, change) for item in value]
+        return tuple(items) if isinstance(value, tuple) else items
+    return value
 
 
 def _wrap(pattern: re.Pattern[str], text: str) -> str:

@@ -168,9 +168,22 @@ class Tokenizer:
         try:
             variables = control.escape({**self.template_options, **options.variables})
             messages = [control.escape_message(message) for message in messages]
+            harmless = control.without_fragments((messages, variables))
+            has_fragments = harmless != (messages, variables)
         except RecursionError:
             raise SpecformerError("The conversation is nested too deeply. Flatten it.") from None
-        return template.render(messages, replace(options, variables=variables), self.date)
+
+        def render(turns: Sequence[Message], variables: Mapping[str, object]) -> str:
+            return template.render(turns, replace(options, variables=variables), self.date)
+
+        text = render(messages, variables)
+        # SmolLM3's deletes `/think`, which would make a token of `<|im_/thinkend|>`.
+        if has_fragments and (made := control.count(text) - control.count(render(*harmless))):
+            raise SpecformerError(
+                f"The model's chat template would make the control token {min(made)} out of pieces "
+                "of this conversation. Reword it."
+            )
+        return text
 
     def encode_escaped(self, text: str) -> list[int]:
         return self._control_tokens.encode(text, lambda piece: self.encode(piece, False))
