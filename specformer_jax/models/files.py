@@ -60,6 +60,10 @@ class ModelFiles:
             return self.base_config
         return replace(self.base_config, vocab_size=self.lora.vocab_size)
 
+    @property
+    def lora_weights(self) -> int:
+        return self.lora.weights_beside if self.lora else 0
+
     def open(self) -> tuple[Checkpoint, ModelConfig]:
         checkpoint = SafetensorsCheckpoint(self.base)
         if self.lora is None:

@@ -85,13 +85,13 @@ class ModelSource:
             pool.submit(prepare_tokenizer, files.folder)
             compute = choose_compute(config, placed, dtype)
             if must_fit:
-                check_weights_fit(name, config, compute, placed)
+                check_weights_fit(name, config, compute, placed, files.lora_weights)
         files = fetch_model(name, revision, weights=True, pinned=pinned)
         checkpoint, config = files.open()
         placed = make_mesh(mesh, config, devices)  # A failed refresh may leave an older config.
         compute = choose_compute(config, placed, dtype)
         if must_fit:  # Now by the type that they really have.
-            check_weights_fit(name, config, compute, placed)
+            check_weights_fit(name, config, compute, placed, files.lora_weights)
         for source in pinned.keys() & files.commits.keys():
             log.info("Going on with %s at commit %s.", source, files.commits[source])
         if files.lora:

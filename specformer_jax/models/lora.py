@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -152,6 +153,12 @@ class Lora:
             f"The adapter {self.name} holds {key}, which is no part of a plain LoRA of this "
             f"model. {MERGE_IT}"
         )
+
+    @property
+    def weights_beside(self) -> int:
+        """How many weights its factors add to the base's."""
+        beside = (u for updates in self.updates.values() for u in updates if _stays_beside(u))
+        return sum(math.prod(self.tensors.shapes[key]) for u in beside for key in (u.a, u.b))
 
     def factors(self, update: _LowRank) -> Factors:
         a, b = self._read(update.a), self._read(update.b) * np.float32(update.scale)

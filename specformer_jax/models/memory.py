@@ -49,15 +49,22 @@ def weight_bytes(config: ModelConfig, shards: int, itemsize: int) -> int:
     )
 
 
-def check_weights_fit(name: str, config: ModelConfig, compute: Compute, mesh: Mesh) -> None:
+def check_weights_fit(
+    name: str, config: ModelConfig, compute: Compute, mesh: Mesh, lora_weights: int = 0
+) -> None:
+    """Of a LoRA's factors, one is sharded and one is not. Both count as whole, in float32."""
+
+    def total(shards: int, itemsize: int) -> int:
+        return weight_bytes(config, shards, itemsize) + lora_weights * FLOAT32
+
     itemsize, free = matrix_itemsize(config, compute), free_bytes(mesh)
-    needed = weight_bytes(config, compute.shards, itemsize)
+    needed = total(compute.shards, itemsize)
     if needed <= free:
         return
     remedies = ["Use a machine with more memory"]
-    if weight_bytes(config, compute.shards, NARROWEST) <= free:
+    if total(compute.shards, NARROWEST) <= free:
         remedies.append("set the dtype to bfloat16")
-    axes = [n for n in model_axes(config) if weight_bytes(config, n, itemsize) <= free]
+    axes = [n for n in model_axes(config) if total(n, itemsize) <= free]
     if axes and mesh.devices.flat[0].platform != "cpu":
         remedies.append(f"spread them over {axes[0]} devices with the mesh model={axes[0]}")
     raise SpecformerError(

@@ -5,6 +5,7 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from specformer_jax import SpecformerError
 from specformer_jax.models import loader, memory
@@ -14,6 +15,7 @@ from specformer_jax.models.loader import ModelSource, TargetModel
 from specformer_jax.models.memory import count_bytes, matrix_itemsize, weight_bytes
 from specformer_jax.models.presets import PRESETS
 from specformer_jax.ops import Backend
+from tests.support.adapters import write_adapter
 from tests.support.checkpoints import write_tiny_model
 
 
@@ -113,3 +115,15 @@ def test_a_gpu_is_asked_for_its_other_quarter_where_that_helps(
     config = replace(PRESETS["qwen3-14b"], layers=PRESETS["qwen3-14b"].layers[:1] * layers)
     with pytest.raises(SpecformerError, match=advice):
         memory.check_weights_fit("It", config, Compute(Backend(), "bfloat16"), mesh)
+
+
+def test_an_adapters_factors_count(tiny_model, tmp_path, monkeypatch):
+    adapter = write_adapter(tmp_path, tiny_model, r=16)
+    base = ModelSource.open(str(tiny_model))
+    needed = weight_bytes(base.config, 1, matrix_itemsize(base.config, base.compute))
+    needed += count_bytes(load_file(adapter / "adapter_model.safetensors"))
+    monkeypatch.setattr(memory, "free_bytes", lambda mesh: needed)
+    ModelSource.open(str(adapter))
+    monkeypatch.setattr(memory, "free_bytes", lambda mesh: needed - 1)
+    with pytest.raises(SpecformerError, match="The weights of"):
+        ModelSource.open(str(adapter))
