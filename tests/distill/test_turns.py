@@ -43,12 +43,14 @@ def converse(tiny_model, tmp_path):
             for answer in answers:
                 writer.send([TURN_END if byte == ord("$") else byte for byte in answer])
         conversation = stop.value.value
-        return [spell(transcript) for transcript in conversation.transcripts], conversation.is_whole
+        return [
+            as_text(transcript) for transcript in conversation.transcripts
+        ], conversation.is_whole
 
     return converse
 
 
-def spell(transcript):
+def as_text(transcript):
     text, pairs = "", zip(transcript.tokens, transcript.is_answer, strict=True)
     for is_answer, run in itertools.groupby(pairs, key=lambda pair: pair[1]):
         piece = "".join({TURN_START: "^", TURN_END: "$"}.get(token, chr(token)) for token, _ in run)

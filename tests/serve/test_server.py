@@ -17,6 +17,7 @@ from specformer_jax.serve import connection
 from specformer_jax.serve.access import Access
 from specformer_jax.serve.engine_thread import EngineThread
 from specformer_jax.serve.server import bind, run_server
+from tests.stored.results import run
 from tests.support.server import API_KEY, connect, read_metrics, running, serving, wait_until
 
 
@@ -101,6 +102,55 @@ def test_a_stuck_engine_cannot_keep_the_server_from_stopping(own_engine, monkeyp
         assert thread.is_alive and client.recv(1) == b""
     is_free.set()
     wait_until(lambda: not thread.is_alive)
+
+
+# Its step never ends, and so an orderly exit would not either.
+STUCK_SERVER = """
+import atexit, os, runpy, signal, threading
+from specformer_jax.engine.core import EngineCore
+from specformer_jax.serve import engine_thread, server
+
+def step(core):
+    atexit.register(threading.Event().wait)
+    os.kill(os.getpid(), signal.SIGTERM)
+    threading.Event().wait()
+
+EngineCore.step, EngineCore.warm_up_for_serving = step, lambda core: None
+server.SECONDS_TO_FINISH = engine_thread.SECONDS_FOR_THE_LAST_STEP = 0
+runpy.run_module("specformer_jax", run_name="__main__")
+"""
+
+
+def test_sigterm_ends_the_process_of_a_stuck_engine(tiny_model):
+    flags = ["--model", tiny_model, "--k", "0", "--batch-size", "1", "--port", "0"]
+    command = [sys.executable, "-c", STUCK_SERVER, "serve", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            ready = next(line for line in server.stderr if line.startswith("Serving"))
+            client = connect(re.search(r"http://127\.0\.0\.1:\d+/v1", ready)[0])
+            with pytest.raises(openai.APIConnectionError):
+                client.completions.create(model="any", prompt="a")
+            assert server.wait(60) == 1
+            assert "did not finish its step" in server.stderr.readlines()[-1]
+        finally:
+            server.kill()
+
+
+@pytest.mark.parametrize(
+    ("flags", "access", "moves_thinking"),
+    [
+        ("", Access(host="127.0.0.1"), True),
+        (
+            "--no-reasoning --no-auth --allowed-origins http://localhost:3000",
+            Access(None, True, ("http://localhost:3000",), "127.0.0.1"),
+            False,
+        ),
+    ],
+)
+def test_the_commands_defaults_and_flags_reach_the_server(flags, access, moves_thinking):
+    with mock.patch("specformer_jax.serve.server.run_server") as started:
+        run(f"serve {flags}")
+    started.assert_called_once_with(mock.ANY, 8000, access, moves_thinking)
 
 
 def test_a_public_address_with_no_key_is_refused_before_the_model_loads(monkeypatch):

@@ -24,6 +24,8 @@ from safetensors.numpy import load_file, save_file
 
 from specformer_jax.check.report import Report
 from specformer_jax.cloud.job import read_job
+from specformer_jax.datasets.records import parse_record
+from specformer_jax.tokenizer.tokenizer import Tokenizer
 from tests.stored.results import (
     assert_same_rows,
     assert_same_shards,
@@ -31,6 +33,7 @@ from tests.stored.results import (
     read_lines,
     run,
 )
+from tests.support.tools import HERMES_TEMPLATE
 
 FLAGS = "--k 3 --batch-size 1 --max-length 256 --dtype float32 --temperature 2 --seed 5"
 
@@ -164,6 +167,42 @@ def test_a_job_whose_stop_string_ended_the_thinking_is_not_extended(expected, ca
     output.write_text(json.dumps(row) + "\n")
     resume("batch-lines", "batch-lines.jsonl", status=1)
     assert "stop strings no longer apply to the thinking" in capsys.readouterr().err
+
+
+def tools(strict):
+    return {"tools": [{"type": "function", "function": {"name": "f", "strict": strict}}]}
+
+
+SYSTEM_TURNS = [{"role": role, "content": role} for role in ("system", "developer", "user")]
+
+
+@pytest.mark.parametrize(
+    ("settings", "answer", "dropped", "cause"),
+    [
+        (tools(strict=False), [65], 0, None),
+        (tools(strict=True), [65], 0, "its strict tools"),
+        ({}, [256, 65], 0, "the text now keeps the marks"),
+        ({"messages": SYSTEM_TURNS}, [65], len("\n\ndeveloper"), "its system turns are now joined"),
+    ],
+)
+def test_a_job_under_a_template_with_tools(expected, capsys, settings, answer, dropped, cause):
+    """Token 256 is a special `<think>`. The template drops a second system turn."""
+    for file in Path("model").glob("tokenizer*.json"):
+        file.write_text(file.read_text().replace("<|endoftext|>", "<think>"))
+    turns = "m in messages if m.role != 'system' or m == messages[0]"
+    Path("model/chat_template.jinja").write_text(HERMES_TEMPLATE.replace("m in messages", turns))
+    tokenizer = Tokenizer.load("model")
+    line = {"body": {"messages": SYSTEM_TURNS[-1:], "max_tokens": 2, **settings}}
+    Path("inputs/own.jsonl").write_text(f"{json.dumps(line)}\n" * 2)
+    begun = read_lines("jobs/.plain.jsonl.resume")[0] | {"the chat template": tokenizer.fingerprint}
+    Path("jobs/.own.jsonl.resume").write_text(json.dumps(begun) + "\n")
+    length = len(tokenizer.encode_prompt(parse_record(line, ""))) - dropped
+    row = {"id": 0, "token_ids": answer, "finish_reason": "stop", "prompt_tokens": length}
+    Path("jobs/own.jsonl").write_text(json.dumps(row) + "\n")
+
+    resume("own", "own.jsonl", status=1 if cause else 0)
+    assert len(read_lines("jobs/own.jsonl")) == (1 if cause else 2)
+    assert not cause or cause in capsys.readouterr().err.splitlines()[-1]
 
 
 def test_a_changed_input_is_not_blamed_on_a_correction(expected, capsys):

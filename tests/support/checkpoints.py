@@ -178,7 +178,7 @@ def _write_tensors(folder, tensors, files):
 
 
 def _write_tokenizer(folder):
-    # Byte-level vocabularies spell each invisible byte with a character from U+0100 on.
+    # Byte-level vocabularies write each invisible byte with a character from U+0100 on.
     visible = {*range(33, 127), *range(161, 173), *range(174, 256)}
     stand_ins = iter(range(256, 512))
     vocabulary = {chr(byte if byte in visible else next(stand_ins)): byte for byte in range(256)}

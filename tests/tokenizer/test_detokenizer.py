@@ -127,8 +127,8 @@ def test_text_ends_before_the_earliest_stop_and_never_shows_its_start(text, stop
     data = text.encode()
     tokens = [data[i : i + token_size] for i in range(0, len(data), token_size)]
     splitter = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    spelled = "".join(piece for piece, _ in splitter.pre_tokenize_str(text))
-    names = [spelled[i : i + token_size] for i in range(0, len(data), token_size)]
+    characters = "".join(piece for piece, _ in splitter.pre_tokenize_str(text))
+    names = [characters[i : i + token_size] for i in range(0, len(data), token_size)]
     tokenizer = tokenizer_of(dict.fromkeys(names), decoders.ByteLevel())
     pieces = pieces_of(tokenizer, [list(dict.fromkeys(names)).index(n) for n in names], stops)
 

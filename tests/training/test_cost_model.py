@@ -68,7 +68,7 @@ def test_the_pilot_leaves_time_for_its_download():
 
 
 @pytest.mark.parametrize(
-    ("change", "cure"),
+    ("change", "advice"),
     [
         ("mesh=model=1", "raise the model axis"),
         ("data.batch_size=512", "lower data.batch_size"),
@@ -77,8 +77,8 @@ def test_the_pilot_leaves_time_for_its_download():
         ("train.slice_length=2048", "lower train.slice_length"),
     ],
 )
-def test_the_setting_at_fault_is_named_first(change, cure):
-    with pytest.raises(SpecformerError, match=f"takes now: {cure}"):
+def test_the_setting_at_fault_is_named_first(change, advice):
+    with pytest.raises(SpecformerError, match=f"takes now: {advice}"):
         plan("qwen3-8b", "v5e", 8, change)
 
 

@@ -67,8 +67,8 @@ def test_the_cure_for_another_shape_can_be_pasted(configure, tiny_model, tmp_pat
     start = f"train.init_from={tmp_path / 'parent'}", "head.vocabulary=9"
     with pytest.raises(SpecformerError) as refusal:
         load_parent(configure(*start))
-    cure = shlex.split(str(refusal.value).partition("Set ")[2].removesuffix("."))
-    assert configure(*start, *cure).head == head.settings
+    advice = shlex.split(str(refusal.value).partition("Set ")[2].removesuffix("."))
+    assert configure(*start, *advice).head == head.settings
 
 
 @pytest.mark.parametrize("kind", ["null", "SpecFormer"])

@@ -34,11 +34,11 @@ def read_tfds_records(source: str) -> Iterator[RawRecord]:
     except Exception as error:  # Builders are programs, and fail in their own ways.
         reason = str(error).strip().partition("\n")[0][:300]
         raise SpecformerError(
-            f"Cannot read {source}: {reason.rstrip('.')}. {_cure(error)}"
+            f"Cannot read {source}: {reason.rstrip('.')}. {_advice(error)}"
         ) from error
 
 
-def _cure(error: Exception) -> str:
+def _advice(error: Exception) -> str:
     if nearest := re.search(r"Did you mean: \S+ -> (\S+)", str(error)):
         return f"Did you mean tfds:{nearest[1]}?"
     # TFDS raises these anew, with the module's name in the text only.
