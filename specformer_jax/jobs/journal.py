@@ -42,6 +42,8 @@ class JobSettings:
     prompt_format: int = PROMPT_FORMAT
     # In a job that the first release began, a record cannot set its own sampling.
     uses_line_settings: bool = True
+    # The model's and its tokenizer's. Version 1 did not record them.
+    end_tokens: list[int] | None = None
 
     @classmethod
     def of(cls, engine: "Engine", sampling: Sampling, begun: Self | None) -> Self:
@@ -55,6 +57,7 @@ class JobSettings:
             dict(model.commits),
             tokenizer.date,
             uses_line_settings=begun is None or begun.uses_line_settings,
+            end_tokens=sorted(model.config.end_tokens),
         )
 
     @classmethod

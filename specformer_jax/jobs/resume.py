@@ -81,6 +81,8 @@ class Recovery:
             self._correction = self._options_from_head(begun)
             if self._correction is None:
                 self._refuse_other_files("another vocabulary, chat template or --template-option")
+        if begun.end_tokens not in (None, now.end_tokens):
+            self._refuse_other_files("other end tokens")
         # A setting that is newer than the journal had its default.
         before = {"dtype": begun.dtype, **as_recorded(Sampling()), **begun.sampling}
         for name, value in {"dtype": now.dtype, **now.sampling}.items():

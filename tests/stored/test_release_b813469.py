@@ -149,7 +149,13 @@ def test_resumed_work_follows_todays_rules_from_then_on(expected, capsys):
         next(Path("corpora/plain").glob("*-ending.json")).unlink()
     assert len(read_lines("jobs/plain.jsonl")) == 15
 
-    # From now on, both are held to every layer.
+    # From now on, the job is held to its end tokens, and both are held to every layer.
+    settings = Path("model/tokenizer_config.json")
+    settings.write_text(settings.read_text().replace('n": "<|im_end|>"', 'n": "<|im_start|>"'))
+    resume("plain", "plain.jsonl", status=1)
+    assert "begun with other end tokens" in capsys.readouterr().err
+    settings.write_text(settings.read_text().replace('n": "<|im_start|>"', 'n": "<|im_end|>"'))
+
     weights = load_file("model/model.safetensors")
     weights["model.layers.3.mlp.up_proj.weight"] *= -1
     Path("model/model.safetensors").unlink()
