@@ -1,5 +1,6 @@
 """The little that is read here of a JSON Schema. Enforcing one is left to llguidance."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import unquote
@@ -9,6 +10,7 @@ Schema = Mapping[str, Any]
 Branch = list[Schema]
 
 TYPES = frozenset(["string", "integer", "number", "boolean", "null", "array", "object"])
+_ESCAPE_OR_BACKTRACKING = re.compile(r"(\(\?<?[=!]|\\[1-9k])|\\.")
 _ANNOTATIONS = frozenset(["description", "title", "default", "examples", "$comment"])
 _DEFINITIONS = ("$defs", "definitions")
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "dependentSchemas", *_DEFINITIONS)
@@ -84,11 +86,16 @@ def required_of(branch: Branch) -> list[str]:
 
 def property_schema(branch: Branch, key: str | None) -> Schema:
     """None stands for any key that the branch does not name."""
-    parts = (
-        properties_of(part).get(key or "", part.get("additionalProperties", True))
-        for part in branch
-    )
-    return {"allOf": list(parts)}
+
+    def of_part(part: Schema) -> object:
+        if key is not None and key in properties_of(part):
+            return properties_of(part)[key]
+        if key and isinstance(by_pattern := part.get("patternProperties"), Mapping) and by_pattern:
+            # Any may apply. Matching a client's patterns here could take exponential time.
+            return {"anyOf": [*by_pattern.values(), part.get("additionalProperties", False)]}
+        return part.get("additionalProperties", True)
+
+    return {"allOf": [of_part(part) for part in branch]}
 
 
 def listed(schema: Schema, key: str) -> list[Any]:
@@ -135,22 +142,35 @@ def type_of(value: object) -> str:
     return next((name for kind, name in kinds.items() if isinstance(value, kind)), "null")
 
 
-def without_annotations(schema: Any, rename: Callable[[Any], str] | None = None) -> Any:
+def needs_backtracking(pattern: object) -> bool:
+    """Whether it looks ahead, looks behind or refers back, which no grammar here can."""
+    return isinstance(pattern, str) and any(_ESCAPE_OR_BACKTRACKING.findall(pattern))
+
+
+def without_annotations(
+    schema: Any, rename: Callable[[Any], str] | None = None, is_lenient: bool = False
+) -> Any:
     """Without what binds no value. `rename` gives each `$ref` a new target, outside the schema."""
+
+    def inner(part: Any) -> Any:
+        return without_annotations(part, rename, is_lenient)
+
     if isinstance(schema, list):
-        return [without_annotations(item, rename) for item in schema]
+        return [inner(item) for item in schema]
     if not isinstance(schema, Mapping):
         return schema
     kept: dict[str, Any] = {}
     for key, value in schema.items():
         if key in _ANNOTATIONS or (rename and key in _DEFINITIONS):
             continue
+        if is_lenient and key == "pattern" and needs_backtracking(value):
+            continue
         if key == "$ref" and rename:
             kept[key] = rename(value)
         elif key in _SCHEMAS_BY_NAME and isinstance(value, Mapping):
-            kept[key] = {name: without_annotations(own, rename) for name, own in value.items()}
+            kept[key] = {name: inner(own) for name, own in value.items()}
         else:
-            kept[key] = value if key in ("const", "enum") else without_annotations(value, rename)
+            kept[key] = value if key in ("const", "enum") else inner(value)
     return kept
 
 

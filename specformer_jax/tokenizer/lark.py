@@ -63,8 +63,10 @@ class Lark:
         def count(members: dict[str, object]) -> None:
             sizes.append(1 + sum(value is True for value in members.values()))  # `true` is `{}`.
 
+        options = schema.get("x-guidance")
+        is_lenient = isinstance(options, Mapping) and options.get("lenient") is True
         try:
-            schema = {"x-guidance": SPACING, **without_annotations(schema)}
+            schema = {"x-guidance": SPACING, **without_annotations(schema, is_lenient=is_lenient)}
             text = json.dumps(schema, allow_nan=False, separators=(",", ":"))
             json.loads(text, object_hook=count)
         except (TypeError, ValueError, RecursionError) as error:

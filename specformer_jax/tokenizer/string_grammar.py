@@ -5,7 +5,12 @@ from collections.abc import Collection
 
 from llguidance import regex_to_lark
 
-from specformer_jax.tokenizer.json_schema import Branch, SchemaError, constants_of
+from specformer_jax.tokenizer.json_schema import (
+    Branch,
+    SchemaError,
+    constants_of,
+    needs_backtracking,
+)
 from specformer_jax.tokenizer.lark import ANY_TEXT, quoted
 
 _DAY = "(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
@@ -66,7 +71,8 @@ def _conditions(branch: Branch) -> list[str]:
         if "minLength" in part or "maxLength" in part:
             most = int(part["maxLength"]) if "maxLength" in part else ""
             conditions.append(f"/(?s:.{{{int(part.get('minLength', 0))},{most}}})/")
-        if "pattern" in part:
+        # A strict tool with such a pattern has been refused.
+        if "pattern" in part and not needs_backtracking(part["pattern"]):
             conditions.append(_regex(_anywhere(part["pattern"])))
         if part.get("format") in _FORMATS:
             conditions.append(_regex(_FORMATS[part["format"]]))

@@ -126,6 +126,13 @@ def test_a_tagged_value_is_read_by_its_schema(schema, text, expected):
     assert change["tool_calls"][0]["function"]["arguments"] == json.dumps({"x": expected})
 
 
+def test_a_tagged_value_is_typed_by_pattern_properties():
+    parameters = {"patternProperties": {"^x": {"type": "string"}}}
+    parser = MessageParser(Tools(QWEN3_5, {"f": parameters}), Thinking.NONE, False)
+    [change] = parser.feed(xml("f", x="7"), True)
+    assert change["tool_calls"][0]["function"]["arguments"] == '{"x": "7"}'
+
+
 @pytest.mark.parametrize(
     ("form", "start", "piece"),
     [
