@@ -19,7 +19,7 @@ _NEW_TO_BATCH_LINES = {"logit_bias", "min_tokens", "ignore_eos"}
 
 def changed_passage(prompt: Prompt) -> str | None:
     """What may give a record another text than in format 1. A stored digest tells if it does."""
-    passages = prompt.used_fields & {"context", "passage", "article", "input"}
+    passages = prompt.used_fields & {"context", "contexts", "passage", "article", "input"}
     if "instruction" in prompt.used_fields:  # Its first passage was always read.
         passages = passages - {"input"} if "input" in passages else frozenset()
     elif prompt.used_fields.isdisjoint({"question", "prompt"}):
@@ -32,8 +32,8 @@ def changed_request(
 ) -> str | None:
     """What gives the same text other tokens or sampling than in format 1."""
     used, is_batch_line = prompt.used_fields, "body" in prompt.used_fields
-    for name in own_sampling(shared, replace(shared, **prompt.sampling)):
-        if not is_batch_line or name in _NEW_TO_BATCH_LINES:
+    for name, value in own_sampling(shared, replace(shared, **prompt.sampling)).items():
+        if not is_batch_line or name in _NEW_TO_BATCH_LINES or value is None:
             return f"its own '{'response_format' if name == 'json_schema' else name}' is now read"
     if not tokenizer.uses_template(prompt, raw):
         return None

@@ -120,8 +120,7 @@ def as_objects(value: Any) -> list[Mapping[str, Any]] | None:
 def _part_text(part: Any, name: str) -> str:
     if isinstance(part, Mapping):
         fields = Fields(part)
-        if fields.values.get("text") is None:
+        if (part := fields.values.get("text", fields.values.get("refusal"))) is None:
             kind = show(fields.values.get("type"))
             raise BadRecordError(f"{name} has a part of type {kind}. Only text can be read.")
-        part = fields.values["text"]
     return as_text(part, name)

@@ -46,7 +46,7 @@ _ANSWER_FIELDS = ("answer", "response", "output", "completion", "chosen")
 # What a task is about. It follows the task after a blank line.
 _PASSAGE_FIELDS = {
     "instruction": ("input", "context"),
-    "question": ("input", "context", "passage", "article"),
+    "question": ("input", "context", "contexts", "passage", "article"),
     "prompt": ("context",),
 }
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(\w[^{}\n]*)\}")

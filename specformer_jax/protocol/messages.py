@@ -21,8 +21,8 @@ def _as_parts(value: object) -> object:
 
 
 class _Text(Part):
-    type: Literal["text"]
-    text: str
+    type: Literal["text", "refusal"]
+    text: str = Field(validation_alias=pydantic.AliasChoices("text", "refusal"))
 
 
 class _Name(Part):

@@ -106,6 +106,13 @@ class SamplingFields(Part, extra="allow"):
     response_format: _ResponseFormat | None = None
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
 
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _read_whole_numbers(cls, values: Any) -> Any:
+        """JSON has one type of number, and some clients write 40 as 40.0."""
+        floats = ((name, x) for name, x in values.items() if isinstance(x, float))
+        return {**values, **{name: int(x) for name, x in floats if x.is_integer()}}
+
     @pydantic.model_validator(mode="after")
     def _check_together(self) -> Self:
         for name, value in (self.model_extra or {}).items():
@@ -131,9 +138,10 @@ class SamplingFields(Part, extra="allow"):
             values["stop"] = [stop for stop in self.stop if stop] or None
         if self.logprobs is not False:
             values["logprobs"] = self.top_logprobs if self.logprobs is True else self.logprobs
-        if self.response_format:
+        values = {name: value for name, value in values.items() if value is not None}
+        if self.response_format:  # Plain text outranks a default schema too.
             values["json_schema"] = self.response_format.enforced
-        return {name: value for name, value in values.items() if value is not None}
+        return values
 
     def prompt_with(self, origin: str, **content: Any) -> Prompt:
         """`content` is the rest of a `Prompt`, such as its `text`."""

@@ -4,6 +4,7 @@ Each kind of costly work has its own threads, so that a queue of it holds up no 
 """
 
 import asyncio
+import json
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -73,7 +74,8 @@ async def _run(threads: ThreadPoolExecutor, work: Callable[..., Result], *args: 
 
 def _read_object(data: bytes) -> Json:
     try:
-        values = pydantic_core.from_json(data, allow_inf_nan=False, cache_strings="keys")
+        text = data.decode(json.detect_encoding(data))
+        values = pydantic_core.from_json(text, allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
         raise ApiError(400, f"The body is not JSON in UTF-8: {error}.") from None
     if not isinstance(values, dict):

@@ -275,7 +275,7 @@ def test_a_templated_text_gains_no_default_system_turn(with_template):
 @pytest.mark.parametrize(
     ("body", "sampling"),
     [
-        ({"response_format": {"type": "text"}, "logprobs": False}, {}),
+        ({"response_format": {"type": "text"}, "logprobs": False}, {"json_schema": None}),
         ({"response_format": {"type": "json_object"}}, {"json_schema": {"type": "object"}}),
         (
             {"response_format": {"type": "json_schema", "json_schema": {"schema": {}}}},

@@ -82,6 +82,7 @@ def test_alpaca_joins_its_input_and_keeps_a_system_field():
         {"context": "Oslo.\n\nBergen.", "question": "Where?"},
         {"passage": "Oslo.\n\nBergen.", "Question": "Where?"},
         {"article": "Oslo.\n\nBergen.", "question": "Where?"},
+        {"contexts": ["Oslo.", "Bergen."], "question": "Where?"},
         {"context": ["Oslo.", "Bergen."], "prompt": "Where?"},
         {"context": "Bergen.", "input": "Oslo.", "instruction": "Where?"},
         {"context": "Bergen.", "prompt": "Where?\n\nOslo.\n\nBergen."},

@@ -15,7 +15,7 @@ from specformer_jax.protocol.schema import ChatBody
 from specformer_jax.sampling.grammar import GrammarCompiler
 from specformer_jax.tokenizer.tokenizer import Tokenizer
 from tests.support.checkpoints import CHATML
-from tests.support.tools import DROPPING_TEMPLATE, TOOLS, WEATHER, with_template
+from tests.support.tools import DROPPING_TEMPLATE, QWEN3_5_TEMPLATE, TOOLS, WEATHER, with_template
 
 HI = {"role": "user", "content": "Hi"}
 SAID = {"role": "assistant", "content": "Hello"}
@@ -83,6 +83,37 @@ def test_every_setting_reaches_the_sampling(build):
     assert request.cache_salt == "1"
 
 
+def test_a_whole_number_may_have_a_point(build):
+    request = build(top_k=40.0, max_tokens=9.0, seed=1.0, temperature=1.0)
+    assert request.sampling == Sampling(9, 1.0, top_k=40, seed=1)
+    with pytest.raises(SpecformerError, match="top_k"):
+        build(top_k=40.5)
+
+
+def test_a_record_that_asks_for_text_is_free_of_the_jobs_schema(builder):
+    prompt = parse_record({"prompt": "Hi", "response_format": {"type": "text"}}, "Row 1")
+    assert builder.build(prompt, Sampling(json_schema=WEATHER)).grammar is None
+
+
+def test_an_earlier_refusal_is_the_text_of_its_turn(build):
+    refusal = {**SAID, "content": [{"type": "refusal", "refusal": SAID["content"]}]}
+    assert build([HI, refusal, HI]).prompt == build([HI, SAID, HI]).prompt
+
+
+def test_a_tool_in_tags_passes_over_only_the_patterns_that_cannot_be_enforced(builder):
+    builder = replace(builder, tokenizer=with_template(builder.tokenizer, QWEN3_5_TEMPLATE))
+
+    def forced(pattern, strict=False):
+        schema = {"properties": {"x": {"type": "string", "pattern": pattern}}}
+        tool = {"name": "f", "parameters": schema, "strict": strict}
+        return from_body(builder, {"messages": [HI], "tools": [tool], "tool_choice": "required"})
+
+    call = "</think><tool_call>\n<function=f>\n<parameter=x>\nb\n</parameter>\n"
+    assert allows(forced("^(?!a)"), call) and not allows(forced(r"^\(?!a"), call)
+    with pytest.raises(SpecformerError, match="cannot be enforced"):
+        forced("^(?!a)", strict=True)
+
+
 def test_a_messages_other_keys_and_the_effort_reach_the_template(build, builder):
     messages = [{**HI, "name": "Ann"}, {**SAID, "reasoning": "Hm.", "annotations": []}, HI]
     prompt = prompt_of(builder, build(messages, reasoning_effort="low"))
@@ -131,6 +162,8 @@ def test_the_model_sees_only_the_tools_that_it_may_call(build, builder):
         ({"type": "array", "uniqueItems": True}, "[1, 2]"),
         ({"oneOf": [WEATHER, {"type": "object"}]}, '{"a": 1}'),
         ({"type": "string", "format": "path"}, '"a"'),
+        ({"type": "array", "items": {"type": "string", "pattern": r"^(?!\.)[a.]+$"}}, '["a"]'),
+        ({"type": "string", "pattern": r"^(a)\1$"}, '"aa"'),
     ],
 )
 def test_a_schema_that_is_not_strict_passes_over_what_cannot_be_enforced(build, schema, fitting):

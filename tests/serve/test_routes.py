@@ -203,6 +203,14 @@ def test_a_body_that_is_no_json_object_gets_a_400(client, data):
     assert (status, json.loads(text)["error"]["type"]) == (400, "invalid_request_error")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_body_may_be_a_file_as_windows_saves_it(client, encoding):
+    body = '{"prompt": "ü"}'
+    assert fetch(client, "/tokenize", body.encode(encoding)) == fetch(
+        client, "/tokenize", body.encode()
+    )
+
+
 def test_a_long_prompt_is_refused_and_a_huge_one_is_not_even_tokenized(client, engine, monkeypatch):
     encode, lengths = engine.tokenizer.encode, []
     monkeypatch.setattr(
