@@ -1,6 +1,7 @@
 import contextlib
 import io
 import logging
+import os
 import subprocess
 import sys
 import tomllib
@@ -85,3 +86,12 @@ def test_help_imports_nothing_heavy():
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "--compare" in result.stdout and "typer" in imported
     assert not imported & {"jax", "numpy", "transformers", "fastapi", "pyarrow"}
+
+
+def test_matplotlib_says_nothing_of_a_cache_that_it_cannot_write(tmp_path):
+    (tmp_path / "file").touch()
+    variables = os.environ | {"MPLCONFIGDIR": str(tmp_path / "file" / "cache")}
+    script = "from specformer_jax.cli.failures import explain_failures\n"
+    script += "with explain_failures(): import matplotlib; matplotlib.get_cachedir()"
+    result = subprocess.run([sys.executable, "-c", script], env=variables, capture_output=True)
+    assert (result.returncode, result.stderr) == (0, b"")
