@@ -167,7 +167,7 @@ class StepFunctions:
     def new_cache(self, shape: CacheShape) -> CacheState:
         def lay_out() -> CacheState:
             state = self.drafter.new_state(shape.slots, shape.pages) if self.drafter else ()
-            return CacheState(self.model.new_pool(shape), state)
+            return CacheState(self.model.new_pool(shape, is_scheduled=True), state)
 
         zeros = self.model.compute.backend.zeros
         return jax.tree.map(lambda x: zeros(x.shape, x.dtype), jax.eval_shape(lay_out))

@@ -76,10 +76,10 @@ class Transformer:
         tokens += lax.axis_index(MODEL) * len(tokens)
         return Logits(jnp.where(tokens < self.config.vocab_size, values, -jnp.inf), tokens, MODEL)
 
-    def new_pool(self, shape: CacheShape, slides: bool = True) -> tuple[LayerCache, ...]:
-        """Unless it `slides`, a layer with a window keeps all its pages, as the others do."""
+    def new_pool(self, shape: CacheShape, is_scheduled: bool = False) -> tuple[LayerCache, ...]:
+        """`is_scheduled`: for the engine's target, whose windows give their old pages back."""
         layers = self.config.layers
-        return tuple(new_layer_cache(spec, self.compute, shape, slides) for spec in layers)
+        return tuple(new_layer_cache(spec, self.compute, shape, is_scheduled) for spec in layers)
 
     def new_caches(self, rows: int, length: int) -> tuple[LayerCache, ...]:
         """For passes outside the engine. They have their tables."""

@@ -17,8 +17,8 @@ from specformer_jax.ops.cpu import CpuBackend, KernelsUnavailableError, load_ker
 
 log = logging.getLogger(__name__)
 
-# Query and key heads of a kernel's trial. An odd number leaves the cache's last tile part empty.
-TRIAL_HEADS = 12, 3
+# Query and key heads of a kernel's trial.
+TRIAL_HEADS = 8, 2
 
 
 def select_backend(mesh: Mesh, dtype: DTypeLike, head_dim: int) -> Backend:
@@ -31,13 +31,16 @@ def select_backend(mesh: Mesh, dtype: DTypeLike, head_dim: int) -> Backend:
             except KernelsUnavailableError as reason:
                 _warn_once(f"Using XLA, which is slower than the CPU kernels: {reason}")
         return Backend()
-    if wanted and jnp.dtype(dtype) != jnp.float32:
-        backend = kernels_for(platform, dtype)
-        device = (mesh.local_devices or jax.local_devices())[0]
-        if (fault := attention_fault(backend, device, Heads(*TRIAL_HEADS, head_dim))) is None:
-            return backend
-        _warn_once(f"Using XLA's attention, which is slower than {backend.attention.name}: {fault}")
-    return Backend()
+    if not wanted or jnp.dtype(dtype) == jnp.float32:
+        return Backend()
+    device = (mesh.local_devices or jax.local_devices())[0]
+    heads, (best, *others) = Heads(*TRIAL_HEADS, head_dim), accelerator_kernels(platform)
+    if (fault := attention_fault(best, device, heads)) is None:
+        return best
+    sound = (each for each in others if attention_fault(each, device, heads) is None)
+    backend = next(sound, Backend())
+    _warn_once(f"Using {backend.attention.name} in place of {best.attention.name}: {fault}")
+    return backend
 
 
 def wants_kernels() -> bool:
@@ -52,11 +55,18 @@ def kernels_for(platform: str, dtype: DTypeLike) -> Backend:
     if platform == "cpu":
         load_kernels()
         return CpuBackend(in_bfloat16=jnp.dtype(dtype) != jnp.float32)
-    if platform == "tpu":
-        from specformer_jax.ops.attention.pallas import PallasAttention  # It is slow to import.
+    return accelerator_kernels(platform)[0]
 
-        return TpuBackend(PallasAttention())
-    return Backend(CudnnAttention())
+
+def accelerator_kernels(platform: str) -> list[Backend]:
+    """The best first."""
+    if platform != "tpu":
+        return [Backend(CudnnAttention())]
+    # Pallas is slow to import.
+    from specformer_jax.ops.attention.pallas import PallasAttention
+    from specformer_jax.ops.attention.ragged_paged import RaggedPagedAttention
+
+    return [TpuBackend(RaggedPagedAttention()), TpuBackend(PallasAttention())]
 
 
 @functools.cache

@@ -7,13 +7,12 @@ from benchmarks.compilers.programs import Steps
 from benchmarks.compilers.tpu import Case
 from specformer_jax.models.mesh import make_mesh
 from specformer_jax.ops import Backend
-from specformer_jax.ops.attention.pallas import PallasAttention
-from specformer_jax.ops.backend import TpuBackend
+from specformer_jax.ops.select import kernels_for
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("platform", "backend"), [("tpu", TpuBackend(PallasAttention())), ("cuda", Backend())]
+    ("platform", "backend"), [("tpu", kernels_for("tpu", "bfloat16")), ("cuda", Backend())]
 )
 def test_its_training_and_decoding_steps_lower(platform, backend):
     case = Case("qwen3-8b-dspark", "v6e", layers=None, generates_code=False)

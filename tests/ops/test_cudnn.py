@@ -1,9 +1,13 @@
 """The work around the cuDNN call, with JAX's own attention standing in for it."""
 
+import json
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src.cudnn import fused_attention_stablehlo as wrapper
 
 from specformer_jax.ops import AttentionMetadata, Backend
 from specformer_jax.ops.attention import cudnn
@@ -40,5 +44,41 @@ def test_the_trial_finds_a_wrong_kernel(monkeypatch, kernel):
     monkeypatch.setattr(cudnn, "paged_attention", kernel)
     backend = Backend(cudnn.CudnnAttention())
     found = attention_fault.__wrapped__(backend, jax.devices()[0], Heads(2, 1, 16))
-    wrong = "its result differs from XLA's in verification and prefill"
+    wrong = "its result differs from XLA's in verification and drafting and prefill"
     assert found == (None if kernel is gathered_attention else wrong)
+
+
+def custom_call(function, *inputs):
+    """Its target, its settings but for those at their defaults, and its types and layouts."""
+
+    def settings(value):
+        if not isinstance(value, dict):
+            return str([*map(str, value)] if isinstance(value, list) else value)
+        # The seed is for dropout.
+        kept = {key: settings(each) for key, each in value.items() if key != "seed"}
+        defaults = ("0", "0.0", "[]", "PRIMITIVE_TYPE_INVALID")
+        return {key: each for key, each in kept.items() if each not in defaults}
+
+    text = jax.jit(function).trace(*inputs).lower(lowering_platforms=("cuda",)).as_text()
+    [line] = [line for line in text.splitlines() if "__cudnn" in line]
+    config = json.loads(re.search(r'backend_config = "(.*?)",', line)[1].replace("\\22", '"'))
+    layouts = re.findall(r"dense<\[?([\d, ]+)\]?>", line)
+    return re.search("@(.*?)\\(", line)[1], settings(config), layouts, line.rpartition("} :")[2]
+
+
+def test_it_makes_the_call_that_jaxs_wrapper_makes_where_that_accepts_the_pool(monkeypatch):
+    monkeypatch.setattr(wrapper, "check_cudnn_version", lambda: 91200)
+    monkeypatch.setattr(wrapper, "check_is_flash_attention", lambda *_, **__: None)
+    monkeypatch.setattr(
+        wrapper, "_dot_product_attention_fwd_p_wrapper", wrapper._dot_product_attention_fwd_p
+    )
+
+    def theirs(queries, keys, values, bias, query_counts, key_counts, table):
+        pages, options = table[:, None, :, None], {"mask_type": wrapper.MaskType.PADDING}
+        inputs = queries, keys, values, query_counts, key_counts, pages, pages, bias
+        return wrapper.paged_attention(*inputs, scale=128**-0.5, **options)
+
+    arrays = [(3, 20, 8, 128), (15, 64, 8, 128), (15, 64, 8, 128), (3, 1, 20, 320)]
+    inputs = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in arrays]
+    inputs += [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in [(3,), (3,), (3, 5)]]
+    assert custom_call(cudnn.paged_attention, *inputs) == custom_call(theirs, *inputs)

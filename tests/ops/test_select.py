@@ -48,11 +48,11 @@ def posing_as(platform):
     return SimpleNamespace(devices=devices, local_devices=jax.devices("cpu")[:1])
 
 
-@pytest.mark.parametrize(("platform", "kernel"), [("tpu", "Pallas"), ("gpu", "cuDNN")])
+@pytest.mark.parametrize(("platform", "kernel"), [("tpu", "ragged paged"), ("gpu", "cuDNN")])
 def test_a_kernel_serves_only_if_it_passes_its_trial(platform, kernel, monkeypatch, caplog):
     assert select_backend(posing_as(platform), "bfloat16", 64).attention.name == "XLA attention"
     [notice] = caplog.messages
-    assert f"slower than {kernel} attention: " in notice
+    assert f"in place of {kernel} attention: " in notice
     assert "\n" not in notice
 
     monkeypatch.setattr(trial, "attention_errors", lambda *_: {"prefill": 0.5})
@@ -95,3 +95,12 @@ def test_without_a_cache_folder_xla_serves_with_one_notice(tmp_path, caplog):
     assert select_backend(cpu_mesh(1), "float32", 64).attention.name == "XLA attention"
     [notice] = caplog.messages
     assert "SPECFORMER_CACHE" in notice
+
+
+def test_on_a_tpu_our_own_kernel_stands_in_for_jaxs(monkeypatch, caplog):
+    def errors(backend, *_):
+        return {"prefill": 2 if "ragged" in backend.attention.name else 0.5}
+
+    monkeypatch.setattr(trial, "attention_errors", errors)
+    assert select_backend(posing_as("tpu"), "bfloat16", 24).attention.name == "Pallas attention"
+    assert "differs from XLA's in prefill" in caplog.text

@@ -10,8 +10,7 @@ from benchmarks.compilers.tpu import CONFIGS, K
 from specformer_jax.models.mesh import make_mesh
 from specformer_jax.models.presets import PRESETS
 from specformer_jax.ops import Backend
-from specformer_jax.ops.attention.pallas import PallasAttention
-from specformer_jax.ops.backend import TpuBackend
+from specformer_jax.ops.select import kernels_for
 from specformer_jax.training.config import load_train_config
 
 slow = pytest.mark.slow
@@ -36,6 +35,6 @@ def test_the_steps_lower_for_cuda_with_xla_attention(name, layers):
 
 
 def test_the_pallas_kernel_lowers_for_a_tpu():
-    steps = steps_of("qwen3-14b", 2, TpuBackend(PallasAttention()))
+    steps = steps_of("qwen3-14b", 2, kernels_for("tpu", "bfloat16"))
     for traced in (steps.teacher(), steps.prefill(128), steps.decode(128, K)):
         assert "tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()

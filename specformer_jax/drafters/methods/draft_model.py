@@ -68,9 +68,9 @@ class DraftModel(Drafter):
 
     @nn.nowrap
     def new_state(self, slots: int, pages: int) -> PyTree:
-        # It may lag behind the target, and so need pages that the target's window has left.
+        # It may lag behind the target, so even its layers with a window keep all their pages.
         model = Transformer(self.config, self.compute)
-        caches = model.new_pool(CacheShape(pages, pages, slots), slides=False)
+        caches = model.new_pool(CacheShape(pages, pages, slots))
         history = self.new_token_cache(pages, (), jnp.int32)
         return DraftModelState(caches, jnp.zeros(slots, jnp.int32), history)
 

@@ -63,13 +63,19 @@ def apply_layer(
 
 
 def new_layer_cache(
-    spec: LayerSpec, compute: Compute, shape: CacheShape, slides: bool
+    spec: LayerSpec, compute: Compute, shape: CacheShape, is_scheduled: bool
 ) -> LayerCache:
     if spec.delta_net:
         return RecurrentState.new(spec.delta_net, compute, shape.slots)
-    if spec.window and slides:
-        return new_cache(spec, compute, shape.window_pages).replace(is_windowed=True)
-    return new_cache(spec, compute, shape.pages)
+    if not is_scheduled:
+        return new_cache(spec, compute, shape.pages)
+    pages, heads = (
+        shape.window_pages if spec.window else shape.pages,
+        spec.kv_heads // compute.shards,
+    )
+    new = compute.backend.attention.new_causal_cache
+    cache = new(pages, heads, spec.head_dim, compute.dtype, spec.window)
+    return cache.replace(is_windowed=bool(spec.window))
 
 
 def _as_weights(params: PyTree, spec: LayerSpec) -> LayerWeights:

@@ -1,7 +1,7 @@
 """Attention through cuDNN's paged kernel, for half-precision types on NVIDIA GPUs.
 
-JAX's own wrapper is private, and insists on a pool of exactly rows x table width, which neither
-XLA nor cuDNN needs. So this names XLA's custom call itself. The trial at start-up guards it.
+JAX's own wrapper is private, and insists on a pool of exactly rows x table width, which cuDNN does
+not need. So this makes the same custom call itself. The trial at start-up guards it.
 """
 
 import json
@@ -65,7 +65,11 @@ def paged_attention(
         "layout": {"minor_to_major": [3, 2, 1, 0]},
     }
     config = {
-        "algorithm": {"math_type": "TENSOR_OP_MATH"},
+        "algorithm": {
+            "math_type": "TENSOR_OP_MATH",
+            "tuning_knobs": {"17": 1, "24": 0},
+            "is_cudnn_frontend": True,
+        },
         "bmm1_dot_dimension_numbers": _product(summed=(3, 3), left_batch=(0, 2)),
         "bmm2_dot_dimension_numbers": _product(summed=(3, 1), left_batch=(0, 1)),
         "intermediate_tensor_shape": scores,

@@ -35,16 +35,20 @@ class _Pass(NamedTuple):
     time: int
     sequences: Sequence[int] = range(SEQUENCES)
     window: int | None = None
+    # Whether it uses the target's kind of cache, and not a drafter's.
+    is_causal: bool = True
 
 
 # Rows end on both sides of the borders between the kernels' blocks.
 PASSES = {
     "plain decoding": _Pass([0, 255, 700], [1, 1, 1], 1),
-    "verification": _Pass([254, 3], [5, 2], 5, sequences=[0, 2]),
+    # With the idle rows, the page table has more entries than the pool has pages.
+    "verification": _Pass([254, 3, 700, *[0] * 5], [5, 2, 4, *[0] * 5], 5, [0, 2, 1, *[0] * 5]),
+    "drafting": _Pass([700, 0, 127], [2, 0, 1], 2, window=300, is_causal=False),
     "prefill": _Pass([0, 390], [60, 196], 256, sequences=[1, 2]),
     "a long row with a window": _Pass([0], [640], 640, sequences=[1], window=100),
 }
-AT_START_UP = ("verification", "prefill")
+AT_START_UP = ("verification", "drafting", "prefill")
 
 
 class Inputs(NamedTuple):
@@ -64,7 +68,7 @@ def trial_inputs(heads: Heads, dtype: DTypeLike, passes: Sequence[str]) -> dict[
 
     old, inputs = normal(2, SEQUENCES, LENGTH, heads.keys, heads.dim), {}
     for name in passes:
-        start, count, time, sequences, window = PASSES[name]
+        start, count, time, sequences, window, _ = PASSES[name]
         metadata = AttentionMetadata.ragged(jnp.array(start), jnp.array(count), time, sum(count))
         inputs[name] = Inputs(
             # Sharp attention, in which one wrong key shows.
@@ -80,20 +84,24 @@ def trial_inputs(heads: Heads, dtype: DTypeLike, passes: Sequence[str]) -> dict[
 def trial_program(backend: Backend) -> Wrapped:
     """For each pass, fills a cache, writes the pass into it, and gives what its tokens read."""
 
-    def attend(inputs: Inputs) -> Float[Array, "tokens heads dim"]:
+    def attend(inputs: Inputs, kind: _Pass) -> Float[Array, "tokens heads dim"]:
         dtype = backend.activation_dtype(inputs.queries.dtype)
         queries, old, new = (x.astype(dtype) for x in inputs[:3])
         attention = backend.attention
         shape, table = consecutive_pages(SEQUENCES, LENGTH, attention.page_size)
         table = table.ravel()[::-1].reshape(-1, SEQUENCES).T  # No page follows its neighbour.
         whole = AttentionMetadata.causal(jnp.zeros(SEQUENCES, jnp.int32), LENGTH)
-        empty = attention.new_cache(shape.pages, old.shape[-2], old.shape[-1], dtype)
+        sizes = shape.pages, old.shape[-2], old.shape[-1], dtype
+        if kind.is_causal:
+            empty = attention.new_causal_cache(*sizes, kind.window)
+        else:
+            empty = attention.new_cache(*sizes)
         cache = attention.write(empty.replace(table=table), old[0], old[1], whole)
         cache = cache.replace(table=table[inputs.sequences])
         cache = attention.write(cache, new[0], new[1], inputs.metadata)
         return inputs.metadata.to_flat(attention.attend(queries, cache, inputs.metadata))
 
-    return jax.jit(lambda passes: {name: attend(inputs) for name, inputs in passes.items()})
+    return jax.jit(lambda passes: {name: attend(x, PASSES[name]) for name, x in passes.items()})
 
 
 _reference = trial_program(Backend())

@@ -34,6 +34,15 @@ class AttentionBackend:
         zeros = jnp.zeros((pages, self.page_size, heads, dim), dtype)
         return KVCache(page_size=self.page_size, keys=zeros, values=zeros)
 
+    def new_causal_cache(
+        self, pages: int, heads: int, dim: int, dtype: DTypeLike, window: int | None
+    ) -> KVCache:
+        """For the target in the engine: each query sees all before it, or this `window`.
+
+        Rows without tokens come last. A back end may have a kernel that needs these promises.
+        """
+        return self.new_cache(pages, heads, dim, dtype)
+
     def write(
         self, cache: KVCache, keys: KeysOrValues, values: KeysOrValues, metadata: AttentionMetadata
     ) -> KVCache:
