@@ -1,5 +1,7 @@
 import gc
 import os
+import sys
+from functools import partial
 from pathlib import Path
 
 import hypothesis
@@ -43,6 +45,15 @@ def pytest_configure(config):
 def tiny_model(tmp_path_factory):
     """The folder of a tiny random Llama that fits a model axis of 2, 3 or 6. Do not change it."""
     return write_tiny_model(tmp_path_factory.mktemp("tiny_model"))
+
+
+@pytest.fixture
+def posing_as_tpu(monkeypatch):
+    """For lowering, in which JAX's kernel asks what chip it is for."""
+    from jax.experimental.pallas import tpu
+
+    chip = partial(tpu.get_tpu_info_for_chip, tpu.ChipVersion.TPU_V6E, 1)
+    monkeypatch.setitem(sys.modules[tpu.get_tpu_info.__module__].registry, "cpu", chip)
 
 
 @pytest.fixture(scope="session")

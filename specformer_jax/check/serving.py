@@ -47,7 +47,7 @@ def check_serving(workload: Workload) -> Finding:
 
 
 def _numerals(size: int) -> Tokenizer:
-    """Each token is spelt as its id, so that an answer's text can be read back."""
+    """Each token is written as its id, so that an answer's text can be read back."""
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(size)}))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     return Tokenizer(backend, Description(), {})

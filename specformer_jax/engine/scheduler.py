@@ -1,5 +1,6 @@
 """Continuous batching with chunked prefill: who holds pages, and what the next call computes."""
 
+import statistics
 from collections import Counter, deque
 from collections.abc import Hashable
 
@@ -36,6 +37,8 @@ class Scheduler:
         self._size, self._policy = size, policy
         self._most_passengers = size.prefill_chunk // 2 if is_ragged else 0
         self._chunks_since_step = 0
+        # Those that wait for a running prompt to be computed up to a position.
+        self._followers: dict[Sequence, tuple[Running, int]] = {}
 
     @property
     def prefill_rows(self) -> int:
@@ -43,9 +46,7 @@ class Scheduler:
 
     @property
     def usage(self) -> float:
-        """The share of the pages that running sequences hold."""
-        held = sum(manager.pages.held for manager in self.managers)
-        return held / (self._size.shape.pages - 1) / self._size.shards
+        return statistics.fmean(manager.usage for manager in self.managers)
 
     def expect(self, sequences: int) -> None:
         """Rounded up, so that similar jobs share their programs."""
@@ -74,6 +75,7 @@ class Scheduler:
             self.remove(running.sequence)
 
     def remove(self, sequence: Sequence) -> None:
+        self._followers.pop(sequence, None)
         if running := self.running.pop(sequence, None):
             self.managers[running.shard].release(running.blocks)
         elif sequence in self.waiting:
@@ -90,6 +92,11 @@ class Scheduler:
 
         It may even take the place of one of theirs.
         """
+        self._followers = {
+            sequence: (leader, end)
+            for sequence, (leader, end) in self._followers.items()
+            if self.running.get(leader.sequence) is leader and leader.blocks.computed < end
+        }
         if not self.waiting:
             return
         self.expect(min(len(self.running) + len(self.waiting), self.job_batch_size))
@@ -100,7 +107,7 @@ class Scheduler:
             sequence = min(candidates, key=lambda each: shares[each.group], default=None)
             if sequence is None:
                 return
-            if self._should_wait_for_prefix(sequence):
+            if self._waits_for_prefix(sequence):
                 deferred.add(sequence.group)
             elif not self._start(sequence):
                 [(largest, share)] = shares.most_common(1)
@@ -109,16 +116,17 @@ class Scheduler:
                 self._preempt(next(s for s in reversed(self.running) if s.group == largest))
 
     def _start(self, sequence: Sequence) -> bool:
-        """On the emptiest shard, or among equals the one that has most of its prefix."""
+        """On the emptiest shard, unless a cached prefix saves a chunk for each sequence more."""
         if len(self.running) == self._size.batch_size:
             return False
+        chunk = self._size.prefill_chunk
         loads = [len(self._on(shard)) for shard in range(self._size.shards)]
         cached = {
             shard: self._cached_tokens(sequence, shard)
             for shard, load in enumerate(loads)
             if load < self.width
         }
-        for shard in sorted(cached, key=lambda shard: (loads[shard], -cached[shard])):
+        for shard in sorted(cached, key=lambda shard: loads[shard] * chunk - cached[shard]):
             # A spare page for each running sequence, or this one would soon be preempted.
             blocks = self.managers[shard].admit(sequence.all_tokens, cached[shard], loads[shard])
             if blocks:
@@ -137,17 +145,15 @@ class Scheduler:
             return 0
         return self.managers[shard].cached_tokens(sequence.all_tokens)
 
-    def _should_wait_for_prefix(self, sequence: Sequence) -> bool:
+    def _waits_for_prefix(self, sequence: Sequence) -> bool:
         """A prefix that another prompt is about to compute is worth waiting for."""
-        if sequence.scores_prompt:
-            return False
-        for shard, manager in enumerate(self.managers):
-            running = self._on(shard)
-            prefilling = [each.blocks for each in running if not each.is_decoding]
-            if prefilling and len(running) < self.width:
-                tokens, cached = sequence.all_tokens, self._cached_tokens(sequence, shard)
-                if any(manager.will_cache_more(blocks, tokens, cached) for blocks in prefilling):
-                    return True
+        if sequence in self._followers or sequence.scores_prompt:
+            return sequence in self._followers
+        for leader in (each for each in self.running.values() if not each.is_decoding):
+            end = self.managers[leader.shard].will_cache(leader.blocks, sequence.all_tokens)
+            if end and end > self._cached_tokens(sequence, leader.shard):
+                self._followers[sequence] = leader, end
+                return True
         return False
 
     def _preempt(self, sequence: Sequence) -> None:
@@ -180,13 +186,17 @@ class Scheduler:
         }
         if not left:
             return {}
+        rank = dict(left)
+        for sequence, (leader, _) in self._followers.items():  # It may hold up a shorter one.
+            if leader in rank:
+                rank[leader] = min(rank[leader], len(sequence.all_tokens) - leader.blocks.computed)
         # A job's sequences would lose their drafts in a chunk, and gain nothing that anyone sees.
         streams = [each for each in running if each.is_decoding and each.sequence.is_streamed]
         counts = dict.fromkeys(streams[: self._most_passengers], 1)
         chunk, (oldest, *others) = self._size.prefill_chunk, left
-        chosen = [oldest, *sorted(others, key=left.__getitem__)[: PROMPTS_A_CHUNK - 1]]
+        chosen = [oldest, *sorted(others, key=rank.__getitem__)[: PROMPTS_A_CHUNK - 1]]
         counts[oldest] = min(left[oldest], chunk // PROMPTS_A_CHUNK)
-        for each in sorted(chosen, key=left.__getitem__):
+        for each in sorted(chosen, key=rank.__getitem__):
             room = chunk - sum(counts.values())
             counts[each] = min(counts.get(each, 0) + room, left[each])
         return {each: count for each, count in counts.items() if count}

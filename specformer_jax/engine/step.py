@@ -30,7 +30,7 @@ from specformer_jax.models.transformer import ModelOutput, Transformer
 from specformer_jax.ops import AttentionMetadata
 from specformer_jax.ops.cache import CacheShape
 from specformer_jax.sampling.logprobs import Logprobs, logprobs_of
-from specformer_jax.sampling.penalties import penalise, penalise_answer
+from specformer_jax.sampling.penalties import Text, penalise, penalise_answer
 from specformer_jax.sampling.processors import LogitsProcessors, add_bias, apply_masks
 from specformer_jax.sampling.sampler import NOT_FINITE, sample
 
@@ -148,11 +148,14 @@ class StepFunctions:
         at_the_end = AttentionMetadata.ragged(batch.length - 1, is_complete, 1, rows)
         token, logprobs = _zeros_unless(
             is_complete.any(),
-            lambda: self._sample(weights, final, batch, batch.tokens, at_the_end, processors),
+            lambda: self._sample(
+                weights, final, batch, lambda: batch.tokens, at_the_end, processors
+            ),
         )
         token = jnp.where(is_complete, token, 0)
-        text = batch.followed_by(token[:, None])
-        following = metadata.to_flat(jnp.take_along_axis(text, metadata.index + 1, 1, mode="clip"))
+        following = jnp.take_along_axis(batch.tokens, metadata.index + 1, 1, mode="clip")
+        is_new = metadata.index + 1 == batch.length[:, None]
+        following = metadata.to_flat(jnp.where(is_new, token[:, None], following))
         # At every position, since other sequences may come to share these pages.
         is_damaged = metadata.is_token & metadata.to_rows(~jnp.isfinite(output.final).all(axis=-1))
         result = PrefillOutput(jnp.where(is_damaged.any(axis=1), NOT_FINITE, token), logprobs)
@@ -205,7 +208,7 @@ class StepFunctions:
         drafts = proposal.drafts.clip(min=0)
         tokens = metadata.to_flat(jnp.hstack([batch.text.tail(1), drafts]))
         output = self._forward(weights, cache, tokens, metadata)
-        text = batch.followed_by(drafts)
+        text = partial(batch.followed_by, drafts)
         sampled, logprobs = self._sample(weights, output.final, batch, text, metadata, processors)
 
         picked = metadata.to_rows(sampled)
@@ -248,7 +251,7 @@ class StepFunctions:
         weights: Weights,
         final: Float[Array, "tokens width"],
         batch: BatchState,
-        text: Int[Array, "rows capacity"],
+        text: Text,
         metadata: AttentionMetadata,
         processors: LogitsProcessors | None,
     ) -> tuple[Int[Array, " tokens"], Logprobs | None]:

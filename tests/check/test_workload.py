@@ -35,7 +35,7 @@ def test_chips_are_known_by_the_names_that_jax_gives_them():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("chip", ["v5e", "v6e"])
-def test_its_programs_lower_for_a_tpu(chip):
+def test_its_programs_lower_for_a_tpu(chip, posing_as_tpu):
     programs = programs_of_check(chip, jax.devices("cpu"))
     assert {heads.dim for heads in HEADS if f"attention, {heads}" in programs} == {64, 128, 256}
     for name, trace in programs.items():

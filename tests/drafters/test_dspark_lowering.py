@@ -14,7 +14,7 @@ from specformer_jax.ops.select import kernels_for
 @pytest.mark.parametrize(
     ("platform", "backend"), [("tpu", kernels_for("tpu", "bfloat16")), ("cuda", Backend())]
 )
-def test_its_training_and_decoding_steps_lower(platform, backend):
+def test_its_training_and_decoding_steps_lower(platform, backend, posing_as_tpu):
     case = Case("qwen3-8b-dspark", "v6e", layers=None, generates_code=False)
     steps = Steps(
         case.config,

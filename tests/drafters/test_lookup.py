@@ -1,9 +1,11 @@
 import jax
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from specformer_jax.drafters.base import DraftStep, Text
+from specformer_jax.drafters.layers.matching import BLOCK
 from specformer_jax.drafters.methods.lookup import LOOKUP, Lookup
 from tests.support.engines import copied_token
 
@@ -32,6 +34,19 @@ def drafts(text, stale=0):
 @given(st.lists(st.integers(0, 2), min_size=2, max_size=CAPACITY - 1), st.integers(0, 2))
 def test_the_draft_follows_the_longest_then_the_latest_match(text, stale):
     assert drafts(text, stale)[0] == copied_token(text)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_search_of_several_blocks_finds_a_match_across_their_borders(seed):
+    rng, size = np.random.default_rng(seed), 3 * BLOCK
+    text = rng.integers(0, 200, rng.integers(BLOCK + 20, size - 1)).tolist()
+    text[BLOCK - seed - 3 : BLOCK - seed + 3] = text[-6:]
+    tokens = np.array([*text, *[0] * (size - len(text))], np.int32)
+    assert (
+        propose(tokens, np.int32(len(text))).token[0]
+        == copied_token(text)
+        == text[BLOCK - seed + 3]
+    )
 
 
 def test_later_drafts_go_on_from_earlier_ones():

@@ -149,7 +149,7 @@ def test_samples_have_the_base_models_distribution(drafter, sampling, wide_engin
 
 def test_a_verifier_that_favours_drafts_fails_that_test(model, reference, monkeypatch):
     def lenient(logits, penalty, text, metadata):
-        drafts = metadata.to_flat(jnp.take_along_axis(text, metadata.index + 1, axis=1))
+        drafts = metadata.to_flat(jnp.take_along_axis(text(), metadata.index + 1, axis=1))
         values = logits.values + 2 * (drafts[:, None] == logits.tokens)
         return penalise(logits.replace(values=values), penalty, text, metadata)
 

@@ -42,3 +42,10 @@ def test_a_mesh_gives_the_tokens_of_one_device(
             assert [done.steps for done in completions] == [done.steps for done in expected]
         assert engine.stats.reused_prompt_tokens >= 32
     assert next_logits(sharded, PREFIX) == pytest.approx(next_logits(model, PREFIX), abs=1e-4)
+
+    # Beside a running sequence on its shard, a prompt still goes to where its pages are.
+    engine.core.reset_prefix_cache()
+    [long] = ragged_prompts([140], seed=2)
+    engine.generate([long], Sampling(1))
+    engine.generate([[65], long], Sampling(2))
+    assert engine.stats.reused_prompt_tokens == 128

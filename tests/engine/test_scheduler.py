@@ -175,3 +175,34 @@ def test_an_engine_works_again_after_an_interruption(plain, monkeypatch):
         patch.setattr(ModelRunner, "decode", interrupted)
         plain.generate(prompts)
     assert plain.generate(prompts) == expected
+
+
+def test_a_request_that_waits_for_a_prefix_preempts_nobody(plain):
+    plain.core.reset_prefix_cache()
+    [long] = ragged_prompts([150], 5)
+    *samples, leader, follower = plain.requests(
+        [[65]] * 7 + [long, long], Sampling(99, ignore_eos=True)
+    )
+    for request in samples:
+        plain.core.add_request(request, is_streamed=True, group="n")
+    leader = plain.core.add_request(leader)
+    plain.core.step()
+    before = plain.core.scheduler.preemptions
+    plain.core.add_request(follower)
+    while not leader.tokens:
+        plain.core.step()
+    assert plain.core.scheduler.preemptions - before <= 1
+    plain.core.abort_all()
+
+
+def test_a_short_prompt_does_not_wait_for_a_long_one_that_only_begins_like_it(plain):
+    plain.core.reset_prefix_cache()
+    first, second = ragged_prompts([150, 159], 6)
+    first, _, short = map(
+        plain.core.add_request, plain.requests([first, second, second[:40]], Sampling(1))
+    )
+    while not short.tokens:
+        plain.core.step()
+    assert short.cached_tokens == 32
+    assert not first.tokens
+    plain.core.abort_all()

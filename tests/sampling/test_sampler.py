@@ -1,6 +1,7 @@
 """Filters against the logits processors of transformers, and the noise against its law."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
@@ -12,9 +13,9 @@ from specformer_jax import Sampling, SpecformerError
 from specformer_jax.models.vocabulary import Logits
 from specformer_jax.ops import AttentionMetadata, Backend
 from specformer_jax.ops.cpu import CpuBackend, load_kernels
+from specformer_jax.sampling import penalties
 from specformer_jax.sampling.metadata import SamplingMetadata
 from specformer_jax.sampling.noise import gumbel
-from specformer_jax.sampling.penalties import penalise
 from specformer_jax.sampling.sampler import LOGIT_ERROR, sample, sample_draft
 from tests.support.reference import processed_logits
 
@@ -31,7 +32,7 @@ SAMPLINGS = st.builds(
 )
 sample = jax.jit(sample, static_argnames="backend")
 sample_draft = jax.jit(sample_draft, static_argnames=("backend", "error"))
-penalise = jax.jit(penalise)
+penalise = jax.jit(lambda x, by, text, rows: penalties.penalise(x, by, lambda: text, rows))
 gumbel = jax.jit(gumbel)
 BACKENDS = pytest.mark.parametrize(
     "backend", [Backend(), CpuBackend()][: 2 if jax.default_backend() == "cpu" else 1]
@@ -142,3 +143,15 @@ def test_neighbouring_seeds_and_positions_draw_independently(seed_step, position
 def test_an_impossible_setting_is_refused_by_name(name, value):
     with pytest.raises(SpecformerError, match=name):
         Sampling(**{name: value})
+
+
+@pytest.mark.parametrize("length", [1023, 1024, 1025, 8192, 8193, 20_000])
+def test_a_penalty_reaches_the_end_of_a_text_of_any_length(length):
+    text = np.zeros((1, 20_000), np.int32)
+    text[0, length - 1], text[0, length:] = 1, 2
+    logits, metadata = (
+        Logits(jnp.ones((1, 3)), jnp.arange(3)),
+        AttentionMetadata.causal(np.array([length - 1]), 1),
+    )
+    penalised = penalise(logits, np.array([[2.0]]), text, metadata)
+    assert penalised.values.tolist() == [[0.5, 0.5, 1]]

@@ -34,7 +34,7 @@ def test_the_steps_lower_for_cuda_with_xla_attention(name, layers):
         assert "specformer_" not in text  # The CPU kernels' prefix.
 
 
-def test_the_pallas_kernel_lowers_for_a_tpu():
+def test_the_pallas_kernels_lower_for_a_tpu(posing_as_tpu):
     steps = steps_of("qwen3-14b", 2, kernels_for("tpu", "bfloat16"))
     for traced in (steps.teacher(), steps.prefill(128), steps.decode(128, K)):
         assert "tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()

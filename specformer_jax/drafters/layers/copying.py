@@ -15,10 +15,13 @@ from jaxtyping import Array, Bool, Float, Int
 from specformer_jax.drafters.base import Text
 from specformer_jax.drafters.layers.matching import (
     LONGEST_MATCH,
-    Matches,
+    Tail,
     best_match,
     extend_matches,
     find_matches,
+    followed_by,
+    matches_from,
+    search,
 )
 from specformer_jax.drafters.losses import label_log_probs
 from specformer_jax.drafters.training_batch import TrainingBatch
@@ -74,10 +77,10 @@ class Reach(NamedTuple):
     So a draft costs about the same in any context, and can still copy from anywhere.
     """
 
-    # Over the whole text.
-    matches: Matches
+    tail: Tail
     # The first is that of the earlier match.
     positions: Int[Array, "rows reach"]
+    earlier_length: Int[Array, " rows"]
     keys: Float[Array, "rows reach key"]
 
     @classmethod
@@ -86,27 +89,27 @@ class Reach(NamedTuple):
         count = min(LATEST_POSITIONS, text.tokens.shape[1] - 1)
         earliest = jnp.maximum(text.length[:, None] - 1 - count, 0)
         positions = (earliest + jnp.arange(-1, count)).clip(min=0)
-        matches = find_matches(text.tokens, text.tail(LONGEST_MATCH))
-        return cls(matches, positions, keys.read(positions))._with_earlier_match(keys)
+        latest = cls(text.tail(LONGEST_MATCH), positions, text.length * 0, keys.read(positions))
+        return latest._with_earlier_match(text, keys)
 
     def after(self, text: Text, keys: TokenCache, draft: Int[Array, " rows"]) -> "Reach":
-        matches = extend_matches(self.matches, text.tokens, draft)
-        return self._replace(matches=matches)._with_earlier_match(keys)
+        return self._replace(tail=followed_by(self.tail, draft))._with_earlier_match(text, keys)
 
     def sources(self, text: Text) -> Sources:
+        earliest, count = self.positions[:, 1], self.positions.shape[1] - 1
+        latest = matches_from(text.tokens, self.tail, earliest, count)
+        matches = jnp.hstack([self.earlier_length[:, None], latest])
         successors = jnp.take_along_axis(text.tokens, self.positions + 1, axis=1, mode="clip")
-        matches = jnp.take_along_axis(self.matches, self.positions, axis=1, mode="clip")
         distance = text.length[:, None] - 2 - self.positions
-        has_earlier = self.positions[:, 1] > 0
-        distance = distance.at[:, 0].set(jnp.where(has_earlier, distance[:, 0], -1))
+        distance = distance.at[:, 0].set(jnp.where(earliest > 0, distance[:, 0], -1))
         return Sources(successors[:, None], distance[:, None], matches[:, None])
 
-    def _with_earlier_match(self, keys: TokenCache) -> "Reach":
-        is_earlier = jnp.arange(self.matches.shape[1]) < self.positions[:, 1:2]
-        position = best_match(self.matches, is_earlier)[0][:, None]
+    def _with_earlier_match(self, text: Text, keys: TokenCache) -> "Reach":
+        position, length = search(text.tokens, self.tail, self.positions[:, 1])
         return self._replace(
-            positions=self.positions.at[:, :1].set(position),
-            keys=self.keys.at[:, :1].set(keys.read(position)),
+            positions=self.positions.at[:, 0].set(position),
+            earlier_length=length,
+            keys=self.keys.at[:, :1].set(keys.read(position[:, None])),
         )
 
 

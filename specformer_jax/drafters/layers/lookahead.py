@@ -10,13 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from specformer_jax.drafters.base import DraftStep, Text
-from specformer_jax.drafters.layers.matching import (
-    LONGEST_MATCH,
-    Matches,
-    best_match,
-    extend_matches,
-    find_matches,
-)
+from specformer_jax.drafters.layers.matching import LONGEST_MATCH, Tail, followed_by, search
 
 GUESSES = 6
 
@@ -24,7 +18,7 @@ GUESSES = 6
 class Lookahead(NamedTuple):
     """Of one row."""
 
-    matches: Matches
+    tail: Tail
     # -1 past those that the latest pass read.
     guesses: Int[Array, " guesses+1"]
     # Before each of them, and after the last.
@@ -34,21 +28,20 @@ class Lookahead(NamedTuple):
 
     @classmethod
     def begin(cls, text: Text, columns: int) -> Self:
-        matches = find_matches(text.tokens, text.tail(LONGEST_MATCH))
+        tail = text.tail(LONGEST_MATCH)
         logits = jnp.zeros((GUESSES + 1, columns), jnp.float32)
-        return cls(matches, jnp.full(GUESSES + 1, -1, jnp.int32), logits, jnp.int32(0))
+        return cls(tail, jnp.full(GUESSES + 1, -1, jnp.int32), logits, jnp.int32(0))
 
     def advanced(self, step: DraftStep) -> tuple[Self, Bool[Array, ""]]:
         """Past the previous draft, and whether that was the next guess."""
-        extended = extend_matches(self.matches, step.text.tokens, step.previous)
-        matches = jnp.where(step.number > 0, extended, self.matches)
+        tail = jnp.where(step.number > 0, followed_by(self.tail, step.previous), self.tail)
         was_guessed = self.guesses[self.confirmed] == step.previous[0]
-        return self._replace(matches=matches, confirmed=self.confirmed + 1), was_guessed
+        return self._replace(tail=tail, confirmed=self.confirmed + 1), was_guessed
 
     def guessed_anew(self, text: Text) -> Self:
         """Two guesses for each token of the best match. The logits are the caller's to fill."""
         tokens, end = text.tokens[0], text.length[0]
-        source, length = best_match(self.matches[0], jnp.arange(len(tokens)) < end - 1)
+        [source], [length] = search(text.tokens, self.tail, text.length - 1)
         ahead = jnp.arange(GUESSES + 1)
         count = jnp.minimum(2 * length, end - source - 1).clip(max=GUESSES)
         guesses = jnp.where(ahead < count, tokens.at[source + 1 + ahead].get(mode="clip"), -1)

@@ -2,6 +2,7 @@
 
 import hashlib
 from array import array
+from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -60,6 +61,12 @@ class BlockManager:
         # From slot to slot. The device must make them, in this order, before its next pass.
         self.state_copies: list[tuple[int, int]] = []
 
+    @property
+    def usage(self) -> float:
+        """The share of its pages that running sequences hold, of whichever kind is fuller."""
+        pools = self.pages, self.window_pages
+        return max(pool.held / max(pool.held + pool.free, 1) for pool in pools)
+
     def cached_tokens(self, tokens: HashedTokens) -> int:
         """The longest prefix, in whole pages, for which every kind of layer has what it needs."""
         size, longest, missing_window_page = self._size, 0, -1
@@ -72,13 +79,14 @@ class BlockManager:
                 longest = end
         return longest
 
-    def will_cache_more(self, running: BlockTable, tokens: HashedTokens, cached: int) -> bool:
-        """Whether a running prefill is about to lengthen the cached prefix of these tokens."""
+    def will_cache(self, running: BlockTable, tokens: HashedTokens) -> int:
+        """How long a prefix of these tokens a running prefill has yet to publish."""
         page_size = self._size.page_size
         ours, theirs = tokens.page_hashes(page_size), running.tokens.page_hashes(page_size)
-        ends = running.checkpoints if self._size.is_recurrent else [cached + page_size]
-        pages = (end // page_size for end in ends if end > max(cached, running.computed))
-        return any(n <= len(ours) and ours[n - 1 : n] == theirs[n - 1 : n] for n in pages)
+        pages = range(min(len(ours), len(theirs)))
+        common = page_size * bisect_left(pages, True, key=lambda page: ours[page] != theirs[page])
+        ends = running.checkpoints if self._size.is_recurrent else [common]
+        return max((end for end in ends if running.computed < end <= common), default=0)
 
     def admit(self, tokens: HashedTokens, cached: int, spare: int) -> BlockTable | None:
         """Shares the cached prefix, and reserves the rest. None unless `spare` pages are left."""

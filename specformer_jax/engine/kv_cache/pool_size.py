@@ -154,10 +154,10 @@ def size_pool(
     most_pages = math.inf if config.kv_cache_gb else 1 + sequences * width
     window_pages = 0.0
     if model.window:
-        # As many as the other pages, or down to half as many if that makes room for the context.
+        # As many as the other pages, or fewer if that makes room for the context.
         alike = for_pages // (costs.page + costs.window_page)
         beside_context = (for_pages - (1 + width) * costs.page) // costs.window_page
-        fewest = max(alike // 2, 1 + window_width)
+        fewest = max(0 if config.max_length else alike // 2, 1 + window_width)
         window_pages = min(max(beside_context, fewest), alike, 1 + sequences * window_width)
     if costs.page:
         pages = min((for_pages - window_pages * costs.window_page) // costs.page, most_pages)

@@ -70,7 +70,7 @@ def propose(
 
         def sample(logits: Logits, error: float = LOGIT_ERROR) -> Draft:
             if drafter.uses_filters:
-                tokens = batch.followed_by(loop.chains.drafts)
+                tokens = partial(batch.followed_by, loop.chains.drafts)
                 read = AttentionMetadata.causal(position - 1, 1)
                 logits = penalise(logits, batch.sampling.repetition_penalty, tokens, read)
             backend, filters = drafter.compute.backend, drafter.uses_filters

@@ -59,6 +59,10 @@ def test_windows_leave_room_for_a_longer_context():
     assert dense.max_length < 21_000 < WINDOWED.context == windowed.max_length
 
 
+def test_a_model_with_windows_gets_a_max_length_that_only_just_fits():
+    assert pool(WINDOWED, 1.6e9, on_cpu=False, max_length=40_000)[0].max_length == 40_000
+
+
 def test_a_cpu_gives_up_to_a_quarter_and_the_same_pool_when_a_little_more_is_free():
     size, taken = pool(SMOLLM, 20e9, on_cpu=True)
     assert 20e9 / 6 < taken <= 20e9 / 4

@@ -69,7 +69,7 @@ def test_any_mix_gives_each_its_own_answer_and_loses_no_page(
     family, drafter, mesh, seed, small_engine
 ):
     engine, rng = small_engine(family, drafter, mesh), np.random.default_rng(seed)
-    core, texts, sequences = engine.core, [[65]], []
+    core, texts, sequences = engine.core, [rng.integers(32, 127, 100).tolist()], []
     preemptions = core.scheduler.preemptions
     with watch_compiler() as events:
         while len(sequences) < 40 or core.busy:
