@@ -73,11 +73,6 @@ class SafetensorsCheckpoint(Checkpoint):
         return self._places[name][1]
 
     def read(self, name: str, shape: Shape, part: tuple[slice, ...]) -> np.ndarray:
-        return self.read_parts(name, shape, [part])[0]
-
-    def read_parts(
-        self, name: str, shape: Shape, parts: Sequence[tuple[slice, ...]]
-    ) -> list[np.ndarray]:
         if name not in self:
             raise SpecformerError(
                 f"The weights in {self._folder} lack {name}, which config.json calls for. "
@@ -97,7 +92,7 @@ class SafetensorsCheckpoint(Checkpoint):
                     f"{name} in {self._folder} has the shape {tensor.get_shape()}, and config.json "
                     f"calls for {list(shape)}. Use the weights and the config of one model."
                 )
-            return [tensor[part] for part in parts]
+            return tensor[part]
 
 
 def fit_config(config: ModelConfig, checkpoint: SafetensorsCheckpoint) -> ModelConfig:

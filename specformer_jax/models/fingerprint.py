@@ -13,8 +13,6 @@ from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.lora import AdaptedCheckpoint
 from specformer_jax.models.weights import weight_table
 
-# Of each matrix, evenly spaced from the first to the last. A vector counts whole.
-SAMPLED_ROWS = 16
 # Version 1 had no prefix.
 _PREFIX = "2-"
 
@@ -28,7 +26,7 @@ class Fingerprint:
 
     @cached_property
     def current(self) -> str:
-        """Of the config and of every tensor. Its cost does not grow with a tensor's height."""
+        """Of the config and of every weight."""
         checkpoint, config = self.checkpoint, self.config
         if isinstance(checkpoint, AdaptedCheckpoint):
             base = Fingerprint(checkpoint.base, checkpoint.base_config).current
@@ -39,9 +37,7 @@ class Fingerprint:
         if isinstance(checkpoint, SafetensorsCheckpoint):  # Random weights follow from the config.
             for weight in weight_table(config):
                 for name, shape in weight.tensors.items():
-                    parts = checkpoint.read_parts(name, shape, _sampled_parts(shape))
-                    # Widened, so that a copy saved in a wider type is the same model.
-                    digest.update(np.concatenate(parts).astype("<f4").tobytes())
+                    digest.update(_row_sums(checkpoint.read(name, shape, (slice(None),))))
         return _PREFIX + digest.hexdigest()[:32]
 
     @cached_property
@@ -76,11 +72,14 @@ class Fingerprint:
         return None
 
 
-def _sampled_parts(shape: tuple[int, ...]) -> list[tuple[slice]]:
-    if len(shape) == 1:
-        return [(slice(None),)]
-    rows = sorted({(shape[0] - 1) * i // (SAMPLED_ROWS - 1) for i in range(SAMPLED_ROWS)})
-    return [(slice(row, row + 1),) for row in rows]
+def _row_sums(tensor: np.ndarray) -> bytes:
+    """Of the bits as float32, so that a wider copy is the same model. Hashing all would be slow."""
+    rows = tensor.reshape(len(tensor), -1)
+    if rows.dtype == jnp.bfloat16:
+        sums = rows.view(np.uint16).sum(axis=1, dtype=np.uint32).astype(np.uint64) << 16
+    else:
+        sums = rows.astype(np.float32, copy=False).view(np.uint32).sum(axis=1, dtype=np.uint64)
+    return sums.astype("<u8").tobytes()
 
 
 def _set_fields(spec: object) -> dict[str, object]:

@@ -4,7 +4,6 @@ import pytest
 import safetensors.numpy
 
 from specformer_jax.drafters.formats.head import Head
-from specformer_jax.models.checkpoint import SafetensorsCheckpoint
 from specformer_jax.models.loader import ModelSource
 from tests.support.checkpoints import SMOLLM, write_tiny_model
 
@@ -23,12 +22,12 @@ def test_it_follows_the_weights_and_not_their_storage(tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize(("family", "layers"), [("qwen2", 4), ("qwen3_5_text", 2)])
-def test_every_tensor_counts(family, layers, tmp_path):
+def test_one_weight_of_any_tensor_counts(family, layers, tmp_path):
     path = write_tiny_model(tmp_path, family, num_hidden_layers=layers) / "model.safetensors"
     tensors, found = safetensors.numpy.load_file(path), {fingerprint(tmp_path)}
     for name, x in tensors.items():
         changed = x.copy()
-        changed[-1] *= 2
+        changed.flat[changed.size // 2 + 1] += 1
         safetensors.numpy.save_file({**tensors, name: changed}, path)
         found.add(fingerprint(tmp_path))
     assert len(found) == 1 + len(tensors)
@@ -51,24 +50,9 @@ def test_the_config_counts_where_it_changes_answers(tmp_path):
     )
 
 
-def test_its_cost_does_not_grow_with_a_matrix(tmp_path, monkeypatch):
-    read_parts, sizes = SafetensorsCheckpoint.read_parts, []
-
-    def counted(*arguments):
-        parts = read_parts(*arguments)
-        sizes[-1] += sum(part.size for part in parts)
-        return parts
-
-    monkeypatch.setattr(SafetensorsCheckpoint, "read_parts", counted)
-    for vocab_size in (259, 25_900):
-        sizes.append(0)
-        fingerprint(write_tiny_model(tmp_path, vocab_size=vocab_size))
-    assert sizes[0] == sizes[1] > 0
-
-
 def test_stored_fingerprints_do_not_drift(tiny_model):
     model = ModelSource.open(SMOLLM)
-    assert model.has_fingerprint("2-f9752482cb4afa58cad59a6b4277838b")
+    assert model.has_fingerprint("2-521a2e7e84165051b716f1984e08caff")
     shipped = Head.load("shipped").base_fingerprint
     assert model.has_fingerprint(shipped)
     assert not ModelSource.open(str(tiny_model)).has_fingerprint(shipped)

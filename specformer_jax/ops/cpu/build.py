@@ -77,9 +77,7 @@ def _compiler() -> list[str]:
     try:
         return shlex.split(os.environ.get("CXX", "")) or ["c++"]
     except ValueError as error:
-        raise KernelsUnavailableError(
-            f"CXX is no command ({error}). Correct or unset it."
-        ) from error
+        raise KernelsUnavailableError(f"CXX is no command ({error}). Fix or unset it.") from error
 
 
 def _run_compiler(output: Path, *arguments: str | Path) -> Path:
