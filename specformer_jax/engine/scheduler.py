@@ -35,14 +35,14 @@ class Scheduler:
         self.width = 1
         self.job_batch_size = size.job_batch_size or size.batch_size
         self._size, self._policy = size, policy
-        self._most_passengers = size.prefill_chunk // 2 if is_ragged else 0
+        self._most_decoding_in_chunk = size.prefill_chunk // 2 if is_ragged else 0
         self._chunks_since_step = 0
         # Those that wait for a running prompt to be computed up to a position.
         self._followers: dict[Sequence, tuple[Running, int]] = {}
 
     @property
     def prefill_rows(self) -> int:
-        return min(self.width, PROMPTS_A_CHUNK + self._most_passengers)
+        return min(self.width, PROMPTS_A_CHUNK + self._most_decoding_in_chunk)
 
     @property
     def usage(self) -> float:
@@ -58,9 +58,8 @@ class Scheduler:
         decoding = [running for running in self.running.values() if running.is_decoding]
         is_watched = any(running.sequence.is_streamed for running in decoding)
         patience = 1 if is_watched else CHUNKS_BETWEEN_STEPS
-        if len(decoding) < len(self.running) and (
-            not decoding or self._chunks_since_step < patience
-        ):
+        is_steps_turn = decoding and self._chunks_since_step >= patience
+        if len(decoding) < len(self.running) and not is_steps_turn:
             self._chunks_since_step = self._chunks_since_step + 1 if decoding else 0
             return self._schedule_prefill()
         self._chunks_since_step = 0
@@ -147,8 +146,10 @@ class Scheduler:
 
     def _waits_for_prefix(self, sequence: Sequence) -> bool:
         """A prefix that another prompt is about to compute is worth waiting for."""
-        if sequence in self._followers or sequence.scores_prompt:
-            return sequence in self._followers
+        if sequence in self._followers:
+            return True
+        if sequence.scores_prompt:
+            return False
         for leader in (each for each in self.running.values() if not each.is_decoding):
             end = self.managers[leader.shard].will_cache(leader.blocks, sequence.all_tokens)
             if end and end > self._cached_tokens(sequence, leader.shard):
@@ -192,7 +193,7 @@ class Scheduler:
                 rank[leader] = min(rank[leader], len(sequence.all_tokens) - leader.blocks.computed)
         # A job's sequences would lose their drafts in a chunk, and gain nothing that anyone sees.
         streams = [each for each in running if each.is_decoding and each.sequence.is_streamed]
-        counts = dict.fromkeys(streams[: self._most_passengers], 1)
+        counts = dict.fromkeys(streams[: self._most_decoding_in_chunk], 1)
         chunk, (oldest, *others) = self._size.prefill_chunk, left
         chosen = [oldest, *sorted(others, key=rank.__getitem__)[: PROMPTS_A_CHUNK - 1]]
         counts[oldest] = min(left[oldest], chunk // PROMPTS_A_CHUNK)
@@ -213,11 +214,9 @@ class Scheduler:
             if steps := self._reserve_steps(shards, steps, plan.shape.k):
                 break
         has_processors = any(running.sequence.has_processors for running in decoding)
-        shape = (
-            self._policy.two_call_shape(fullest)
-            if has_processors and not plan.shape.k
-            else plan.shape
-        )
+        shape = plan.shape
+        if has_processors and not shape.k:
+            shape = self._policy.two_call_shape(fullest)
         self._plan_checkpoints(decoding)
         rows = [row for shard in shards for row in [*shard, *[None] * (shape.rows - len(shard))]]
         return Decode(rows, self._state_copies(), plan, shape, steps)

@@ -29,7 +29,7 @@ def hold(client, engine, monkeypatch):
             return None
         return decode()
 
-    monkeypatch.setattr(engine.core.scheduler, "_most_passengers", 0)
+    monkeypatch.setattr(engine.core.scheduler, "_most_decoding_in_chunk", 0)
     monkeypatch.setattr(engine.core.scheduler, "_schedule_decode", decode_unless_held)
     held.set()
     yield held

@@ -1,6 +1,5 @@
 """How many pages the pool has, and so how long a sequence can be."""
 
-import math
 from dataclasses import dataclass
 
 import jax
@@ -112,74 +111,94 @@ def plan_pool(functions: StepFunctions, mesh: Mesh, config: EngineConfig) -> Poo
 def size_pool(
     functions: StepFunctions, config: EngineConfig, defaults: Defaults, shards: int, free: float
 ) -> PoolSize:
-    model, costs = functions.model.config, BlockBytes.of(functions)
-    backend = functions.model.compute.backend
+    model, backend = functions.model.config, functions.model.compute.backend
     page_size, length = backend.attention.page_size, config.max_length or model.context
-    rows = -(-config.batch_size // shards) if config.batch_size else defaults.batch_size
-    width = _pages_of(length, page_size)
+    costs, width = BlockBytes.of(functions), _pages_of(length, page_size)
     # A window, and what one call adds to it.
     in_reach = model.window + max(defaults.prefill_chunk, WINDOW_GROWTH) + page_size
-    window_width = min(_pages_of(in_reach, page_size), width)
+    need = _SequenceNeed(costs, width, min(_pages_of(in_reach, page_size), width))
+    rows = -(-config.batch_size // shards) if config.batch_size else defaults.batch_size
 
-    def bytes_for(sequences: int) -> int:
-        pages = width * costs.page + window_width * costs.window_page
-        return sequences * pages + costs.page + costs.window_page + (2 * rows + 2) * costs.slot
+    default = _round_down(free * defaults.memory_share, defaults.significant_bits)
+    if defaults is ON_A_CPU and not backend.allocates_lazily:
+        default = min(default, MOST_BYTES_WITHOUT_KERNELS)
+    wanted = need.bytes_for(rows if config.batch_size else 1, rows) if config.max_length else 0
+    budget = _budget(config, free, default, wanted)
 
-    if config.kv_cache_gb is not None:
-        budget = config.kv_cache_gb * 1e9
-        if budget > free:
-            raise SpecformerError(
-                f"A KV cache of {config.kv_cache_gb:g} GB does not fit, since {free / 1e9:.1f} GB "
-                f"is free on a device. Lower {setting('kv_cache_gb')}."
-            )
-    else:
-        budget = _round_down(free * defaults.memory_share, defaults.significant_bits)
-        if defaults is ON_A_CPU and not backend.allocates_lazily:
-            budget = min(budget, MOST_BYTES_WITHOUT_KERNELS)
-        if config.max_length:  # Limits that the user has set are met, if the memory is there.
-            most = _round_down(free * MOST_MEMORY, ON_AN_ACCELERATOR.significant_bits)
-            budget = max(budget, min(bytes_for(rows if config.batch_size else 1), most))
-
-    # A call works on a copy of its rows' states.
+    spare = budget - (need.bytes_for(1, rows=1) if config.max_length else 0)
     if costs.slot and not config.batch_size:
-        rows = min(rows, max(int(RUNNING_STATES * budget // (2 * costs.slot)), 1))
+        rows = min(rows, max(int(RUNNING_STATES * spare // (2 * costs.slot)), 1))
+    # What the pool is capped at: the job that both limits describe, or a roomy prefix cache.
     is_sized_by_job = config.batch_size and config.max_length and config.kv_cache_gb is None
     sequences = rows if is_sized_by_job else max(2 * rows, CACHED_SEQUENCES)
     saved = 0
     if functions.is_recurrent:
-        spare = max(budget - bytes_for(1), 0) if config.max_length else budget
+        spare -= 2 * (rows - 1) * costs.slot
         saved = max(min(4 * sequences, int(SAVED_STATES * spare // costs.slot)), 1)
-    for_pages = budget - (2 * rows + saved + 1) * costs.slot
+    for_pages = int(budget - (2 * rows + saved + 1) * costs.slot)
+    pages, window_pages = _split(for_pages, need, sequences, config)
 
-    most_pages = math.inf if config.kv_cache_gb else 1 + sequences * width
-    window_pages = 0.0
-    if model.window:
-        # As many as the other pages, or fewer if that makes room for the context.
-        alike = for_pages // (costs.page + costs.window_page)
-        beside_context = (for_pages - (1 + width) * costs.page) // costs.window_page
-        fewest = max(0 if config.max_length else alike // 2, 1 + window_width)
-        window_pages = min(max(beside_context, fewest), alike, 1 + sequences * window_width)
-    if costs.page:
-        pages = min((for_pages - window_pages * costs.window_page) // costs.page, most_pages)
-    else:  # Pages still name the prefixes.
-        pages = 1 + sequences * width
-
-    fitting = pages if not model.window or window_pages > window_width else min(pages, window_pages)
-    longest = min(int(fitting - 1) * page_size - LOOKAHEAD, length)
+    holds_a_window = not model.window or window_pages > need.window_pages
+    fitting = pages if holds_a_window else min(pages, window_pages)
+    longest = min((fitting - 1) * page_size - LOOKAHEAD, length)
     if longest < (config.max_length or 2):
-        raise _too_small(config, bytes_for(1), budget, longest)
+        raise _too_small(config, need.bytes_for(1, rows), budget, longest)
     return PoolSize(
-        shards,
-        CacheShape(int(pages), max(int(window_pages), 1), 1 + rows + saved),
-        page_size,
-        config.batch_size or rows * shards,
-        longest,
-        defaults.prefill_chunk,
-        (costs.page + costs.window_page) // page_size,
-        model.window,
-        functions.is_recurrent,
-        None if config.batch_size else min(rows, defaults.job_batch_size) * shards,
+        shards=shards,
+        shape=CacheShape(pages, max(window_pages, 1), 1 + rows + saved),
+        page_size=page_size,
+        batch_size=config.batch_size or rows * shards,
+        max_length=longest,
+        prefill_chunk=defaults.prefill_chunk,
+        token_bytes=(costs.page + costs.window_page) // page_size,
+        window=model.window,
+        is_recurrent=functions.is_recurrent,
+        job_batch_size=None if config.batch_size else min(rows, defaults.job_batch_size) * shards,
     )
+
+
+@dataclass(frozen=True)
+class _SequenceNeed:
+    """The pages of one sequence at the length limit."""
+
+    costs: BlockBytes
+    pages: int
+    window_pages: int
+
+    def bytes_for(self, sequences: int, rows: int) -> int:
+        """With the null blocks, one saved state, and a call's copy of its rows' states."""
+        costs = self.costs
+        pages = (1 + sequences * self.pages) * costs.page
+        window_pages = (1 + sequences * self.window_pages) * costs.window_page
+        return pages + window_pages + (2 * rows + 2) * costs.slot
+
+
+def _budget(config: EngineConfig, free: float, default: int, wanted: int) -> float:
+    """`wanted` is what the user's limits need. They are met if the memory is there."""
+    if config.kv_cache_gb is None:
+        most = _round_down(free * MOST_MEMORY, ON_AN_ACCELERATOR.significant_bits)
+        return max(default, min(wanted, most))
+    if config.kv_cache_gb * 1e9 > free:
+        raise SpecformerError(
+            f"A KV cache of {config.kv_cache_gb:g} GB does not fit, since {free / 1e9:.1f} GB is "
+            f"free on a device. Lower {setting('kv_cache_gb')}."
+        )
+    return config.kv_cache_gb * 1e9
+
+
+def _split(room: int, need: _SequenceNeed, sequences: int, config: EngineConfig) -> tuple[int, int]:
+    """So many bytes as pages and window pages, for at most so many sequences."""
+    costs, window_pages, most_pages = need.costs, 0, 1 + sequences * need.pages
+    if costs.window_page:
+        # As many as the other pages, or fewer if that makes room for the context.
+        alike = room // (costs.page + costs.window_page)
+        beside_context = (room - (1 + need.pages) * costs.page) // costs.window_page
+        fewest = max(0 if config.max_length else alike // 2, 1 + need.window_pages)
+        window_pages = min(max(beside_context, fewest), alike, 1 + sequences * need.window_pages)
+    if not costs.page:  # Pages that hold nothing still name the prefixes.
+        return most_pages, window_pages
+    pages = (room - window_pages * costs.window_page) // costs.page
+    return pages if config.kv_cache_gb else min(pages, most_pages), window_pages
 
 
 def _too_small(config: EngineConfig, needed: int, budget: float, longest: int) -> SpecformerError:

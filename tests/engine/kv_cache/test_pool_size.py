@@ -63,6 +63,12 @@ def test_a_model_with_windows_gets_a_max_length_that_only_just_fits():
     assert pool(WINDOWED, 1.6e9, on_cpu=False, max_length=40_000)[0].max_length == 40_000
 
 
+def test_recurrent_states_give_way_to_a_max_length():
+    size, _ = pool(HYBRID, 44e9, kv_cache_gb=2, max_length=40_000)
+    assert size.max_length == 40_000
+    assert size.batch_size < pool(HYBRID, 44e9, kv_cache_gb=2)[0].batch_size
+
+
 def test_a_cpu_gives_up_to_a_quarter_and_the_same_pool_when_a_little_more_is_free():
     size, taken = pool(SMOLLM, 20e9, on_cpu=True)
     assert 20e9 / 6 < taken <= 20e9 / 4
