@@ -52,7 +52,8 @@ struct Cache {
 // y[rows] = x[rows] * panel, or with `adds`, the next terms of those sums. Pages are too short for
 // the prefetching of `tile`, so this requests the same lines of a later page.
 template <typename Word, int kRows = kTileRows>
-void page_tile(int rows, Rows<> x, const Word* panel, int64_t lines, Rows<> y, bool adds, Prefetch ahead) {
+[[gnu::always_inline]]
+inline void page_tile(int rows, Rows<> x, const Word* panel, int64_t lines, Rows<> y, bool adds, Prefetch ahead) {
   if constexpr (kRows > 1) {
     if (rows < kRows) return page_tile<Word, kRows - 1>(rows, x, panel, lines, y, adds, ahead);
   }
@@ -61,7 +62,7 @@ void page_tile(int rows, Rows<> x, const Word* panel, int64_t lines, Rows<> y, b
 #pragma GCC unroll 16
     for (int row = 0; row < kRows; ++row) sums[row][0] = load(y[row]), sums[row][1] = load(y[row] + kLanes);
   }
-#pragma GCC unroll 2
+#pragma GCC unroll 4
   for (int64_t k = 0; k < lines; ++k, panel += kPanel, ahead.from += ahead.step) {
     fetch<kIntoL2>(uintptr_t(ahead.from), kLineBytes);
     add_line(sums, x, k, panel);
@@ -73,10 +74,11 @@ void page_tile(int rows, Rows<> x, const Word* panel, int64_t lines, Rows<> y, b
 template <typename Word>
 void page_tiles(int rows, Rows<> x, const Word* panel, int64_t lines, Rows<> y, bool adds, const Word* later) {
   if (rows <= kTileRows) return page_tile(rows, x, panel, lines, y, adds, share_of(later, lines, 0, 1));
-  const int count = ceil_div(rows, kTileRows);
-  for (int t = 0; t < count; ++t) {
-    const int begin = rows * t / count, end = rows * (t + 1) / count;
-    page_tile(end - begin, x.from(begin), panel, lines, y.from(begin), adds, share_of(later, lines, t, count));
+  // Divided once, since a tile is only a few hundred cycles long.
+  const int count = ceil_div(rows, kTileRows), each = ceil_div(rows, count);
+  Prefetch ahead = share_of(later, lines, 0, count);
+  for (int begin = 0; begin < rows; begin += each, ahead.from += lines * ahead.step) {
+    page_tile(std::min(each, rows - begin), x.from(begin), panel, lines, y.from(begin), adds, ahead);
   }
 }
 
@@ -135,6 +137,9 @@ struct QueryBlock {
   }
 
   int key_panels() const { return (last - begin) / kPanel + 1; }
+  int page_count() const { return last / kPageSize - begin / kPageSize + 1; }
+  int page_start(int page) const { return std::max(begin, (begin / kPageSize + page) * kPageSize); }
+  int page_last(int page) const { return std::min(last, page_start(page + 1) - 1); }
   int value_panels() const { return ceil_div(cache.dim, kPanel); }
   int64_t room() const { return (key_panels() + value_panels()) * kPanel; }
 
@@ -144,12 +149,11 @@ struct QueryBlock {
     for (int q = 0; q < count; ++q) std::copy_n(queries[q].vector, cache.dim, vectors[q]);
   }
 
-  void score(int part, int parts) {
-    const int64_t lines = cache.dim / kPer;
-    for (int i = key_panels() * part / parts; i < key_panels() * (part + 1) / parts; ++i) {
-      const int64_t position = begin + i * kPanel;
-      page_tiles(count, vectors, cache.key_panel(pages, head, position), lines, scores.from(0, i * kPanel),
-                 false, cache.key_panel(pages, head, position + kPageSize));
+  // `page` counts from the first that the queries see. Past the last, there is nothing to do.
+  void score(int page) {
+    for (int64_t position = page_start(page); position <= page_last(page); position += kPanel) {
+      page_tiles(count, vectors, cache.key_panel(pages, head, position), cache.dim / kPer,
+                 scores.from(0, position - begin), false, cache.key_panel(pages, head, position + kPageSize));
     }
   }
 
@@ -158,22 +162,19 @@ struct QueryBlock {
     totals[q] = softmax_weights(scores[q], begin, end, queries[q], 1 / std::sqrt(float(cache.dim)));
   }
 
-  // Gives a part of the results' columns. The sums take the place of the vectors.
-  void mix(int part, int parts) {
-    const int64_t from = value_panels() * part / parts * kPanel, to = value_panels() * (part + 1) / parts * kPanel;
-    for (int64_t position = begin; position <= last;) {
-      const int64_t page_end = (position / kPageSize + 1) * kPageSize;
-      const int64_t lines = (std::min<int64_t>(page_end - 1, last) - position) / kPer + 1;
-      for (int64_t column = from; column < to; column += kPanel) {
-        page_tiles(count, scores.from(0, position - begin), cache.value_line(pages, head, column, position),
-                   lines, vectors.from(0, column), position > begin,
-                   cache.value_line(pages, head, column, page_end + (parts - 1) * kPageSize));
-      }
-      position = page_end;
-    }
+  // Adds a page's terms to one panel of the sums, which take the place of the vectors.
+  void mix(int page, int64_t column) {
+    const int64_t position = page_start(page);
+    if (position > last) return;
+    page_tiles(count, scores.from(0, position - begin), cache.value_line(pages, head, column, position),
+               (page_last(page) - position) / kPer + 1, vectors.from(0, column), page > 0,
+               cache.value_line(pages, head, column, page_start(page + 1)));
+    if (page_last(page) < last) return;
     for (int q = 0; q < count; ++q) {
       const float scale = 1 / totals[q];
-      for (int64_t c = from; c < std::min(to, cache.dim); ++c) queries[q].result[c] = vectors[q][c] * scale;
+      for (int64_t c = column; c < std::min(column + kPanel, cache.dim); ++c) {
+        queries[q].result[c] = vectors[q][c] * scale;
+      }
     }
   }
 };
@@ -182,25 +183,35 @@ template <typename Word>
 void attend_alone(QueryBlock<Word>& block) {
   thread_local Scratch scratch;
   block.start(scratch.rows(block.count, block.room()));
-  block.score(0, 1);
+  for (int page = 0; page < block.page_count(); ++page) block.score(page);
   for (int q = 0; q < block.count; ++q) block.weigh(q);
-  block.mix(0, 1);
+  for (int page = 0; page < block.page_count(); ++page) {
+    for (int64_t column = 0; column < block.cache.dim; column += kPanel) block.mix(page, column);
+  }
 }
 
 // All threads work on each block. Every sum keeps its order, so the results are the same bits.
+// The heads of a page lie side by side, so a thread reads them together, in one run of memory.
 template <typename Word>
 void attend_together(Pool& pool, std::vector<QueryBlock<Word>>& blocks, int64_t room) {
-  const int64_t count = blocks.size(), parts = pool.size();
-  const int64_t mixed_parts = std::min<int64_t>(parts, blocks[0].value_panels());
+  const int64_t count = blocks.size(), panels = blocks[0].value_panels();
+  int pages = 0;
+  for (const auto& block : blocks) pages = std::max(pages, block.page_count());
   thread_local Scratch scratch;
   const Rows<> memory = scratch.rows(count * kBlockQueries, room);
   for (int64_t i = 0; i < count; ++i) blocks[i].start(memory.from(i * kBlockQueries));
-  pool.for_each(count * parts, [&](int64_t i) { blocks[i / parts].score(i % parts, parts); });
+  pool.for_each(pages, [&](int64_t page) {
+    for (auto& block : blocks) block.score(page);
+  });
   pool.for_each(count * kBlockQueries, [&](int64_t i) {
     QueryBlock<Word>& block = blocks[i / kBlockQueries];
     if (i % kBlockQueries < block.count) block.weigh(i % kBlockQueries);
   });
-  pool.for_each(count * mixed_parts, [&](int64_t i) { blocks[i / mixed_parts].mix(i % mixed_parts, mixed_parts); });
+  pool.for_each_share(count * panels, [&](int64_t begin, int64_t end) {
+    for (int page = 0; page < pages; ++page) {
+      for (int64_t i = begin; i < end; ++i) blocks[i / panels].mix(page, i % panels * kPanel);
+    }
+  });
 }
 
 // `queries` and `results` have a row for each token, which starts with its `heads` vectors.

@@ -89,18 +89,11 @@ void expand(int rows, Rows<> x, const float* panel, int64_t depth, Rows<> y, int
   }
 }
 
-// Calls `body(begin, end)` once for each thread's share.
-template <typename Body>
-void for_each_share(Pool& pool, int64_t count, const Body& body) {
-  const int64_t shares = std::min(pool.size(), count);
-  pool.for_each(shares, [&](int64_t i) { body(count * i / shares, count * (i + 1) / shares); });
-}
-
 inline void add_low_rank(Pool& pool, Rows<> x, int64_t rows, const LowRank& update, Rows<> y) {
   if (!update.a) return;
   thread_local Scratch scratch;
   const Rows<> shrunk = scratch.rows(rows, update.rank);
-  for_each_share(pool, update.rank / kRanksAtOnce, [&](int64_t begin, int64_t end) {
+  pool.for_each_share(update.rank / kRanksAtOnce, [&](int64_t begin, int64_t end) {
     const int64_t size = kRanksAtOnce * update.inputs;
     Stream stream(update.a + begin * size, update.a + end * size);
     for (int64_t block = begin; block < end; ++block) {
@@ -110,7 +103,7 @@ inline void add_low_rank(Pool& pool, Rows<> x, int64_t rows, const LowRank& upda
       }
     }
   });
-  for_each_share(pool, ceil_div(update.outputs, kPanel), [&](int64_t begin, int64_t end) {
+  pool.for_each_share(ceil_div(update.outputs, kPanel), [&](int64_t begin, int64_t end) {
     const int64_t size = update.depth * kPanel;
     Stream stream(update.b + begin * size, update.b + end * size);
     for (int64_t panel = begin; panel < end; ++panel) {

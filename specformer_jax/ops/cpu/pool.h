@@ -46,6 +46,13 @@ class Pool {
     for (int spins = 0; working_ > 0; ++spins) relax(spins);
   }
 
+  // Calls body(begin, end) once for each thread's share.
+  template <typename Body>
+  void for_each_share(int64_t count, const Body& body) {
+    const int64_t shares = std::min(size(), count);
+    for_each(shares, [&](int64_t i) { body(count * i / shares, count * (i + 1) / shares); });
+  }
+
   // Shares rows of `size` values out in stretches long enough to be worth another thread.
   template <typename Body>
   void for_each_row(int64_t rows, int64_t size, const Body& body) {
