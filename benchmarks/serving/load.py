@@ -111,7 +111,7 @@ def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--clients", type=int, default=64)
-    parser.add_argument("--kv-cache-gb", type=float, default=0.1, help="small, to preempt")
+    parser.add_argument("--kv-cache-gb", type=float, default=0.1, help="small, so that it fills")
     options = parser.parse_args()
     plain = load_offline(options, k=0)
     cases = make_cases(plain)
