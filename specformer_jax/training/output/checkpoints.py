@@ -29,6 +29,7 @@ class Checkpoints:
 
     def __init__(self, folder: epath.Path) -> None:
         self._folder = folder
+        _hide_abandoned_transfers()  # They can report before the first failure reaches us.
         options = ocp.CheckpointManagerOptions(
             preservation_policy=checkpoint_managers.LatestN(KEPT),
             enable_async_checkpointing=False,
@@ -46,7 +47,6 @@ class Checkpoints:
             try:
                 self._manager.save(step, args=ocp.args.StandardSave(state), force=True)
             except Exception as error:
-                _hide_abandoned_transfers()
                 why = next((w for w in map(os.strerror, _NO_ROOM) if w in _story(error)), None)
                 if why is None:
                     raise
@@ -62,7 +62,6 @@ class Checkpoints:
         try:
             return self._manager.restore(step, args=ocp.args.StandardRestore(layout))
         except Exception as error:
-            _hide_abandoned_transfers()
             if "RESOURCE_EXHAUSTED" in _story(error):
                 raise
             raise SpecformerError(
@@ -78,7 +77,7 @@ def _hide_abandoned_transfers() -> None:
     def is_abandoned(error: BaseException | None) -> bool:
         frames = traceback.walk_tb(error.__traceback__) if error else ()
         in_orbax = any(f.f_globals.get("__name__", "").startswith("orbax.") for f, _ in frames)
-        return in_orbax or str(error) == "Event loop is closed"
+        return in_orbax or "tensorstore/" in str(error) or str(error) == "Event loop is closed"
 
     def report(unraisable: Any) -> None:
         if not is_abandoned(unraisable.exc_value):
