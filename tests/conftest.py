@@ -53,7 +53,7 @@ def posing_as_tpu(monkeypatch):
     from jax.experimental.pallas import tpu
 
     chip = partial(tpu.get_tpu_info_for_chip, tpu.ChipVersion.TPU_V6E, 1)
-    monkeypatch.setitem(sys.modules[tpu.get_tpu_info.__module__].registry, "cpu", chip)
+    monkeypatch.setitem(sys.modules[tpu.ChipVersion.__module__].registry, "cpu", chip)
 
 
 @pytest.fixture(scope="session")

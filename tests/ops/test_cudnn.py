@@ -2,6 +2,7 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -69,9 +70,8 @@ def custom_call(function, *inputs):
 def test_it_makes_the_call_that_jaxs_wrapper_makes_where_that_accepts_the_pool(monkeypatch):
     monkeypatch.setattr(wrapper, "check_cudnn_version", lambda: 91200)
     monkeypatch.setattr(wrapper, "check_is_flash_attention", lambda *_, **__: None)
-    monkeypatch.setattr(
-        wrapper, "_dot_product_attention_fwd_p_wrapper", wrapper._dot_product_attention_fwd_p
-    )
+    unpartitioned = SimpleNamespace(bind=wrapper._dot_product_attention_fwd_p_wrapper.impl)
+    monkeypatch.setattr(wrapper, "_dot_product_attention_fwd_p_wrapper", unpartitioned)
 
     def theirs(queries, keys, values, bias, query_counts, key_counts, table):
         pages, options = table[:, None, :, None], {"mask_type": wrapper.MaskType.PADDING}
