@@ -16,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.checkpoint import WEIGHTS, indexed_files
 from specformer_jax.models.config import ModelConfig
+from specformer_jax.ops.quantized import Quantized
 
 Shape = tuple[int, ...]
 EMBEDDING, LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -33,7 +34,14 @@ class Checkpoint(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
     def read(self, name: str, shape: Shape, part: tuple[slice, ...]) -> np.ndarray:
-        """A part of the tensor `name`, which must have `shape`, in its stored type."""
+        """A part of the tensor `name`, which must have `shape`, in its stored type.
+
+        That of a quantised tensor is widened to float32.
+        """
+
+    def read_quantized(self, name: str, shape: Shape, rows: slice) -> Quantized | None:
+        """Rows of the matrix `name`, if it is stored in a quantised format that stays packed."""
+        return None
 
     def factors(self, name: str) -> Factors | None:
         """What a LoRA adds to the matrix `name`, which `read` leaves out."""

@@ -71,6 +71,8 @@ class ModelConfig:
     embedding_scale: float = 1.0
     # Tables, and matrices on the CPU kernels, stay bfloat16. Any other type becomes float32.
     stored_in_bfloat16: bool = True
+    # Of a quantised model: the mean size of a weight in its matrices, scales included.
+    bits_per_weight: float | None = None
     # Its name in families/registry.py. No arithmetic depends on it.
     family: str = "Llama"
 
