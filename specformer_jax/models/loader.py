@@ -24,7 +24,8 @@ from specformer_jax.models.memory import check_weights_fit
 from specformer_jax.models.mesh import MODEL, MeshShape, make_mesh
 from specformer_jax.models.pin import Pin, Revision
 from specformer_jax.models.transformer import Transformer
-from specformer_jax.models.weights import load_weights, weight_table
+from specformer_jax.models.weight_loading import load_weights
+from specformer_jax.models.weights import weight_table
 from specformer_jax.ops import select_backend
 from specformer_jax.tokenizer.tokenizer_files import prepare_tokenizer
 

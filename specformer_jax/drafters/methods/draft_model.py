@@ -18,7 +18,7 @@ from specformer_jax.models.loader import ModelSource, TargetModel, choose_comput
 from specformer_jax.models.memory import free_bytes, matrix_itemsize, weight_bytes
 from specformer_jax.models.transformer import ModelOutput, Transformer
 from specformer_jax.models.vocabulary import Logits
-from specformer_jax.models.weights import loading_order
+from specformer_jax.models.weight_loading import loading_order
 from specformer_jax.ops import AttentionMetadata, KVCache, TokenCache
 from specformer_jax.ops.cache import CacheShape
 from specformer_jax.sampling.sampler import Draft
