@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import ClassVar
@@ -22,7 +22,9 @@ from specformer_jax.ops.cache import KVCache
 from specformer_jax.ops.cpu.arena import ARENA
 from specformer_jax.ops.cpu.attention import CpuAttention
 from specformer_jax.ops.cpu.build import load_kernels
+from specformer_jax.ops.cpu.quantized import as_quantized_panels, suits_kernels
 from specformer_jax.ops.flat_batch import AttentionMetadata
+from specformer_jax.ops.quantized import Quantized
 from specformer_jax.ops.rope import Rotation
 
 
@@ -36,6 +38,8 @@ class Panels:
     scales: Float[Array, "1 columns"] | None = None
     # Only with a LoRA: its A, the panels of its B, and their starts. See low_rank.h.
     update: tuple[Array, ...] = ()
+    # Only of a quantised matrix, whose data is a stream of bytes. See quantized.h.
+    inputs: int = struct.field(pytree_node=False, default=0)
 
 
 @dataclass(frozen=True)
@@ -80,9 +84,12 @@ class CpuBackend(Backend):
         return jnp.dtype(jnp.float32)
 
     def embed(
-        self, table: Array, tokens: Int[Array, "*shape"], dtype: DTypeLike
+        self, table: Matrix, tokens: Int[Array, "*shape"], dtype: DTypeLike
     ) -> Float[Array, "*shape width"]:
-        return _call("embed", (*tokens.shape, table.shape[1]), table, tokens.astype(jnp.int32))
+        data, width = (
+            (table.data, table.inputs) if isinstance(table, Panels) else (table, table.shape[1])
+        )
+        return _call("embed", (*tokens.shape, width), data, tokens.astype(jnp.int32))
 
     def pack(self, matrix: Float[Array, "out in"], dtype: DTypeLike) -> Matrix:
         # bfloat16 stays as stored, which halves the traffic. Nothing wider is rounded unasked.
@@ -101,6 +108,12 @@ class CpuBackend(Backend):
         quads = weights.astype(np.uint8).view(np.int32)
         panels = _as_panels(quads, matrix.sharding)
         return replace(panels, scales=jax.device_put(scales[None], matrix.sharding))
+
+    def pack_quantized(self, parts: Sequence[Quantized]) -> Matrix | None:
+        if not all(map(suits_kernels, parts)):
+            return None
+        columns = sum(part.shape[0] for part in parts)
+        return Panels(as_quantized_panels(parts)[None], columns, inputs=parts[0].shape[1])  # type: ignore[arg-type]
 
     def add_low_rank(
         self,

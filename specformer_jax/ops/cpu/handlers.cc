@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "binding.h"
+#include "four_bits.h"
 #include "int8_training.h"
 #include "layer.h"
 #include "sample.h"
@@ -61,8 +62,13 @@ Rows<> rows_of(F32 x) { return {x.typed_data(), x.dimensions().back()}; }
 
 const float* or_null(F32 vector) { return vector.element_count() ? vector.typed_data() : nullptr; }
 
+const QuantizedPanels* if_quantized(Any array) {
+  return array.element_type() == ffi::U8 ? static_cast<const QuantizedPanels*>(array.untyped_data()) : nullptr;
+}
+
 // Panels of pairs come as uint32, and panels of bytes as int32.
 Matrix matrix_of(Any panels, F32 scales, int64_t outputs) {
+  if (const QuantizedPanels* matrix = if_quantized(panels)) return {matrix, 0, nullptr, matrix->inputs(), outputs};
   const int per_word = panels.element_type() == ffi::S32 ? 4 : panels.element_type() == ffi::U32 ? 2 : 1;
   return {panels.untyped_data(), per_word, or_null(scales), panels.dimensions()[1] * per_word, outputs};
 }
@@ -82,11 +88,15 @@ int64_t rows_used(F32 x, I32 used) {
 
 // A table of bfloat16 comes as uint16. A token outside it gets the nearest row.
 ffi::Error embed_rows(Any table, I32 tokens, ffi::Result<F32> y) {
-  const int64_t rows = table.dimensions()[0], width = table.dimensions()[1];
+  const QuantizedPanels* quantized = if_quantized(table);
+  const int64_t rows = quantized ? quantized->parts()->columns : table.dimensions()[0];
+  const int64_t width = y->dimensions().back();
   pool->for_each_row(tokens.element_count(), width, [&](int64_t row) {
     const int64_t offset = std::clamp<int64_t>(tokens.typed_data()[row], 0, rows - 1) * width;
     float* out = y->typed_data() + row * width;
-    if (table.element_type() == ffi::U16) {
+    if (quantized) {
+      widen_column(*quantized, offset / width, out);
+    } else if (table.element_type() == ffi::U16) {
       widen(static_cast<const uint16_t*>(table.untyped_data()) + offset, out, width);
     } else {
       std::copy_n(static_cast<const float*>(table.untyped_data()) + offset, width, out);
@@ -260,6 +270,22 @@ extern "C" int byte_weight_offset() { return kWeightOffset; }
 
 extern "C" void pack_panels(const uint32_t* words, uint32_t* panels, int columns, int depth) {
   pack(*pool, words, panels, columns, depth);
+}
+
+extern "C" int64_t quantized_bytes(const Part* part) { return part->panels() * part->panel_bytes(); }
+
+extern "C" void pack_quantized(const Part* part, const char* codes, const char* scales, const char* offsets,
+                               const char* group_scales, const char* group_offsets, char* panels) {
+  pack_part(*pool, *part, {codes, scales, offsets, group_scales, group_offsets}, panels);
+}
+
+extern "C" void round_rows(const uint16_t* bfloat16s, uint8_t* codes, float* scales, float* offsets,
+                           int8_t* group_scales, int8_t* group_offsets, int rows, int inputs) {
+  pool->for_each_row(rows, inputs, [&](int64_t row) {
+    const int64_t first = row * inputs, group = first / kGroup;
+    round_to_four_bits(bfloat16s + first, inputs,
+                       {codes + first, scales + row, offsets + row, group_scales + group, group_offsets + group});
+  });
 }
 
 CUSTOM_CALL(specformer_embed, embed_rows)

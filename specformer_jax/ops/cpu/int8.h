@@ -1,4 +1,4 @@
-// 8-bit products for drafting and training, where the processor has them. Decoding stays exact.
+// 8-bit products with one scale for a whole row, for heads and training. That is too coarse for a target.
 #pragma once
 #include "matmul.h"
 
@@ -16,23 +16,29 @@ inline Ints add_quads(Ints sums, Ints weights, Ints inputs) {
 #else
 constexpr int kWeightOffset = 64;  // Seven bits, so that two products fit in sixteen.
 
-inline Ints add_quads(Ints sums, Ints weights, Ints inputs) {
 #if defined(__AVX512BW__)
-  const __m512i pairs = _mm512_maddubs_epi16((__m512i)weights, (__m512i)inputs);
-  return sums + (Ints)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
-#else
-  const __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs);
-  return sums + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-#endif
+inline Shorts multiply_pairs(Ints weights, Ints inputs) {
+  return (Shorts)_mm512_maddubs_epi16((__m512i)weights, (__m512i)inputs);
 }
+inline Ints add_pairs(Shorts x) { return (Ints)_mm512_madd_epi16((__m512i)x, _mm512_set1_epi16(1)); }
+#else
+inline Shorts multiply_pairs(Ints weights, Ints inputs) {
+  return (Shorts)_mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs);
+}
+inline Ints add_pairs(Shorts x) { return (Ints)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1)); }
 #endif
 
-using Bytes = int8_t __attribute__((vector_size(kLanes)));
+inline Ints add_quads(Ints sums, Ints weights, Ints inputs) {
+  return sums + add_pairs(multiply_pairs(weights, inputs));
+}
+#endif
 
 // Four neighbouring inputs, or their weights.
 struct Quad {
   int8_t bytes[4];
 };
+
+inline Ints broadcast(const Quad* quad) { return load<int32_t>(quad) - Ints{}; }
 
 // Without VNNI a product needs registers of its own, and AVX2 has few.
 template <>
@@ -49,7 +55,7 @@ template <int kRows>
 inline void add_line(Sums<kRows>& sums, Rows<Quad> x, int64_t k, const Quad* line) {
 #pragma GCC unroll 16
   for (int row = 0; row < kRows; ++row) {
-    const Ints quad = load<int32_t>(x[row] + k) - Ints{};
+    const Ints quad = broadcast(x[row] + k);
     sums[row][0] = (Floats)add_quads((Ints)sums[row][0], load<Ints>(line), quad);
     sums[row][1] = (Floats)add_quads((Ints)sums[row][1], load<Ints>(line + kLanes), quad);
   }

@@ -43,12 +43,17 @@ template <int kRows>
   if (kNearBytes) fetch<kIntoL1>(uintptr_t(line) + kNearBytes, kLineBytes);
 }
 
-// For a panel of so many lines. Its start is fetched now, unless this thread has just read up to it.
-inline Prefetch just_ahead(const void* panel, int64_t lines) {
+// Fetches the first `ahead` bytes of a panel now, unless this thread has just read up to it.
+inline void start_stream(const char* start, int64_t size, int ahead) {
   thread_local const char* reached;
+  if (start != reached) fetch<kMostRowsIntoL1 ? kIntoL1 : kIntoL2>(uintptr_t(start), ahead);
+  reached = start + size;
+}
+
+// For a panel of so many lines.
+inline Prefetch just_ahead(const void* panel, int64_t lines) {
   const char* start = static_cast<const char*>(panel);
-  if (start != reached) fetch<kMostRowsIntoL1 ? kIntoL1 : kIntoL2>(uintptr_t(start), kFarBytes);
-  reached = start + lines * kLineBytes;
+  start_stream(start, lines * kLineBytes, kFarBytes);
   return {start + kFarBytes, kLineBytes};
 }
 
