@@ -28,6 +28,7 @@ from specformer_jax.models.checkpoint import (
 )
 from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.weights import weight_table
+from specformer_jax.ops.quantized import Quantized
 
 # Rows of a table that are compared at once.
 BLOCK = 1024
@@ -240,8 +241,13 @@ class AdaptedCheckpoint(Checkpoint):
         beside = [update for update in self._updates.get(name, ()) if _stays_beside(update)]
         return self._lora.factors(beside[0]) if beside else None
 
+    def read_quantized(self, name: str, shape: Shape, rows: slice) -> Quantized | None:
+        if name in self._stored or self._applied(name):
+            return None
+        return self.base.read_quantized(self._base_name(name), shape, rows)
+
     def read(self, name: str, shape: Shape, part: tuple[slice, ...]) -> np.ndarray:
-        updates = [update for update in self._updates.get(name, ()) if not _stays_beside(update)]
+        updates = self._applied(name)
         if name not in self._stored and not updates:
             return self.base.read(self._base_name(name), shape, part)
         rows = slice(*part[0].indices(shape[0]))
@@ -255,6 +261,9 @@ class AdaptedCheckpoint(Checkpoint):
         for update in updates:
             self._lora.apply(update, values, rows)
         return values[:, *part[1:]]
+
+    def _applied(self, name: str) -> list[_Update]:
+        return [update for update in self._updates.get(name, ()) if not _stays_beside(update)]
 
     def _base_name(self, name: str) -> str:
         return EMBEDDING if name == LM_HEAD and self._is_tied else name

@@ -30,7 +30,9 @@ def free_bytes(mesh: Mesh) -> int:
 
 
 def count_bytes(tree: PyTree) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+    """An array that is there twice, as a tied table may be, counts once."""
+    leaves = {id(leaf): leaf for leaf in jax.tree.leaves(tree)}
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves.values())
 
 
 def matrix_itemsize(config: ModelConfig, compute: Compute) -> int:

@@ -1,47 +1,147 @@
 """From a checkpoint's tensors to packed matrices on the devices."""
 
 import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import unflatten_dict
 from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, PyTree
 
 from specformer_jax.models.checkpoint import Checkpoint
 from specformer_jax.models.compute import Compute
 from specformer_jax.models.config import ModelConfig
-from specformer_jax.models.weights import Weight, weight_table
+from specformer_jax.models.mesh import MODEL
+from specformer_jax.models.weights import Piece, Weight, weight_table
+from specformer_jax.ops.backend import Matrix, Reordered, join
+from specformer_jax.ops.quantized import Quantized
 
 
 def load_weights(
     checkpoint: Checkpoint, config: ModelConfig, compute: Compute, mesh: Mesh, in_int8: bool = False
 ) -> PyTree[Array]:
-    """Reads only the shards that this host's devices hold, one weight at a time."""
+    """Reads only the shards that this host's devices hold, one weight at a time.
+
+    `in_int8` rounds the matrices that are not quantised already.
+    """
+    weights, backend = loading_order(config), compute.backend
+    embedding = embedding_weight(config)
+    table = load_packed_table(checkpoint, embedding, compute, mesh)
 
     def load(weight: Weight) -> PyTree[Array]:
         shards = compute.shards if weight.split else 1
-        shape = weight.stored_shape(shards)
-        axis = 1 if weight.split == "in" else 0
-
-        @functools.cache  # Once for all the devices of the data axis.
-        def read(shard: int) -> np.ndarray:
-            return weight.read_shard(checkpoint, shard, shards)
-
-        def part(index: tuple[slice, ...] | None) -> np.ndarray:
-            return read(((index and index[axis].start) or 0) * shards // shape[axis])
-
-        array = jax.make_array_from_callback(shape, NamedSharding(mesh, weight.stored_spec), part)
-        if not weight.is_kernel:
-            return array
-        pack = compute.backend.pack_int8 if in_int8 else compute.backend.pack
-        matrix = pack(array, compute.dtype)
-        if factors := load_factors(checkpoint, weight, shards, mesh):
+        if table is not None and shards == 1 and weight.tensors == embedding.tensors:
+            matrix = table
+        elif not weight.is_kernel:
+            return _load_array(checkpoint, weight, shards, mesh)
+        elif weight.is_quantized_in(checkpoint):
+            pieces = functools.partial(weight.read_pieces, checkpoint, shards=shards)
+            matrix = place_pieces(pieces, weight.split if shards > 1 else None, compute, mesh)
+        else:
+            pack = backend.pack_int8 if in_int8 else backend.pack
+            matrix = pack(_load_array(checkpoint, weight, shards, mesh), compute.dtype)
+        if weight.is_kernel and (factors := load_factors(checkpoint, weight, shards, mesh)):
             a, b = factors
-            return compute.backend.add_low_rank(matrix, a, b, compute.dtype)
+            return backend.add_low_rank(matrix, a, b, compute.dtype)
         return matrix
 
-    return unflatten_dict({weight.path: load(weight) for weight in loading_order(config)}, sep="/")
+    return unflatten_dict({weight.path: load(weight) for weight in weights}, sep="/")
+
+
+def load_packed_table(
+    checkpoint: Checkpoint, embedding: Weight, compute: Compute, mesh: Mesh
+) -> Matrix | None:
+    """Whole on every device, if it can stay packed. It then serves as a tied LM head too."""
+    [(name, shape)] = embedding.tensors.items()
+    table = checkpoint.read_quantized(name, shape, slice(None))
+    if table is None or table.order is not None:
+        return None
+    packed = compute.backend.pack_quantized([table])
+    return None if packed is None else _from_shards(lambda _: packed, None, mesh)
+
+
+def embedding_weight(config: ModelConfig) -> Weight:
+    return next(weight for weight in weight_table(config) if weight.is_table)
+
+
+def place_pieces(
+    pieces_of: Callable[[int], Sequence[Piece]],
+    split: Literal["out", "in"] | None,
+    compute: Compute,
+    mesh: Mesh,
+) -> Matrix:
+    """A matrix with quantised pieces, from those of each shard."""
+
+    def pack(shard: int) -> Matrix:
+        runs = itertools.groupby(pieces_of(shard), _packs_with)
+        return join([_pack_run(list(run), compute, split == "in") for _, run in runs])
+
+    return _from_shards(pack, split, mesh)
+
+
+def _packs_with(piece: Piece) -> object:
+    """Neighbours for which this is equal become one matrix."""
+    if not isinstance(piece, Quantized):
+        return "plain"
+    return None if piece.order is None else piece.order.tobytes()
+
+
+def _pack_run(run: list[Piece], compute: Compute, splits_inputs: bool) -> Matrix:
+    def pack_plain(arrays: Sequence[Piece]) -> Matrix:
+        return compute.backend.pack(jnp.asarray(np.concatenate(arrays)), compute.dtype)  # type: ignore[arg-type]
+
+    quantized = [piece for piece in run if isinstance(piece, Quantized)]
+    if not quantized:
+        return pack_plain(run)
+    parts, order = [replace(piece, order=None) for piece in quantized], quantized[0].order
+    matrix = compute.backend.pack_quantized(parts)
+    if matrix is None:
+        matrix = pack_plain([part.widened() for part in parts])
+    if order is None:
+        return matrix
+    return Reordered(matrix, order.astype(np.int32)[:, None], MODEL if splits_inputs else None)  # type: ignore[arg-type]
+
+
+def _from_shards(
+    pack: Callable[[int], Matrix], split: Literal["out", "in"] | None, mesh: Mesh
+) -> Matrix:
+    """Each array of a packed matrix is its shards' arrays, joined as a plain [in, out] one is."""
+    sharding = NamedSharding(mesh, {"out": P(None, MODEL), "in": P(MODEL), None: P()}[split])
+    packed = functools.lru_cache(maxsize=1)(pack)
+    on_devices = [
+        jax.device_put(packed(shard if split else 0), device, may_alias=True)
+        for shard, replicas in enumerate(mesh.devices.T)
+        for device in replicas
+        if device in sharding.addressable_devices
+    ]
+
+    def assemble(*arrays: Array) -> Array:
+        shape = list(arrays[0].shape)
+        if split:
+            shape[split == "out"] *= mesh.shape[MODEL]
+        return jax.make_array_from_single_device_arrays(tuple(shape), sharding, list(arrays))
+
+    return jax.tree.map(assemble, *on_devices)
+
+
+def _load_array(checkpoint: Checkpoint, weight: Weight, shards: int, mesh: Mesh) -> Array:
+    shape = weight.stored_shape(shards)
+    axis = 1 if weight.split == "in" else 0
+
+    @functools.cache  # Once for all the devices of the data axis.
+    def read(shard: int) -> np.ndarray:
+        return weight.read_shard(checkpoint, shard, shards)
+
+    def part(index: tuple[slice, ...] | None) -> np.ndarray:
+        return read(((index and index[axis].start) or 0) * shards // shape[axis])
+
+    return jax.make_array_from_callback(shape, NamedSharding(mesh, weight.stored_spec), part)
 
 
 def load_factors(

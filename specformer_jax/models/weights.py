@@ -14,6 +14,10 @@ from specformer_jax.models.checkpoint import EMBEDDING, LM_HEAD, Checkpoint, Fac
 from specformer_jax.models.config import DeltaNetSpec, LayerSpec, ModelConfig
 from specformer_jax.models.layers.basic import as_table
 from specformer_jax.models.mesh import MODEL
+from specformer_jax.ops.quantized import Quantized
+
+# A shard's part of one stored matrix.
+Piece = Quantized | np.ndarray
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,24 @@ class Weight:
         if self.is_table:
             return as_table(whole)
         return (whole.astype(np.float32) + self.offset) * self.gain
+
+    def is_quantized_in(self, checkpoint: Checkpoint) -> bool:
+        """Whether any of its tensors stays packed."""
+        return (self.is_kernel or self.is_table) and any(
+            checkpoint.read_quantized(name, shape, slice(0, 1))
+            for name, shape in self.tensors.items()
+        )
+
+    def read_pieces(self, checkpoint: Checkpoint, shard: int, shards: int) -> list[Piece]:
+        """`read_shard` of a matrix, with its tensors left apart, and quantised ones left so."""
+
+        def read(name: str, part: tuple[slice, ...], size: int) -> Piece:
+            shape, by_inputs = self.tensors[name], self.split == "in"
+            if packed := checkpoint.read_quantized(name, shape, part[0]):
+                return packed.input_shard(shard, shards) if by_inputs else packed.padded(size)
+            return _padded(checkpoint.read(name, shape, part), int(by_inputs), size)
+
+        return list(itertools.starmap(read, self._parts(shard, shards)))
 
     def read_factors(self, checkpoint: Checkpoint, shard: int, shards: int) -> Factors | None:
         """A LoRA's update of a shard. Fused tensors keep their own ranks, side by side."""

@@ -1,6 +1,7 @@
 """The reference back end, in plain JAX. The others replace the parts that they do faster."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -15,6 +16,8 @@ from jaxtyping import Array, Float, Int
 from specformer_jax.ops.attention.xla import EXACT, AttentionBackend
 from specformer_jax.ops.cache import KVCache
 from specformer_jax.ops.flat_batch import AttentionMetadata
+from specformer_jax.ops.quantized import Quantized
+from specformer_jax.ops.quantized_matrix import QuantizedMatrix
 from specformer_jax.ops.rope import Rotation
 
 # A weight matrix as `Backend.pack` laid it out, or a plain [in, out] array.
@@ -49,8 +52,29 @@ class Adapted:
     """A matrix with a LoRA's factors beside it. Added in, a small update would round away."""
 
     base: Matrix
-    a: Float[Array, "in rank"]
-    b: Float[Array, "rank out"]
+    a: Matrix
+    b: Matrix
+
+
+@struct.dataclass
+class Joined:
+    """Matrices side by side, whose formats cannot be packed as one."""
+
+    parts: tuple[Matrix, ...]
+
+
+@struct.dataclass
+class Reordered:
+    """A matrix that takes its inputs in an order of its own."""
+
+    base: Matrix
+    order: Int[Array, "in 1"]
+    # The mesh axis that splits the inputs, if one does. `order` then picks from all of them.
+    axis: str | None = struct.field(pytree_node=False)
+
+
+def join(parts: Sequence[Matrix]) -> Matrix:
+    return parts[0] if len(parts) == 1 else Joined(tuple(parts))
 
 
 @dataclass(frozen=True)
@@ -90,9 +114,11 @@ class Backend:
         return jnp.dtype(precision)
 
     def embed(
-        self, table: Array, tokens: Int[Array, "*shape"], dtype: DTypeLike
+        self, table: Matrix, tokens: Int[Array, "*shape"], dtype: DTypeLike
     ) -> Float[Array, "*shape width"]:
-        """Rows of a table of float32, or of the bits of bfloat16."""
+        """Rows of a table of float32, or of the bits of bfloat16, or from `pack_quantized`."""
+        if isinstance(table, QuantizedMatrix):
+            return table.columns(tokens).astype(dtype)
         rows = table[tokens]
         if rows.dtype == jnp.uint16:
             rows = lax.bitcast_convert_type(rows, jnp.bfloat16)
@@ -106,6 +132,15 @@ class Backend:
         """`pack` for a drafter, whose rounding can cost a draft but never change a token."""
         return self.pack(matrix, dtype)
 
+    def pack_quantized(self, parts: Sequence[Quantized]) -> Matrix | None:
+        """Lays out one device's parts side by side, or gives None if they must be widened.
+
+        They may be of any formats, but have no `order`. A single part also serves `embed`.
+        The result's arrays may be on the host, and each has at least two axes.
+        """
+        alike = itertools.groupby(parts, lambda part: part.format)
+        return join([QuantizedMatrix.of(list(run)) for _, run in alike])
+
     def add_low_rank(
         self,
         matrix: Matrix,
@@ -114,7 +149,7 @@ class Backend:
         dtype: DTypeLike,
     ) -> Matrix:
         """A packed matrix that `linear` takes for `matrix + b @ a`. The factors are float32."""
-        return Adapted(matrix, a.T.astype(dtype), b.T.astype(dtype))
+        return Adapted(matrix, self.pack(a, dtype), self.pack(b, dtype))
 
     def linear(
         self,
@@ -130,6 +165,16 @@ class Backend:
         if isinstance(matrix, Adapted):
             update = self.linear(self.linear(x, matrix.a, x.dtype), matrix.b, jnp.float32)
             return (self.linear(x, matrix.base, jnp.float32) + update).astype(dtype)
+        if isinstance(matrix, Joined):
+            return jnp.concatenate([self.linear(x, part, dtype) for part in matrix.parts], axis=-1)
+        if isinstance(matrix, Reordered):
+            if matrix.axis:
+                x = lax.all_gather(x, matrix.axis, axis=x.ndim - 1, tiled=True)
+            return self.linear(
+                jnp.take(x, matrix.order[:, 0], axis=-1, mode="clip"), matrix.base, dtype
+            )
+        if isinstance(matrix, QuantizedMatrix):
+            return matrix.product(x, dtype)
         precision = EXACT if x.dtype == jnp.float32 else None
         return jnp.dot(x, matrix.astype(x.dtype), precision=precision, preferred_element_type=dtype)
 

@@ -1,5 +1,6 @@
 """The one type that every quantised format becomes, before a back end lays it out."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -43,6 +44,12 @@ class Quantized:
             return self.block
         return self.shape[1] // self.group_scales.shape[1]
 
+    @property
+    def format(self) -> tuple[object, ...]:
+        """Matrices for which this is equal can be joined along their outputs, array by array."""
+        layouts = ((name, x.dtype, x.shape[1]) for name, x in self.arrays().items())
+        return self.bits, self.block, self.zero, *layouts
+
     def arrays(self) -> dict[str, np.ndarray]:
         """The fields that have a row for each output."""
         names = "codes", "scales", "offsets", "group_scales", "group_offsets"
@@ -50,6 +57,28 @@ class Quantized:
 
     def rows(self, index: slice | Int[np.ndarray, " count"]) -> "Quantized":
         return replace(self, **{name: x[index] for name, x in self.arrays().items()})  # type: ignore[arg-type]
+
+    def padded(self, rows: int) -> "Quantized":
+        """With rows of zeros added, until it has that many."""
+        if not (missing := rows - self.shape[0]):
+            return self
+        arrays = {name: np.pad(x, [(0, missing), (0, 0)]) for name, x in self.arrays().items()}
+        return replace(self, **arrays)  # type: ignore[arg-type]
+
+    def input_shard(self, shard: int, shards: int) -> "Quantized":
+        """One of equal runs of the columns of `codes`. They all have the same format."""
+        if shards == 1:
+            return self
+        size, whole = self.shape[1] // shards, self
+        if size % self.block:
+            flat = self.with_one_level()
+            block = math.gcd(flat.block, size)
+            owners = np.arange(0, self.shape[1], block) // flat.block
+            offsets = None if flat.offsets is None else flat.offsets[:, owners]
+            whole = replace(flat, block=block, scales=flat.scales[:, owners], offsets=offsets)
+        arrays = {name: np.hsplit(x, shards)[shard] for name, x in whole.arrays().items()}
+        order = None if self.order is None else np.split(self.order, shards)[shard]
+        return replace(whole, **arrays, order=order)  # type: ignore[arg-type]
 
     def with_one_level(self) -> "Quantized":
         """The same weights, with a float32 scale and offset for each group."""

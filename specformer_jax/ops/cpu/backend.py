@@ -17,7 +17,15 @@ from jax.stages import Compiled, Lowered
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped, UInt32
 
-from specformer_jax.ops.backend import Activation, Backend, FusedLayer, LayerWeights, Matrix
+from specformer_jax.ops.backend import (
+    Activation,
+    Backend,
+    FusedLayer,
+    Joined,
+    LayerWeights,
+    Matrix,
+    Reordered,
+)
 from specformer_jax.ops.cache import KVCache
 from specformer_jax.ops.cpu.arena import ARENA
 from specformer_jax.ops.cpu.attention import CpuAttention
@@ -122,6 +130,8 @@ class CpuBackend(Backend):
         b: Float[Array, "out rank"],
         dtype: DTypeLike,
     ) -> Matrix:
+        if isinstance(matrix, Joined | Reordered):
+            return super().add_low_rank(matrix, a, b, dtype)
         rows = np.pad(a, [(0, -len(a) % load_kernels().ranks_at_once()), (0, 0)])
         bands, starts = _bands(np.asarray(b))
         update = (

@@ -1,0 +1,106 @@
+"""A quantised matrix for XLA: small in memory, and widened inside each product."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Float32, Int, Int8, Shaped, UInt8
+
+from specformer_jax.ops.attention.xla import EXACT
+from specformer_jax.ops.quantized import Quantized
+
+
+@struct.dataclass
+class QuantizedMatrix:
+    """A `Quantized` transposed, so that a mesh splits its arrays as it does a plain matrix."""
+
+    # The codes' bits, lowest first, in planes of 8, 4, 2 or 1. Five bits are planes of 4 and 1.
+    planes: tuple[Shaped[Array, "_ out"], ...]
+    scales: Float[Array, "blocks out"]
+    offsets: Float[Array, "blocks out"] | None
+    group_scales: Int8[Array, "groups out"] | None
+    group_offsets: Int8[Array, "groups out"] | None
+    inputs: int = struct.field(pytree_node=False)
+    bits: int = struct.field(pytree_node=False)
+    block: int = struct.field(pytree_node=False)
+    zero: int = struct.field(pytree_node=False)
+
+    @staticmethod
+    def of(parts: Sequence[Quantized]) -> "QuantizedMatrix":
+        """Of parts in one format, joined along the outputs. Its arrays are still on the host."""
+
+        def transposed(name: str) -> np.ndarray | None:
+            arrays = [getattr(part, name) for part in parts]
+            return None if arrays[0] is None else np.hstack([x.T for x in arrays])
+
+        first = parts[0]
+        planes = zip(*(_as_planes(part.codes, part.bits) for part in parts), strict=True)
+        fields = "scales", "offsets", "group_scales", "group_offsets"
+        return QuantizedMatrix(
+            planes=tuple(np.hstack([x.T for x in plane]) for plane in planes),  # type: ignore[misc]
+            **{name: transposed(name) for name in fields},  # type: ignore[arg-type]
+            inputs=first.shape[1],
+            bits=first.bits,
+            block=first.block,
+            zero=first.zero,
+        )
+
+    def product(self, x: Float[Array, "*rows in"], dtype: DTypeLike) -> Float[Array, "*rows out"]:
+        # Tied to the input, the widening can be neither hoisted out of a loop nor done early.
+        x, matrix = lax.optimization_barrier((x, self))
+        precision = EXACT if x.dtype == jnp.float32 else None
+        if self.block >= self.inputs and self.offsets is None and self.group_scales is None:
+            codes = matrix.centred_codes().astype(x.dtype)
+            sums = jnp.dot(x, codes, precision=precision, preferred_element_type=jnp.float32)
+            return (sums * matrix.scales[0]).astype(dtype)
+        weights = matrix.widened().astype(x.dtype)
+        return jnp.dot(x, weights, precision=precision, preferred_element_type=dtype)
+
+    def columns(self, index: Int[Array, "*shape"]) -> Float32[Array, "*shape in"]:
+        chosen = jax.tree.map(lambda x: x[:, index.ravel()], self)
+        return chosen.widened().T.reshape(*index.shape, self.inputs)
+
+    def widened(self) -> Float32[Array, "in out"]:
+        weights = self.centred_codes() * self._for_each_input(self.scales, self.group_scales)
+        if self.offsets is None:
+            return weights
+        return weights + self._for_each_input(self.offsets, self.group_offsets)
+
+    def centred_codes(self) -> Float32[Array, "in out"]:
+        codes, widths = self.planes[-1], _plane_widths(self.bits)
+        if self.bits < 8:
+            codes = jnp.zeros((), jnp.uint8)
+            for plane, width in zip(self.planes[::-1], widths[::-1], strict=True):
+                codes = (codes << width) | _from_plane(plane, width)[: self.inputs]
+        return codes.astype(jnp.float32) - self.zero
+
+    def _for_each_input(self, blocks: Array, groups: Array | None) -> Float32[Array, "in out"]:
+        wide = blocks.astype(jnp.float32).repeat(self.block, axis=0)[: self.inputs]
+        return wide if groups is None else wide * groups.repeat(self.inputs // len(groups), axis=0)
+
+
+def _plane_widths(bits: int) -> list[int]:
+    return [width for width in (8, 4, 2, 1) if bits & width]
+
+
+def _as_planes(codes: Shaped[np.ndarray, "out in"], bits: int) -> list[np.ndarray]:
+    """The inputs are cut into as many runs as a byte has places, and a byte holds one of each."""
+    if bits == 8:
+        return [codes]
+    planes, shift = [], 0
+    for width in _plane_widths(bits):
+        places = 8 // width
+        values = np.pad((codes >> shift) & (2**width - 1), [(0, 0), (0, -codes.shape[1] % places)])
+        runs = np.split(values, places, axis=1)
+        planes.append(np.bitwise_or.reduce([run << (width * i) for i, run in enumerate(runs)]))
+        shift += width
+    return planes
+
+
+def _from_plane(plane: UInt8[Array, "bytes out"], width: int) -> UInt8[Array, "in out"]:
+    shifts = jnp.arange(0, 8, width, dtype=jnp.uint8)[:, None, None]
+    return ((plane >> shifts) & (2**width - 1)).reshape(-1, plane.shape[1])
