@@ -165,6 +165,8 @@ def _load(
         mesh=grid.mesh,
         template_option=subject.template_option,
         revision=subject.revision,
+        tokenizer=subject.tokenizer,
+        quantization=subject.quantization,
     ).load()
     model, tokenizer = engine.model, engine.tokenizer
     smaller = {x: resolve.NamedDrafter.open(draft_model=x) for x in subject.draft_model or ()}

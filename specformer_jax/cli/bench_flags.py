@@ -55,6 +55,8 @@ class SubjectFlags(PromptFlags):
         list[str] | None, flag("DIR|shipped|mtp|lookup", "A head. Repeats. Default: as in decode.")
     ] = None
     revision: Annotated[str | None, flag("REV", "As in decode.")] = None
+    tokenizer: Annotated[str | None, flag("ID_OR_DIR", "As in decode.")] = None
+    quantization: Annotated[str | None, flag("q8_0|q4_0", "As in decode.")] = None
     draft_model: Annotated[
         list[str] | None, flag("ID_OR_DIR", "A draft model to measure. Repeats.")
     ] = None

@@ -53,7 +53,11 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
 class ModelFlags:
     model: Annotated[
         str | None,
-        flag("ID_OR_DIR", "A model or a LoRA. Default: the head's, else SmolLM2-135M-Instruct."),
+        flag(
+            "ID_OR_DIR",
+            "A model, a LoRA, FILE.gguf or OWNER/NAME:Q4_K_M. Default: the head's, else "
+            "SmolLM2-135M-Instruct.",
+        ),
     ] = None
     head: Annotated[
         str | None,
@@ -89,6 +93,12 @@ class ModelFlags:
     revision: Annotated[
         str | None, flag("REV", "The model's branch, tag or commit on the hub. Default: main.")
     ] = None
+    tokenizer: Annotated[
+        str | None, flag("ID_OR_DIR", "Take the tokenizer and chat template from this model.")
+    ] = None
+    quantization: Annotated[
+        str | None, flag("q8_0|q4_0", "Round the model's weights as they load. Answers change.")
+    ] = None
 
     @property
     def template_options(self) -> dict[str, object]:
@@ -116,6 +126,8 @@ class ModelFlags:
                 mesh=self.mesh,
                 template_options=template_options,
                 revision=pin or self.revision,
+                tokenizer=self.tokenizer,
+                quantization=self.quantization,
             )
         say(f"Running {engine.model.name} on {engine.model.describe_devices()}.")
         return engine

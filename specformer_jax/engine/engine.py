@@ -70,8 +70,10 @@ class Engine:
         draft_budget: float | None = None,
         draft_model: str | os.PathLike[str] | None = None,
         kv_cache_gb: float | None = None,
+        tokenizer: str | os.PathLike[str] | None = None,
+        quantization: str | None = None,
     ) -> "Engine":
-        """Loads a model from the hub or a folder.
+        """Loads a model from the hub, a folder or a GGUF file.
 
         Args:
             model: By default the head's target model, else SmolLM2-135M-Instruct.
@@ -89,6 +91,8 @@ class Engine:
             mesh: The device layout, such as "data=2,model=4". By default one device.
             template_options: Chat template variables. A drafter never sets any.
             revision: The model's branch, tag or commit on the hub. By default its main branch.
+            tokenizer: A hub name or folder, whose tokenizer and template replace the model's.
+            quantization: "q8_0" or "q4_0" rounds the model's matrices as they load.
         """
         refuse_forked_child()
         check_limits(k, draft_budget, batch_size, kv_cache_gb)
@@ -96,20 +100,28 @@ class Engine:
         if head is not None:
             EngineConfig(named.head, k, draft_budget)  # Refuses a `k` that it cannot give.
         name = named.default_model if model is None else os.fspath(model)
-        target = ModelSource.open(name, dtype, mesh, revision=revision, check=named.check_family)
-        tokenizer = Tokenizer.load(target.folder, template_options)
+        target = ModelSource.open(
+            name,
+            dtype,
+            mesh,
+            revision=revision,
+            check=named.check_family,
+            tokenizer=None if tokenizer is None else os.fspath(tokenizer),
+            quantization=quantization,
+        )
+        loaded = Tokenizer.load(target.folder, template_options)
         drafter, fallback = named.head, None
         if isinstance(drafter, Head):
-            _report_other_template_options(drafter, tokenizer)
+            _report_other_template_options(drafter, loaded)
         if head is None and draft_model is None and k != 0 and draft_budget != 0:
-            drafter, fallback = resolve.default_drafter(target, tokenizer, k), LOOKUP
+            drafter, fallback = resolve.default_drafter(target, loaded, k), LOOKUP
         elif k != 0 or draft_model is not None:
-            drafter = named.for_model(target, tokenizer)
+            drafter = named.for_model(target, loaded)
         config = EngineConfig(
             drafter, k, draft_budget, batch_size, max_length, fallback, kv_cache_gb=kv_cache_gb
         )
         config.check_length(target.config.context)
-        return cls(target.load(), tokenizer, config)
+        return cls(target.load(), loaded, config)
 
     def generate(
         self, prompts: Iterable[PromptLike], sampling: Sampling = _GREEDY, *, raw: bool = False

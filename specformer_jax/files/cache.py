@@ -4,9 +4,11 @@ import atexit
 import contextlib
 import functools
 import hashlib
+import json
 import os
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from specformer_jax.errors import SpecformerError
@@ -34,6 +36,24 @@ def _temporary_dir(name: str) -> Path:
         folder = tempfile.mkdtemp(prefix=f"specformer-{name}-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return Path(folder)
+
+
+def cached_folder(name: str, key: str, make: Callable[[], dict[str, bytes]]) -> Path:
+    """A folder of the files that `make` gives. It is asked again if one is missing or damaged."""
+    folder = writable_cache_dir(name) / hashlib.sha256(os.fsencode(key)).hexdigest()[:32]
+    receipt = folder.with_suffix(".json")
+    with contextlib.suppress(OSError):
+        if (listed := read_cached(receipt)) and all(
+            _checksum((folder / file).read_bytes()).decode() == checksum
+            for file, checksum in json.loads(listed).items()
+        ):
+            return folder
+    files = make()
+    for file, data in files.items():
+        write_atomically(folder / file, data)
+    checksums = {file: _checksum(data).decode() for file, data in files.items()}
+    write_cached(receipt, json.dumps(checksums).encode())
+    return folder
 
 
 def read_cached(path: Path) -> bytes | None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from specformer_jax.errors import SpecformerError
-from specformer_jax.files.checkpoint import find_fault
+from specformer_jax.files.gguf_names import list_tags
 from specformer_jax.files.hub_errors import explain_hub_failure
 from specformer_jax.progress import download_bar
 
@@ -35,6 +35,8 @@ class Repository:
     what: str
     patterns: Sequence[str]
     weights: bool
+    # What a snapshot lacks, as the end of a sentence about it.
+    find_fault: Callable[[Path], str | None]
 
     def latest(self, revision: str | None) -> Path:
         cached = self.cached(revision)
@@ -59,7 +61,7 @@ class Repository:
             folder = self._snapshot(revision, local_files_only=True)
         except (errors.HFValidationError, OSError):
             return None
-        return None if find_fault(folder, weights=self.weights) else folder
+        return None if self.find_fault(folder) else folder
 
     def all_cached(self) -> list[Path]:
         """Every complete snapshot, the oldest first."""
@@ -124,7 +126,12 @@ class Repository:
     def _download(self, revision: str | None) -> Path:
         with explain_hub_failure(self.name, self.what, revision):
             folder = self._snapshot(revision, local_files_only=False)
-        if fault := find_fault(folder, weights=self.weights):
+        if fault := self.find_fault(folder):
+            if self.what == "model" and (tags := list_tags(self._listing(folder.name))):
+                raise SpecformerError(
+                    f"The model {self.name} {fault}. Name one of its GGUF files, as in "
+                    f"{self.name}:{tags[0]}. It has {', '.join(tags)}."
+                )
             raise SpecformerError(
                 f"The {self.what} {self.name} {fault}. If the hub has more of it, delete "
                 f"{folder.parents[1]} and run again with the network on."

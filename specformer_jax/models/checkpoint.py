@@ -48,6 +48,16 @@ class Checkpoint(Protocol):
         return None
 
 
+class StoredCheckpoint(Checkpoint):
+    """One that is read from files, which state each tensor's shape."""
+
+    shapes: dict[str, Shape]
+
+    def digest(self) -> bytes | None:
+        """Of its quantised weights as they are stored, if that is quicker than unpacking them."""
+        return None
+
+
 def read_merged(checkpoint: Checkpoint, name: str, shape: Shape, rows: slice) -> np.ndarray:
     """Rows of a tensor with its factors added in, if it has any, and then in float32."""
     values = checkpoint.read(name, shape, (rows,))
@@ -56,7 +66,7 @@ def read_merged(checkpoint: Checkpoint, name: str, shape: Shape, rows: slice) ->
     return values
 
 
-class SafetensorsCheckpoint(Checkpoint):
+class SafetensorsCheckpoint(StoredCheckpoint):
     def __init__(self, folder: Path, files: Sequence[Path] = ()) -> None:
         self._folder = folder
         self._places: dict[str, tuple[Path, str]] = {}
@@ -103,7 +113,7 @@ class SafetensorsCheckpoint(Checkpoint):
             return tensor[part]
 
 
-def fit_config(config: ModelConfig, checkpoint: SafetensorsCheckpoint) -> ModelConfig:
+def fit_config(config: ModelConfig, checkpoint: StoredCheckpoint) -> ModelConfig:
     """The weights win over the config. transformers too prefers a stored LM head to a tied one."""
     shape = checkpoint.shapes.get(EMBEDDING, ())
     is_narrow = checkpoint.read(EMBEDDING, shape, (slice(0, 1),)).dtype == jnp.bfloat16

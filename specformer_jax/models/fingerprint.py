@@ -2,15 +2,17 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property
 
 import jax.numpy as jnp
 import numpy as np
 
-from specformer_jax.models.checkpoint import Checkpoint, SafetensorsCheckpoint
+from specformer_jax.models.checkpoint import Checkpoint, StoredCheckpoint
 from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.lora import AdaptedCheckpoint
+from specformer_jax.models.quantization.rounding import RoundedCheckpoint
 from specformer_jax.models.weights import weight_table
 
 # Version 1 had no prefix.
@@ -28,17 +30,25 @@ class Fingerprint:
     def current(self) -> str:
         """Of the config and of every weight."""
         checkpoint, config = self.checkpoint, self.config
+        if isinstance(checkpoint, RoundedCheckpoint):
+            return f"{self.unrounded.current}-{checkpoint.quantization}"
         if isinstance(checkpoint, AdaptedCheckpoint):
             base = Fingerprint(checkpoint.base, checkpoint.base_config).current
             return _PREFIX + _with_adapter(base, checkpoint)
         sizes = config.vocab_size, config.context, config.embedding_scale
         described = [*sizes, sorted(config.end_tokens), config.layers]
         digest = hashlib.sha256(json.dumps(described, default=_set_fields, sort_keys=True).encode())
-        if isinstance(checkpoint, SafetensorsCheckpoint):  # Random weights follow from the config.
-            for weight in weight_table(config):
-                for name, shape in weight.tensors.items():
-                    digest.update(_row_sums(checkpoint.read(name, shape, (slice(None),))))
+        if isinstance(checkpoint, StoredCheckpoint):  # Random weights follow from the config.
+            for sums in _sums(checkpoint, config):
+                digest.update(sums)
         return _PREFIX + digest.hexdigest()[:32]
+
+    @cached_property
+    def unrounded(self) -> "Fingerprint":
+        """Of the model as it is stored, whatever it is rounded to as it loads."""
+        if isinstance(self.checkpoint, RoundedCheckpoint):
+            return Fingerprint(self.checkpoint.base, self.config)
+        return self
 
     @cached_property
     def version_1(self) -> str:
@@ -70,6 +80,15 @@ class Fingerprint:
                 "effect, and the adapter now applies as it was trained"
             )
         return None
+
+
+def _sums(checkpoint: StoredCheckpoint, config: ModelConfig) -> Iterator[bytes]:
+    if stored := checkpoint.digest():
+        yield stored
+        return
+    for weight in weight_table(config):
+        for name, shape in weight.tensors.items():
+            yield _row_sums(checkpoint.read(name, shape, (slice(None),)))
 
 
 def _row_sums(tensor: np.ndarray) -> bytes:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -23,6 +24,7 @@ from specformer_jax.models.fingerprint import Fingerprint
 from specformer_jax.models.memory import check_weights_fit
 from specformer_jax.models.mesh import MODEL, MeshShape, make_mesh
 from specformer_jax.models.pin import Pin, Revision
+from specformer_jax.models.quantization.rounding import RoundedCheckpoint
 from specformer_jax.models.transformer import Transformer
 from specformer_jax.models.weight_loading import load_weights
 from specformer_jax.models.weights import weight_table
@@ -64,8 +66,10 @@ class ModelSource:
         revision: Revision = None,
         must_fit: bool = True,
         check: Callable[[str, ModelConfig], None] | None = None,
+        tokenizer: str | None = None,
+        quantization: str | None = None,
     ) -> "ModelSource":
-        """`name` is a model or a LoRA adapter: a folder, a `gs://` folder or a hub name.
+        """`name` is a model, a LoRA adapter or a GGUF file: here, in a bucket or on the hub.
 
         A caller that never loads it may do without `must_fit`. `check` may refuse the
         model by its name and config, before its weights are downloaded.
@@ -74,8 +78,9 @@ class ModelSource:
         if isinstance(revision, Pin):
             pinned = revision.commits_for(name)
             revision = revision.revision if name in pinned else revision.fallback
+        fetch = partial(fetch_model, pinned=pinned, tokenizer=tokenizer, quantization=quantization)
         # The config comes first, so that an unsupported model is refused before its download.
-        files = fetch_model(name, revision, weights=False, pinned=pinned)
+        files = fetch(name, revision, weights=False)
         config = files.config
         if check:
             check(name, config)
@@ -87,7 +92,7 @@ class ModelSource:
             compute = choose_compute(config, placed, dtype)
             if must_fit:
                 check_weights_fit(name, config, compute, placed, files.lora_weights)
-        files = fetch_model(name, revision, weights=True, pinned=pinned)
+        files = fetch(name, revision, weights=True)
         checkpoint, config = files.open()
         placed = make_mesh(mesh, config, devices)  # A failed refresh may leave an older config.
         compute = choose_compute(config, placed, dtype)
@@ -101,7 +106,17 @@ class ModelSource:
                 "the weights beside it" if beside else files.lora.settings.base_model_name_or_path
             )
             log.info("Applying the LoRA adapter %s to %s.", name, base)
-        name = str(Path(name).resolve()) if Path(name).is_dir() else name
+        if files.gguf and (widened := files.gguf.widened_types):
+            log.warning(
+                "The tensors of %s in %s are widened to float32, which takes more memory and "
+                "time. Those of a Q4_K_M or Q8_0 file stay packed.",
+                name,
+                " and ".join(widened),
+            )
+        if Path(name).is_dir():
+            name = str(Path(name).resolve())
+        elif Path(name).is_file():  # It may be a link, whose own name finds the other parts.
+            name = str(Path(name).parent.resolve() / Path(name).name)
         identity = files.folder, Fingerprint(checkpoint, config), revision, files.commits
         return ModelSource(name, config, checkpoint, placed, compute, *identity)
 
@@ -134,6 +149,16 @@ class ModelSource:
     def has_fingerprint(self, stored: object) -> bool:
         return self._fingerprint.matches(stored)
 
+    def is_copy_of(self, stored: object) -> bool:
+        """Whether it is the model of that fingerprint, or that model rounded as it loads."""
+        return self._fingerprint.unrounded.matches(stored) or self.has_fingerprint(stored)
+
+    @property
+    def quantization(self) -> str | None:
+        """What its matrices are rounded to as they load."""
+        checkpoint = self.checkpoint
+        return checkpoint.quantization if isinstance(checkpoint, RoundedCheckpoint) else None
+
     def why_answers_differ(self, stored: str) -> str | None:
         """Why work that was begun under this fingerprint of the model cannot be extended."""
         return self._fingerprint.why_answers_differ(stored)
@@ -159,6 +184,8 @@ class ModelSource:
         )
         dtype, kernels = jnp.dtype(self.compute.precision).name, self.compute.backend.attention.name
         text = f"{devices}, {dtype}, {kernels}"
+        if bits := self.config.bits_per_weight:
+            text += f", {self.quantization or f'{bits:.1f} bits a weight'}"
         return f"{text}, quantised to int8" if self.in_int8 else text
 
 

@@ -24,6 +24,7 @@ from specformer_jax.models.checkpoint import (
     Factors,
     SafetensorsCheckpoint,
     Shape,
+    StoredCheckpoint,
     fit_config,
 )
 from specformer_jax.models.config import ModelConfig
@@ -199,7 +200,7 @@ class AdaptedCheckpoint(Checkpoint):
     A tensor keeps the base's type if that holds what the adapter made of it, and else is float32.
     """
 
-    def __init__(self, base: SafetensorsCheckpoint, config: ModelConfig, lora: Lora) -> None:
+    def __init__(self, base: StoredCheckpoint, config: ModelConfig, lora: Lora) -> None:
         """`config` is the base model's, as its config.json has it."""
         self.base, self.base_config, self._lora = base, fit_config(config, base), lora
         self.config = replace(self.base_config, vocab_size=lora.vocab_size, tied=False)

@@ -1,0 +1,1 @@
+"""Quantised checkpoints. Their matrices all become `ops.quantized.Quantized`."""
