@@ -69,6 +69,11 @@ def fill_masks(
             count = sequence.matcher.fill_masks(drafts, masks)
         except GrammarError as error:
             sequence.failure, count = str(error), 0
+    if (forced := sequence.forced_token) is not None:
+        only = np.zeros_like(masks[0])
+        only[forced // MASK_BITS] = 1 << forced % MASK_BITS
+        if (masks[0] & only).any():  # Else a grammar needs the rest of a character first.
+            masks[0], count = only, 0
     too_early = max(sequence.request.min_tokens - len(sequence.tokens), 0)
     for mask in masks[: min(too_early, count + 1)]:
         going_on = mask.copy()

@@ -33,7 +33,7 @@ class Running:
     def until_checkpoint(self) -> int:
         """The most tokens that its next call may compute."""
         # Its cap may have been lowered to what it already has.
-        last = max(self.sequence.request.limit - 1, len(self.sequence.all_tokens))
+        last = max(self.sequence.pauses_at - 1, len(self.sequence.all_tokens))
         return min([last, *self.blocks.checkpoints]) - self.blocks.computed
 
 

@@ -10,6 +10,7 @@ from specformer_jax.errors import SpecformerError
 from specformer_jax.protocol.request import Request
 from specformer_jax.sampling.grammar import Matcher
 from specformer_jax.tokenizer.output_text import OutputText
+from specformer_jax.tokenizer.thinking_budget import ThinkingBudget
 from specformer_jax.tokenizer.tokenizer import Tokenizer
 
 FinishReason = Literal["stop", "length"]
@@ -87,6 +88,9 @@ class Sequence:
             tokenizer, request.sampling.stop, request.prompt, request.thinking
         )
         self._steps = self._accepted = self._drafted = self._released_logprobs = 0
+        self._budget: ThinkingBudget | None = None
+        if (budget := request.sampling.thinking_token_budget) is not None:
+            self._budget = ThinkingBudget(tokenizer, request.thinking, budget, self.tokens)
 
     @cached_property
     def matcher(self) -> Matcher | None:
@@ -94,11 +98,27 @@ class Sequence:
         return Matcher(self.request.grammar, self.tokens) if self.request.grammar else None
 
     @property
+    def forced_token(self) -> int | None:
+        """The next, while its thinking is being closed."""
+        return self._budget.forced_token() if self._budget else None
+
+    @property
+    def pauses_at(self) -> int:
+        """The most tokens that it may have after the next call, its prompt included."""
+        check, request = self._budget.next_check() if self._budget else None, self.request
+        return request.limit if check is None else min(request.limit, len(request.prompt) + check)
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._output.stop_string
+
+    @property
     def has_processors(self) -> bool:
         """Whether its next token needs more than the fused programs can do."""
         request, sampling = self.request, self.request.sampling
         adjusts = sampling.frequency_penalty or sampling.presence_penalty or request.logit_bias
         is_masked = request.grammar or len(self.tokens) < request.min_tokens
+        is_masked = is_masked or self.forced_token is not None
         return bool(adjusts or is_masked or sampling.logprobs is not None)
 
     @property

@@ -168,6 +168,8 @@ class ChatFields(SamplingFields):
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
         None
     )
+    # As in vLLM, -1 is no limit.
+    thinking_token_budget: Annotated[int, Field(ge=-1)] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
@@ -183,6 +185,13 @@ class ChatFields(SamplingFields):
             if inner is not None and values.get(name) is None:
                 values[name] = inner
         return {**values, "chat_template_kwargs": variables}
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        values = super().sampling
+        if (budget := self.thinking_token_budget) is not None:
+            values["thinking_token_budget"] = None if budget == -1 else budget
+        return values
 
     @property
     def options(self) -> ChatOptions:

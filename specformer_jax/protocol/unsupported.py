@@ -71,7 +71,7 @@ _LLAMA_CPP = {
     "n_indent": _ZERO,
     "n_predict": Unsupported((-1,), "max_tokens"),
     "n_probs": Unsupported((0,), "logprobs"),
-    "reasoning_budget": Unsupported((-1,)),
+    "reasoning_budget": Unsupported((-1,), "thinking_token_budget"),
     "repeat_penalty": Unsupported((1,), "repetition_penalty"),
     "samplers": _EMPTY,
     "tfs_z": _ONE,

@@ -25,6 +25,7 @@ class Sampling:
 
     `logit_bias` maps token ids to what is added to their logits. Before `min_tokens`, neither an
     end token nor a stop string ends an answer, and with `ignore_eos` no end token ever does.
+    A chat's thinking that is still open after `thinking_token_budget` tokens is closed.
     """
 
     max_new_tokens: int = 256
@@ -42,6 +43,7 @@ class Sampling:
     logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
     min_tokens: int = 0
     ignore_eos: bool = False
+    thinking_token_budget: int | None = None
 
     def __post_init__(self) -> None:
         rules = [
@@ -57,6 +59,8 @@ class Sampling:
         ]
         if self.seed is not None:
             rules.append(("seed", Integral, -math.inf, math.inf, "a whole number"))
+        if self.thinking_token_budget is not None:
+            rules.append(("thinking_token_budget", Integral, 0, math.inf, "a whole number from 0"))
         if self.logprobs is not None:
             wanted = f"a whole number from 0 to {MOST_LOGPROBS}"
             rules.append(("logprobs", Integral, 0, MOST_LOGPROBS, wanted))

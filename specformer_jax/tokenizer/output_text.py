@@ -2,11 +2,20 @@
 
 import io
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from specformer_jax.tokenizer.detokenizer import Detokenizer
 from specformer_jax.tokenizer.marks import THINK_CLOSING, THINK_OPENING
 from specformer_jax.tokenizer.thinking import Thinking, ThinkingParser
 from specformer_jax.tokenizer.tokenizer import Tokenizer
+
+
+class _Match(NamedTuple):
+    """A stop string, with the places of its first and last character in the output."""
+
+    first: int
+    last: int
+    stop: str
 
 
 class OutputText:
@@ -28,7 +37,12 @@ class OutputText:
         self._text = io.StringIO()
         self._released = self._stops_count_from = 0
         self.length = 0
-        self.stopped = False
+        # The one that has ended the text.
+        self.stop_string: str | None = None
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
 
     @property
     def text(self) -> str:
@@ -58,8 +72,8 @@ class OutputText:
         self._released += len(piece)
         return piece
 
-    def _append(self, piece: str, is_last: bool) -> list[tuple[int, int]]:
-        """Returns where each stop string that it completes has its first and last character."""
+    def _append(self, piece: str, is_last: bool) -> list[_Match]:
+        """Returns the stop strings that it completes."""
         self._text.seek(self.length)
         self.length += self._text.write(piece)
         if not self._has_stops:
@@ -69,9 +83,9 @@ class OutputText:
         places = range(self.length - len(answer), self.length)
         return [*self._plain.feed(answer, places), *self._with_special.feed(answer, places)]
 
-    def _stop_at(self, matches: list[tuple[int, int]]) -> None:
-        if starts := [first for first, last in matches if last >= self._stops_count_from]:
-            self.length, self.stopped = min(starts), True
+    def _stop_at(self, matches: list[_Match]) -> None:
+        if counted := [match for match in matches if match.last >= self._stops_count_from]:
+            self.length, _, self.stop_string = min(counted)
 
 
 class _StopFinder:
@@ -82,13 +96,13 @@ class _StopFinder:
         # Of the tail's characters, in the output.
         self.places: list[int] = []
 
-    def feed(self, piece: str, places: Sequence[int]) -> Iterator[tuple[int, int]]:
-        """The places of the first and last character of each stop string that ends in `piece`."""
+    def feed(self, piece: str, places: Sequence[int]) -> Iterator[_Match]:
+        """The stop strings that end in `piece`."""
         text, places = self._tail + piece, [*self.places, *places]
         for stop in self._stops:
             start = text.find(stop, max(len(self._tail) - len(stop) + 1, 0))
             while start >= 0:
-                yield places[start], places[start + len(stop) - 1]
+                yield _Match(places[start], places[start + len(stop) - 1], stop)
                 start = text.find(stop, start + 1)
         longest = max(map(len, self._stops), default=0)
         starts = range(max(len(text) - longest, 0), len(text))

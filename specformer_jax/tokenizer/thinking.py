@@ -50,6 +50,14 @@ class ThinkingParser:
         """Whether the text so far may yet be the start of either."""
         return self._read == self._start
 
+    @property
+    def is_open(self) -> bool:
+        return self._read == self._thinking or (self.is_undecided and self._is_begun)
+
+    @property
+    def is_over(self) -> bool:
+        return self._read == self._answer
+
     def feed(self, text: str, is_last: bool = False) -> list[Part]:
         text, self._partial_mark = self._partial_mark + text, ""
         return [(kind, part) for kind, part in self._read(text, is_last) if part]
