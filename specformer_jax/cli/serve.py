@@ -29,8 +29,11 @@ def serve(
     reasoning: Annotated[
         bool, typer.Option(help="Move thinking from content to reasoning_content and reasoning.")
     ] = True,
+    served_model_name: Annotated[
+        str, flag("NAME", "The model's name in replies. Requests may give any.")
+    ] = "",
 ) -> None:
-    """Serve the model to any OpenAI client."""
+    """Serve the model to any OpenAI or Anthropic client."""
     if not is_installed():
         raise SpecformerError("Serving needs an extra. Run: pip install 'specformer-jax[serve]'")
     from specformer_jax.serve.access import Access, parse_origins
@@ -38,6 +41,7 @@ def serve(
     access = Access(api_key, no_auth, parse_origins(allowed_origins), host)
 
     from specformer_jax.serve.engine_thread import EngineThread
+    from specformer_jax.serve.replies import ReplyOptions
     from specformer_jax.serve.server import run_server
 
     def start_engine() -> EngineThread:
@@ -45,4 +49,4 @@ def serve(
         with explain_wait(COMPILING):
             return EngineThread(engine, max_queue)
 
-    run_server(start_engine, port, access, reasoning)
+    run_server(start_engine, port, access, ReplyOptions(served_model_name, reasoning))

@@ -1,6 +1,7 @@
 """The refusal of a request, which names the field at fault."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 
 from specformer_jax.errors import SpecformerError
@@ -13,8 +14,23 @@ class RequestError(SpecformerError):
         super().__init__(field, reason, code)
         self.field, self.reason, self.code = field, reason, code
 
+    @property
+    def parameter(self) -> str:
+        """The first name in its path."""
+        return re.split(r"[.\[]", self.field)[0]
+
     def __str__(self) -> str:
         return f"Invalid '{self.field}': {self.reason}"
+
+
+@contextlib.contextmanager
+def within(path: str) -> Iterator[None]:
+    """Puts this before the field of any refusal."""
+    try:
+        yield
+    except RequestError as error:
+        dot = "" if error.field[:1] in ("", "[") else "."
+        raise RequestError(path + dot + error.field, error.reason, error.code) from None
 
 
 @contextlib.contextmanager

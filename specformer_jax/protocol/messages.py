@@ -16,7 +16,7 @@ Json = dict[str, Any]
 ToolList = Annotated[list[Json], Field(max_length=MOST_TOOLS, fail_fast=True)]
 
 
-def _as_parts(value: object) -> object:
+def as_parts(value: object) -> object:
     return [{"type": "text", "text": value}] if isinstance(value, str) else value
 
 
@@ -47,7 +47,7 @@ class ChatMessage(Part, extra="allow"):
     """Its other keys, such as `name` and `reasoning`, reach the template too."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[_Text], Field(fail_fast=True), BeforeValidator(_as_parts)] | None = None
+    content: Annotated[list[_Text], Field(fail_fast=True), BeforeValidator(as_parts)] | None = None
     tool_calls: Annotated[
         list[Annotated[Json, AfterValidator(_call_for_template)]], Field(fail_fast=True)
     ] = Field(default_factory=list)

@@ -1,4 +1,4 @@
-"""OpenAI's HTTP API over the batch engine. It needs the `serve` extra."""
+"""OpenAI's and Anthropic's HTTP APIs over the batch engine. It needs the `serve` extra."""
 
 import importlib.util
 

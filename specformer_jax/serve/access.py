@@ -63,10 +63,14 @@ class Access:
     def check_key(self, headers: Headers) -> None:
         if self.api_key is None:
             return
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        is_right = secrets.compare_digest(key.strip().encode(), self.api_key.encode())
-        if scheme.lower() != "bearer" or not is_right:
-            message = "The API key is wrong or missing. Send it as 'Authorization: Bearer KEY'."
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        keys = [bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        wanted = self.api_key.encode()
+        if not any(secrets.compare_digest(key.strip().encode(), wanted) for key in keys):
+            message = (
+                "The API key is wrong or missing. Send it as 'Authorization: Bearer KEY' or "
+                "'x-api-key: KEY'."
+            )
             raise ApiError(401, message, code="invalid_api_key")
 
 

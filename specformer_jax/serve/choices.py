@@ -1,14 +1,17 @@
 """One choice of a reply, in OpenAI's shapes: the pieces of a stream, or the whole."""
 
+import itertools
+import uuid
 from collections import abc
 from dataclasses import replace
 from typing import Any
 
 from specformer_jax.engine.engine import Engine
 from specformer_jax.engine.sequence import Delta, Sequence, TokenLogprob
+from specformer_jax.protocol.messages import Json
 from specformer_jax.protocol.request import Request
 from specformer_jax.protocol.schema import CompletionBody
-from specformer_jax.serve.message_parser import Json, MessageParser
+from specformer_jax.serve.message_parser import MessageParser, Piece
 from specformer_jax.tokenizer.offsets import PlacedToken, TokenAligner, place_in_text
 
 
@@ -17,9 +20,11 @@ class ChatChoice:
         self._engine, self._parser = engine, parser
         # It comes with the first token, since clients time that by the first chunk.
         self._opening = {"role": "assistant", "content": ""}
+        self._call_index = -1
 
     def pieces(self, sequence: Sequence, delta: Delta) -> abc.Iterator[Json]:
-        change = join([self._opening, *self._parser.feed(delta.text, bool(delta.completion))])
+        pieces = self._parser.feed(delta.text, bool(delta.completion))
+        change = _join_changes([self._opening, *map(self._change, pieces)])
         self._opening, logprobs = {}, None
         if delta.logprobs:
             logprobs = {"content": list(map(self._entry, delta.logprobs)), "refusal": None}
@@ -32,11 +37,26 @@ class ChatChoice:
     @staticmethod
     def whole(pieces: list[Json]) -> Json:
         choice = join(pieces)
-        message = choice.pop("delta")
+        message = _join_changes([choice.pop("delta")])
         for call in message.get("tool_calls", ()):
             del call["index"]
             message["content"] = message["content"] or None
         return {**choice, "message": message}
+
+    def _change(self, piece: Piece) -> Json:
+        match piece.kind:
+            case "text":
+                return {"content": piece.text}
+            case "thinking":  # Clients read one name or the other.
+                return {"reasoning_content": piece.text, "reasoning": piece.text}
+            case "call":
+                self._call_index += 1
+                call = {"index": self._call_index, "id": new_id("call"), "type": "function"}
+                return {"tool_calls": [{**call, "function": {"name": piece.text, "arguments": ""}}]}
+            case "arguments":
+                more = {"index": self._call_index, "function": {"arguments": piece.text}}
+                return {"tool_calls": [more]}
+        return {}
 
     def _entry(self, token: TokenLogprob) -> Json:
         return {**self._token(token), "top_logprobs": list(map(self._token, token.top))}
@@ -125,6 +145,19 @@ def join(values: abc.Iterable[Any]) -> Any:
         case [str(), *_]:
             return "".join(given)
     return given[0] if given else None
+
+
+def _join_changes(changes: list[Json]) -> Json:
+    """With one entry for each call."""
+    change = join(changes)
+    if calls := change.get("tool_calls"):
+        by_index = itertools.groupby(calls, lambda call: call["index"])
+        change["tool_calls"] = [join(pieces) for _, pieces in by_index]
+    return change
+
+
+def new_id(kind: str) -> str:
+    return f"{kind}_{uuid.uuid4().hex[:24]}"
 
 
 def _piece(of: Delta, logprobs: Json | None, finish_reason: str | None, **content: Any) -> Json:

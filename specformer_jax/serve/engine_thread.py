@@ -43,7 +43,21 @@ class Ticket:
         self.events: asyncio.Queue[Update | ApiError | None] = asyncio.Queue()
 
     async def __aiter__(self) -> AsyncIterator[Update]:
-        while (event := await self.events.get()) is not None:
+        async for update in self.updates(patience=None):
+            if update is not None:
+                yield update
+
+    async def updates(self, patience: float | None) -> AsyncIterator[Update | None]:
+        """With a None for every `patience` seconds that bring none."""
+        while True:
+            try:
+                async with asyncio.timeout(patience):
+                    event = await self.events.get()
+            except TimeoutError:
+                yield None
+                continue
+            if event is None:
+                return
             if isinstance(event, ApiError):
                 raise event
             yield event

@@ -14,8 +14,10 @@ import pydantic_core
 
 from specformer_jax.datasets.unused_fields import UnusedFields
 from specformer_jax.engine.engine import Engine
+from specformer_jax.protocol.anthropic import MessagesBody
 from specformer_jax.protocol.builder import RequestBuilder, choices_of
 from specformer_jax.protocol.request import Request
+from specformer_jax.protocol.responses import ResponsesBody
 from specformer_jax.protocol.schema import Body
 from specformer_jax.sampling.params import Sampling
 from specformer_jax.serve.errors import ApiError
@@ -23,6 +25,7 @@ from specformer_jax.tokenizer.prompt import Prompt
 from specformer_jax.tokenizer.tokenizer import PromptTooLongError
 
 Json = dict[str, Any]
+AnyBody = Body | ResponsesBody | MessagesBody
 Result = TypeVar("Result")
 
 
@@ -36,7 +39,7 @@ class Preparer:
         self._compiling = ThreadPoolExecutor(4, "grammars")
         self._tokenizing = ThreadPoolExecutor(1, "tokenizing")
 
-    async def requests(self, data: bytes, kind: type[Body]) -> tuple[Body, list[Request]]:
+    async def requests(self, data: bytes, kind: type[AnyBody]) -> tuple[AnyBody, list[Request]]:
         """The checked body, and a request for each of its choices."""
         builder = replace(self._engine.builder, parses_calls=True)
         body, prompt, requests = await _run(self._parsing, self._encode, data, kind, builder)
@@ -51,19 +54,20 @@ class Preparer:
         return await _run(self._tokenizing, lambda: route(_read_object(data), self._engine.builder))
 
     def _encode(
-        self, data: bytes, kind: type[Body], builder: RequestBuilder
-    ) -> tuple[Body, Prompt, list[Request]]:
+        self, data: bytes, kind: type[AnyBody], builder: RequestBuilder
+    ) -> tuple[AnyBody, Prompt, list[Request]]:
         body = kind.from_values(_read_object(data))
         prompts = body.prompts()
         try:
             return body, prompts[0], [builder.encode(each, self._defaults) for each in prompts]
         except PromptTooLongError as error:
+            field = "messages" if prompts[0].messages else "prompt"
             raise ApiError(  # LiteLLM knows this error by its words.
                 400,
                 f"The prompt has at least {error.tokens} tokens, and this model's maximum context "
                 f"length is {builder.max_length} tokens, the answer included. "
                 f"{self._engine.length_advice}",
-                "messages" if prompts[0].messages else "prompt",
+                "input" if kind is ResponsesBody else field,
                 "context_length_exceeded",
             ) from None
 

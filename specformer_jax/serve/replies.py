@@ -4,28 +4,35 @@ import json
 import time
 import uuid
 from collections.abc import AsyncIterable, AsyncIterator
+from typing import NamedTuple
 
 from specformer_jax.engine.engine import Engine
 from specformer_jax.engine.sequence import Completion
+from specformer_jax.protocol.messages import Json
 from specformer_jax.protocol.request import Request
 from specformer_jax.protocol.schema import Body, CompletionBody
 from specformer_jax.serve.choices import ChatChoice, TextChoice, without_tokens
 from specformer_jax.serve.engine_thread import Update
 from specformer_jax.serve.errors import ApiError
-from specformer_jax.serve.message_parser import Json, MessageParser
+from specformer_jax.serve.message_parser import MessageParser
+
+
+class ReplyOptions(NamedTuple):
+    # The server puts the model's own in place of an empty one.
+    model_name: str = ""
+    # Out of an answer's text, into a field or block of its own.
+    moves_thinking: bool = True
 
 
 class Reply:
-    """`moves_thinking`: from a chat answer's `content` to its `reasoning_content`."""
-
     def __init__(
-        self, body: Body, requests: list[Request], engine: Engine, moves_thinking: bool
+        self, body: Body, requests: list[Request], engine: Engine, options: ReplyOptions
     ) -> None:
         def choice(request: Request) -> ChatChoice | TextChoice:
             if isinstance(body, CompletionBody):
                 return TextChoice(request, engine, body)
-            parser = MessageParser(request.tools, request.thinking, moves_thinking)
-            return ChatChoice(engine, parser)
+            tools, thinking, moves = request.tools, request.thinking, options.moves_thinking
+            return ChatChoice(engine, MessageParser(tools, thinking, moves, body.stream))
 
         self._body, self._choices = body, [choice(request) for request in requests]
         self._answers: list[Completion] = []
@@ -36,7 +43,7 @@ class Reply:
             "id": f"{'cmpl' if is_text else 'chatcmpl'}-{uuid.uuid4().hex}",
             "object": "text_completion" if is_text else chat_kind,
             "created": int(time.time()),
-            "model": engine.model.public_name,
+            "model": options.model_name,
         }
 
     async def whole(self, updates: AsyncIterable[Update]) -> Json:

@@ -1,7 +1,6 @@
 """The HTTP routes, and the checks that come before any work."""
 
 import asyncio
-import re
 import time
 from collections.abc import Callable, Coroutine
 from functools import partial
@@ -15,27 +14,42 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from specformer_jax.protocol.adapter import Adapter
+from specformer_jax.protocol.anthropic import MessagesBody
 from specformer_jax.protocol.errors import RequestError
-from specformer_jax.protocol.schema import Body, ChatBody, CompletionBody
+from specformer_jax.protocol.request import Request as EngineRequest
+from specformer_jax.protocol.responses import ResponsesBody
+from specformer_jax.protocol.schema import ChatBody, CompletionBody
 from specformer_jax.serve.access import Access
+from specformer_jax.serve.anthropic import MessagesReply
+from specformer_jax.serve.blocks import BlockReply
 from specformer_jax.serve.engine_thread import EngineThread
 from specformer_jax.serve.errors import ApiError
-from specformer_jax.serve.preparation import Preparer
-from specformer_jax.serve.replies import Reply
-from specformer_jax.serve.tokenizing import detokenize, tokenize
+from specformer_jax.serve.preparation import AnyBody, Preparer
+from specformer_jax.serve.replies import Reply, ReplyOptions
+from specformer_jax.serve.responses import ResponsesReply
+from specformer_jax.serve.tokenizing import count_tokens, detokenize, tokenize
 from specformer_jax.tokenizer.tokenizer import MAX_CHARACTERS_PER_TOKEN
 
 LEAST_BODY_LIMIT = 2**20
 SECONDS_FOR_A_BODY = 30
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_ADAPTERS: dict[str, type[Adapter]] = {
+    "/v1/responses": ResponsesBody,
+    "/v1/messages": MessagesBody,
+    "/v1/messages/count_tokens": MessagesBody,
+}
 
 Result = TypeVar("Result")
 
 
-def make_app(thread: EngineThread, access: Access, moves_thinking: bool) -> ASGIApp:
-    routes, app = _Routes(thread, access, moves_thinking), FastAPI(openapi_url=None)
+def make_app(thread: EngineThread, access: Access, options: ReplyOptions) -> ASGIApp:
+    routes, app = _Routes(thread, access, options), FastAPI(openapi_url=None)
     app.add_route("/v1/chat/completions", routes.chat, ["POST"])
     app.add_route("/v1/completions", routes.completions, ["POST"])
+    app.add_route("/v1/responses", routes.responses, ["POST"])
+    app.add_route("/v1/messages", routes.messages, ["POST"])
+    app.add_route("/v1/messages/count_tokens", routes.count_tokens, ["POST"])
     app.add_route("/tokenize", routes.tokenize, ["POST"])
     app.add_route("/detokenize", routes.detokenize, ["POST"])
     app.add_route("/v1/models", routes.models)
@@ -60,17 +74,18 @@ def make_app(thread: EngineThread, access: Access, moves_thinking: bool) -> ASGI
 
 
 class _Routes:
-    def __init__(self, thread: EngineThread, access: Access, moves_thinking: bool) -> None:
-        self._thread, self._access, self._moves_thinking = thread, access, moves_thinking
+    def __init__(self, thread: EngineThread, access: Access, options: ReplyOptions) -> None:
+        self._thread, self._access = thread, access
         self._preparer = Preparer(thread.engine, thread.defaults)
         self._preparing = 0
-        self._name = thread.engine.model.public_name
+        self._name = options.model_name or thread.engine.model.public_name
+        self._options = options._replace(model_name=self._name)
         self._card = {
             "id": self._name,
             "object": "model",
             "created": int(time.time()),
             "owned_by": "specformer",
-            "root": self._name,
+            "root": thread.engine.model.public_name,
             "max_model_len": thread.max_length,
         }
         self._body_limit = max(LEAST_BODY_LIMIT, thread.max_length * MAX_CHARACTERS_PER_TOKEN)
@@ -81,6 +96,16 @@ class _Routes:
 
     async def completions(self, request: Request) -> Response:
         return await self._answer(request, CompletionBody)
+
+    async def responses(self, request: Request) -> Response:
+        return await self._answer(request, ResponsesBody)
+
+    async def messages(self, request: Request) -> Response:
+        return await self._answer(request, MessagesBody)
+
+    async def count_tokens(self, request: Request) -> Response:
+        result, _ = await self._prepare(request, partial(self._preparer.apply, route=count_tokens))
+        return JSONResponse(result)
 
     async def tokenize(self, request: Request) -> Response:
         result, _ = await self._prepare(request, partial(self._preparer.apply, route=tokenize))
@@ -111,20 +136,23 @@ class _Routes:
 
     async def refuse(self, request: Request, error: ApiError) -> Response:
         self._thread.metrics.requests.labels(error.status).inc()
-        return JSONResponse(error.body, error.status, _HEADERS.get(error.status))
+        return _error_response(request, error)
 
     async def refuse_route(self, request: Request, error: HTTPException) -> Response:
-        message = f"{error.detail}. POST to /v1/chat/completions or /v1/completions."
+        paths = "/v1/chat/completions, /v1/completions, /v1/responses or /v1/messages"
+        message = f"{error.detail}. POST to {paths}."
         return await self.refuse(request, ApiError(error.status_code, message))
 
     async def refuse_field(self, request: Request, error: RequestError) -> Response:
-        param = re.split(r"[.\[]", error.field)[0]
-        return await self.refuse(request, ApiError(400, str(error), param, error.code))
+        if adapter := _ADAPTERS.get(request.scope["path"]):
+            field = adapter.NAMES.get(error.parameter, error.field)
+            error = RequestError(field, error.reason, error.code)
+        return await self.refuse(request, ApiError(400, str(error), error.parameter, error.code))
 
-    async def _answer(self, request: Request, kind: type[Body]) -> Response:
+    async def _answer(self, request: Request, kind: type[AnyBody]) -> Response:
         arrival, prepare = time.monotonic(), partial(self._preparer.requests, kind=kind)
         (body, choices), leaving = await self._prepare(request, prepare)
-        reply = Reply(body, choices, self._thread.engine, self._moves_thinking)
+        reply = self._reply(body, choices)
         ticket = self._thread.submit(choices, arrival)
         leaving.add_done_callback(lambda _: self._thread.cancel(ticket))
         if body.stream:
@@ -133,7 +161,15 @@ class _Routes:
         try:
             return JSONResponse(await reply.whole(ticket))
         except ApiError as error:  # The engine's thread has counted it.
-            return JSONResponse(error.body, error.status)
+            return _error_response(request, error)
+
+    def _reply(self, body: AnyBody, choices: list[EngineRequest]) -> Reply | BlockReply:
+        engine = self._thread.engine
+        if isinstance(body, ResponsesBody):
+            return ResponsesReply(body, choices[0], engine.tokenizer, self._options)
+        if isinstance(body, MessagesBody):
+            return MessagesReply(body, choices[0], engine.tokenizer, self._options)
+        return Reply(body, choices, engine, self._options)
 
     async def _prepare(
         self, request: Request, work: Callable[[bytes], Coroutine[None, None, Result]]
@@ -174,6 +210,12 @@ class _Routes:
     def _check_size(self, size: int) -> None:
         if size > self._body_limit:
             raise ApiError(413, f"The body is over {self._body_limit:,} bytes. Shorten it.")
+
+
+def _error_response(request: Request, error: ApiError) -> Response:
+    is_anthropic = _ADAPTERS.get(request.scope["path"]) is MessagesBody
+    body = error.anthropic_body if is_anthropic else error.body
+    return JSONResponse(body, error.status, _HEADERS.get(error.status))
 
 
 async def _disconnection(request: Request) -> None:

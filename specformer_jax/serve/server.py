@@ -15,6 +15,7 @@ from specformer_jax.errors import SpecformerError
 from specformer_jax.serve.access import Access
 from specformer_jax.serve.connection import Connection
 from specformer_jax.serve.engine_thread import EngineThread
+from specformer_jax.serve.replies import ReplyOptions
 from specformer_jax.serve.routes import make_app
 
 log = logging.getLogger(__name__)
@@ -26,14 +27,14 @@ SECONDS_TO_FINISH = 25
 
 
 def run_server(
-    start_engine: Callable[[], EngineThread], port: int, access: Access, moves_thinking: bool
+    start_engine: Callable[[], EngineThread], port: int, access: Access, options: ReplyOptions
 ) -> None:
     """Until a signal ends it. A bad address is refused before the model loads."""
     with bind(access.host, port) as listener:
         access.check_address(listener.getsockname()[0])
         thread = start_engine()
         _allow_connections(thread.capacity)
-        Server(thread, listener, access, moves_thinking).run()
+        Server(thread, listener, access, options).run()
     if thread.is_alive:
         log.error("The engine did not finish its step, so the server stops without it.")
         os._exit(1)  # An orderly exit would wait for the device.
@@ -68,10 +69,10 @@ class Server(uvicorn.Server):
         thread: EngineThread,
         listener: socket.socket,
         access: Access,
-        moves_thinking: bool = True,
+        options: ReplyOptions | None = None,
     ) -> None:
         # No access log: a URL can hold a user's text.
-        app = make_app(thread, access, moves_thinking)
+        app = make_app(thread, access, options or ReplyOptions())
         config = uvicorn.Config(
             app, http=Connection, lifespan="off", log_config=None, access_log=False, ws="none"
         )

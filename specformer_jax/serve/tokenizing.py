@@ -1,8 +1,9 @@
-"""`/tokenize` and `/detokenize`, in vLLM's shapes."""
+"""`/tokenize` and `/detokenize`, in vLLM's shapes, and Anthropic's `count_tokens`."""
 
 import math
 from typing import Any
 
+from specformer_jax.protocol.anthropic import MessagesBody
 from specformer_jax.protocol.builder import RequestBuilder
 from specformer_jax.protocol.errors import blaming
 from specformer_jax.protocol.schema import ChatBody
@@ -41,6 +42,11 @@ def tokenize(values: dict[str, Any], builder: RequestBuilder) -> dict[str, Any]:
         "tokens": tokens,
         "token_strs": list(map(tokenizer.id_to_token, tokens)) if body.return_token_strs else None,
     }
+
+
+def count_tokens(values: dict[str, Any], builder: RequestBuilder) -> dict[str, Any]:
+    (prompt,) = MessagesBody.from_values(values).prompts()
+    return {"input_tokens": len(builder.token_ids(prompt, math.inf))}
 
 
 def detokenize(values: dict[str, Any], builder: RequestBuilder) -> dict[str, Any]:

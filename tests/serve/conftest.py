@@ -1,7 +1,8 @@
 import pytest
 
 from specformer_jax import Engine
-from tests.support.server import serving
+from tests.support.server import Script, serving
+from tests.support.tools import DROPPING_TEMPLATE, with_template
 
 
 @pytest.fixture(scope="session")
@@ -20,3 +21,15 @@ def client(engine):
 def offline(tiny_model):
     """Plain decoding, one row at a time."""
     return Engine.load(tiny_model, k=0, batch_size=1, max_length=300)
+
+
+@pytest.fixture
+def knows_tools(engine, monkeypatch):
+    monkeypatch.setattr(engine, "tokenizer", with_template(engine.tokenizer, DROPPING_TEMPLATE))
+
+
+@pytest.fixture
+def script(engine, knows_tools, monkeypatch):
+    script = Script(engine)
+    monkeypatch.setattr(engine.core, "add_request", script.add_request)
+    return script

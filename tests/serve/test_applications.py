@@ -1,5 +1,6 @@
 """Tools, schemas, log probabilities and the rest that applications send, by the official client."""
 
+import itertools
 import json
 from typing import Literal
 
@@ -11,11 +12,12 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from specformer_jax import Sampling, SpecformerError
 from specformer_jax.datasets.records import parse_record
+from specformer_jax.serve.replies import ReplyOptions
 from specformer_jax.serve.routes import _Routes
 from tests.support.checkpoints import TURN_END
 from tests.support.engines import watch_compiler
 from tests.support.server import fetch
-from tests.support.tools import DROPPING_TEMPLATE, TOOLS, WEATHER, with_template
+from tests.support.tools import ARGUMENTS, CALL, DROPPING_TEMPLATE, TOOLS, WEATHER, with_template
 
 HELLO = [{"role": "user", "content": "Hi"}]
 NAMED = {"type": "function", "function": {"name": "weather"}}
@@ -33,11 +35,6 @@ def nothing_is_compiled(client, offline):
     with watch_compiler() as compilations:
         yield
     assert compilations == []
-
-
-@pytest.fixture
-def knows_tools(engine, monkeypatch):
-    monkeypatch.setattr(engine, "tokenizer", with_template(engine.tokenizer, DROPPING_TEMPLATE))
 
 
 def chat(client, messages=HELLO, **options):
@@ -101,6 +98,43 @@ def test_forced_calls_fit_their_tools_whole_and_streamed(client, knows_tools, ch
             jsonschema.validate(
                 json.loads(arguments), {"weather": WEATHER, "time": {"const": {}}}[name]
             )
+
+
+def test_a_calls_arguments_are_streamed_and_a_cut_one_ends_with_length(client, script):
+    script.answers += [CALL, CALL]
+    for cap, reason, arguments in [(99, "tool_calls", ARGUMENTS), (60, "length", '{"city": "Köln')]:
+        choices = [c.choices[0] for c in chat(client, tools=TOOLS, max_tokens=cap, stream=True)]
+        first, *rest = (call for choice in choices for call in choice.delta.tool_calls or ())
+        assert first.id and first.function.name == "weather"
+        assert len(rest) > 2 and not any(call.id or call.function.name for call in rest)
+        assert "".join(call.function.arguments for call in [first, *rest]) == arguments
+        assert choices[-1].finish_reason == reason
+
+
+def test_a_budget_closes_the_thinking_at_the_same_token_as_plain_decoding(
+    client, offline, knows_tools, monkeypatch
+):
+    tokenizer = with_template(offline.tokenizer, DROPPING_TEMPLATE)
+    monkeypatch.setattr(offline, "tokenizer", tokenizer)
+    monkeypatch.setattr(offline.core, "tokenizer", tokenizer)
+    # A bias takes the steps that have logits processors, and its repeats make drafts pass.
+    for budget, bias in itertools.product([0, 1, 5, 6, 7], [{}, {"97": 100}]):
+        body = {"messages": HELLO, "reasoning_effort": "low", "thinking_token_budget": budget}
+        body |= {"max_tokens": 20, "temperature": 0, "logit_bias": bias, "ignore_eos": True}
+        free, closed = offline.generate([{**body, "thinking_token_budget": -1}, body])
+        assert closed.token_ids[: budget + 9] == [*free.token_ids[:budget], *b"\n</think>"]
+        message = chat(client, extra_body=body).choices[0].message
+        assert message.content == closed.text.partition("</think>")[2].lstrip("\n") != ""
+
+
+def test_a_budget_leaves_a_schema_its_answer_and_a_short_thought_alone(client, script):
+    form = {"type": "json_schema", "json_schema": {"name": "one", "schema": {"const": 1}}}
+    options = {"reasoning_effort": "low", "extra_body": {"thinking_token_budget": 12}}
+    for seed in range(4):
+        reply = chat(client, response_format=form, max_tokens=30, seed=seed, **options)
+        assert reply.choices[0].message.content == "1"
+    script.answers.append("Hm</think>An answer of many tokens.")
+    assert chat(client, **options).choices[0].message.content == "An answer of many tokens."
 
 
 def test_calls_that_the_template_would_drop_are_written_into_their_turn(
@@ -183,7 +217,8 @@ def test_a_started_answer_goes_on(client):
 @pytest.mark.parametrize("moves", [False, True])
 def test_the_grammar_starts_after_the_thinking(client, knows_tools, monkeypatch, moves):
     if not moves:
-        monkeypatch.setattr(_Routes, "_moves_thinking", property(lambda _: False), raising=False)
+        options = property(lambda _: ReplyOptions("any", moves_thinking=False))
+        monkeypatch.setattr(_Routes, "_options", options, raising=False)
     form = {"type": "json_schema", "json_schema": {"name": "one", "schema": {"const": 1}}}
     options = {"response_format": form, "max_tokens": 9, "temperature": 0}
     assert chat(client, **options).choices[0].message.content == "1"

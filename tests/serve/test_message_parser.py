@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from specformer_jax.serve.choices import join
-from specformer_jax.serve.message_parser import MessageParser
+from specformer_jax.serve.message_parser import MessageParser, Piece
 from specformer_jax.tokenizer.thinking import Thinking
 from specformer_jax.tokenizer.tool_calls import Tools
 from specformer_jax.tokenizer.tool_formats import HERMES, LLAMA3, QWEN3_5
-from tests.support.tools import NOTE, WEATHER
+from specformer_jax.tokenizer.tool_formats.base import Call
+from tests.support.tools import NOTE, WEATHER, parse_message
 
 OSLO = ("weather", {"city": "Oslo", "days": 2})
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo", "days": 2}}\n</tool_call>'
@@ -33,15 +33,10 @@ LEFT_OPEN = xml("weather", **OSLO[1]).replace("</parameter>\n", "", 1)
 STRAY_TEXT = xml("weather", **OSLO[1]).replace("<parameter=city>", "city:")
 
 
-def parse(pieces, form, thinking=Thinking.OPTIONAL, moves=True, **options):
+def parse(pieces, form, thinking=Thinking.OPTIONAL, moves=True, streams=False, **options):
     tools = form and Tools(form, {"weather": WEATHER, "note": NOTE, "time": {}}, **options)
-    parser = MessageParser(tools, thinking, moves)
-    changes = [change for piece in pieces for change in parser.feed(piece, False)]
-    message = join([{}, *changes, *parser.feed("", True)])
-    assert message.get("reasoning") == message.get("reasoning_content")
-    functions = [call["function"] for call in message.get("tool_calls", ())]
-    calls = [(function["name"], json.loads(function["arguments"])) for function in functions]
-    return message.get("reasoning_content", ""), message.get("content", ""), calls
+    thought, content, calls = parse_message(pieces, tools, thinking, moves, streams)
+    return thought, content, [(name, json.loads(arguments)) for name, arguments in calls]
 
 
 @pytest.mark.parametrize("is_streamed", [False, True])
@@ -62,6 +57,13 @@ def parse(pieces, form, thinking=Thinking.OPTIONAL, moves=True, **options):
             ("", "", [("time", {})]),
         ),
         (HERMES, f"{UNKNOWN}\n{CALL}", ("", UNKNOWN, [OSLO])),
+        (HERMES, CALL.replace(": ", ":").replace("Oslo", "\\u004fslo"), ("", "", [OSLO])),
+        (
+            HERMES,
+            '<tool_call>{"name": "note", "arguments": {"text": "a\nb" }}</tool_call>',
+            ("", "", [("note", {"text": "a\nb"})]),
+        ),
+        (HERMES, CALL.replace("}}", "}"), ("", CALL.replace("}}", "}"), [])),
         (HERMES, FLAT, ("", FLAT, [])),
         (HERMES, CALL.replace("2", "NaN"), ("", CALL.replace("2", "NaN"), [])),
         (HERMES, f"In <tool_call> tags:\n{CALL}", ("", "In <tool_call> tags:", [OSLO])),
@@ -101,7 +103,7 @@ def parse(pieces, form, thinking=Thinking.OPTIONAL, moves=True, **options):
     ],
 )
 def test_an_answer_is_parted(form, text, expected, is_streamed):
-    assert parse(text if is_streamed else [text], form) == expected
+    assert parse(text if is_streamed else [text], form, streams=is_streamed) == expected
 
 
 @pytest.mark.parametrize(
@@ -121,16 +123,31 @@ def test_an_answer_is_parted(form, text, expected, is_streamed):
 )
 def test_a_tagged_value_is_read_by_its_schema(schema, text, expected):
     parameters = {"properties": {"x": schema}, "$defs": {"ten": {"enum": ["10", "20"]}}}
-    parser = MessageParser(Tools(QWEN3_5, {"f": parameters}), Thinking.NONE, False)
-    [change] = parser.feed(xml("f", x=text), True)
-    assert change["tool_calls"][0]["function"]["arguments"] == json.dumps({"x": expected})
+    for streams in (False, True):
+        message = parse_message(
+            xml("f", x=text), Tools(QWEN3_5, {"f": parameters}), streams=streams
+        )
+        assert message == ("", "", [("f", json.dumps({"x": expected}))])
 
 
 def test_a_tagged_value_is_typed_by_pattern_properties():
     parameters = {"patternProperties": {"^x": {"type": "string"}}}
-    parser = MessageParser(Tools(QWEN3_5, {"f": parameters}), Thinking.NONE, False)
-    [change] = parser.feed(xml("f", x="7"), True)
-    assert change["tool_calls"][0]["function"]["arguments"] == '{"x": "7"}'
+    message = parse_message([xml("f", x="7")], Tools(QWEN3_5, {"f": parameters}))
+    assert message == ("", "", [("f", '{"x": "7"}')])
+
+
+@pytest.mark.parametrize("form", [HERMES, LLAMA3, QWEN3_5])
+def test_arguments_are_given_as_they_are_written(form):
+    arguments = {"place": OSLO[1], "text": f"{MARKS}\\\n}} é" * 5, "code": "12"}
+    parser = MessageParser(Tools(form, {"note": NOTE}), Thinking.NONE, True, streams=True)
+    pieces = [
+        p for letter in form.render(Call("note", arguments)) for p in parser.feed(letter, False)
+    ]
+    pieces += parser.feed("", True)
+    assert (pieces[0], pieces[-1]) == (Piece("call", "note"), Piece("whole"))
+    texts = [piece.text for piece in pieces[1:-1]]
+    assert "".join(texts) == json.dumps(arguments, ensure_ascii=False)
+    assert max(map(len, texts)) < 40
 
 
 @pytest.mark.parametrize(
@@ -163,7 +180,8 @@ def test_unless_it_is_moved_the_thinking_stays_in_the_content_and_holds_no_call(
 
 
 def test_only_the_first_call_counts_unless_they_may_be_parallel():
-    assert parse([CALL * 2], HERMES, is_parallel=False) == ("", "", [OSLO])
+    for streams in (False, True):
+        assert parse(CALL * 2, HERMES, streams=streams, is_parallel=False) == ("", "", [OSLO])
 
 
 PARTS = [
@@ -188,6 +206,6 @@ PARTS = [
 def test_the_message_is_the_same_however_the_text_is_cut(parts, size, form, thinking, moves):
     text = "".join(parts)
     pieces = [text[start : start + size] for start in range(0, len(text), size)]
-    thought, content, calls = parse(pieces, form, thinking, moves)
+    thought, content, calls = parse(pieces, form, thinking, moves, streams=True)
     assert (thought, content, calls) == parse([text], form, thinking, moves)
     assert calls or moves or content == text

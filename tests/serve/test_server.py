@@ -16,6 +16,7 @@ from specformer_jax import Engine, Sampling, SpecformerError
 from specformer_jax.serve import connection
 from specformer_jax.serve.access import Access
 from specformer_jax.serve.engine_thread import EngineThread
+from specformer_jax.serve.replies import ReplyOptions
 from specformer_jax.serve.server import bind, run_server
 from tests.stored.results import run
 from tests.support.server import API_KEY, connect, read_metrics, running, serving, wait_until
@@ -137,20 +138,21 @@ def test_sigterm_ends_the_process_of_a_stuck_engine(tiny_model):
 
 
 @pytest.mark.parametrize(
-    ("flags", "access", "moves_thinking"),
+    ("flags", "access", "options"),
     [
-        ("", Access(host="127.0.0.1"), True),
+        ("", Access(host="127.0.0.1"), ReplyOptions()),
         (
-            "--no-reasoning --no-auth --allowed-origins http://localhost:3000",
+            "--no-reasoning --no-auth --allowed-origins http://localhost:3000 "
+            "--served-model-name small",
             Access(None, True, ("http://localhost:3000",), "127.0.0.1"),
-            False,
+            ReplyOptions("small", False),
         ),
     ],
 )
-def test_the_commands_defaults_and_flags_reach_the_server(flags, access, moves_thinking):
+def test_the_commands_defaults_and_flags_reach_the_server(flags, access, options):
     with mock.patch("specformer_jax.serve.server.run_server") as started:
         run(f"serve {flags}")
-    started.assert_called_once_with(mock.ANY, 8000, access, moves_thinking)
+    started.assert_called_once_with(mock.ANY, 8000, access, options)
 
 
 def test_a_public_address_with_no_key_is_refused_before_the_model_loads(monkeypatch):
@@ -158,7 +160,7 @@ def test_a_public_address_with_no_key_is_refused_before_the_model_loads(monkeypa
     listener.__enter__().getsockname.return_value = ("0.0.0.0", 8000)
     monkeypatch.setattr("specformer_jax.serve.server.bind", lambda host, port: listener)
     with pytest.raises(SpecformerError, match="--no-auth"):
-        run_server(pytest.fail, 8000, Access(host="0.0.0.0"), moves_thinking=True)
+        run_server(pytest.fail, 8000, Access(host="0.0.0.0"), ReplyOptions())
 
 
 def test_a_port_in_use_is_refused_with_the_fix():

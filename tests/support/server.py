@@ -4,13 +4,16 @@ import contextlib
 import threading
 import time
 import urllib.request
+from dataclasses import replace
 
+import anthropic
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from specformer_jax.serve.access import Access
 from specformer_jax.serve.engine_thread import EngineThread
 from specformer_jax.serve.server import Server, bind
+from specformer_jax.tokenizer.lark import quoted
 
 API_KEY = "test-key"
 
@@ -38,6 +41,31 @@ def serving(engine, max_queue):
 
 def connect(url):
     return openai.OpenAI(base_url=url, api_key=API_KEY, max_retries=0, timeout=60)
+
+
+def connect_anthropic(client, **options):
+    """To the server of an OpenAI client."""
+    url, options = str(client.base_url).removesuffix("/v1/"), {"api_key": API_KEY, **options}
+    return anthropic.Anthropic(base_url=url, max_retries=0, timeout=60, **options)
+
+
+class Script:
+    """Dictates an engine's next answers through a grammar, and keeps the requests."""
+
+    def __init__(self, engine):
+        self.answers, self.requests = [], []
+        self._engine, self._add_request = engine, engine.core.add_request
+
+    @property
+    def prompt(self):
+        return self._engine.tokenizer.decode(self.requests[-1].prompt, with_special=True)
+
+    def add_request(self, request, **options):
+        self.requests.append(request)
+        if self.answers:
+            grammar = self._engine.core.grammars.compile(f"start: {quoted(self.answers.pop(0))}")
+            request = replace(request, grammar=grammar)
+        return self._add_request(request, **options)
 
 
 def fetch(client, path, data=None, key=API_KEY):

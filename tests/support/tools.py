@@ -1,10 +1,15 @@
 """Tools, and small chat templates that know them."""
 
+import itertools
+import json
 from dataclasses import replace
 
+import pytest
 import tokenizers
 
+from specformer_jax.serve.message_parser import MessageParser
 from specformer_jax.tokenizer.marks import MARKS
+from specformer_jax.tokenizer.thinking import Thinking
 from specformer_jax.tokenizer.tokenizer import Tokenizer
 
 WEATHER = {
@@ -30,6 +35,8 @@ TOOLS = [
     {"type": "function", "function": {"name": "weather", "parameters": WEATHER}},
     {"type": "function", "function": {"name": "time"}},
 ]
+ARGUMENTS = '{"city": "Köln", "days": 2}'
+CALL = f'<tool_call>\n{{"name": "weather", "arguments": {ARGUMENTS}}}\n</tool_call>'
 # Like SmolLM3's, it asks for calls and drops those of earlier turns.
 DROPPING_TEMPLATE = (
     "{% for tool in tools or [] %}<tool_call> {{ tool.function.name }}\n{% endfor %}"
@@ -82,3 +89,23 @@ def with_marks(tokenizer, are_special):
 
 def with_template(tokenizer, template):
     return Tokenizer(tokenizer._backend, replace(tokenizer._description, template=template), {})
+
+
+def parse_message(pieces, tools, thinking=Thinking.NONE, moves=True, streams=False):
+    """The thinking, the content, and the name and arguments of each whole call."""
+    parser, calls = MessageParser(tools, thinking, moves, streams), []
+    texts = {"thinking": "", "text": ""}
+    fed = [parser.feed(piece, False) for piece in pieces]
+    for kind, text in itertools.chain(*fed, parser.feed("", True)):
+        if kind in texts:
+            texts[kind] += text
+        elif kind == "call":
+            name, arguments = text, ""
+        elif kind == "arguments":
+            arguments += text
+        elif kind == "whole":
+            calls.append((name, arguments))
+        else:
+            with pytest.raises(json.JSONDecodeError):  # No client may run a broken call.
+                json.loads(arguments)
+    return texts["thinking"], texts["text"], calls

@@ -15,8 +15,6 @@ from specformer_jax import SpecformerError
 from specformer_jax.files.hub import fetch_folder
 from specformer_jax.sampling.answer_grammar import answer_grammar
 from specformer_jax.sampling.grammar import GrammarCompiler
-from specformer_jax.serve.choices import join
-from specformer_jax.serve.message_parser import MessageParser
 from specformer_jax.tokenizer.json_schema import SchemaError
 from specformer_jax.tokenizer.lark import Lark
 from specformer_jax.tokenizer.output_text import OutputText
@@ -32,6 +30,7 @@ from tests.support.tools import (
     LLAMA3_TEMPLATE,
     QWEN3_5_TEMPLATE,
     WEATHER,
+    parse_message,
     with_marks,
     with_template,
 )
@@ -135,14 +134,6 @@ def accepts(grammar, tokens):
     return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
 
 
-def parsed(pieces, tools, thinking=Thinking.NONE):
-    parser = MessageParser(tools, thinking, True)
-    changes = [change for piece in pieces for change in parser.feed(piece, False)]
-    message = join([{}, *changes, *parser.feed("", True)])
-    functions = [call["function"] for call in message.pop("tool_calls", ())]
-    return message, [(function["name"], function["arguments"]) for function in functions]
-
-
 @given(tools_and_arguments(), st.booleans(), st.integers(1, 2))
 def test_a_rendered_call_is_accepted_and_parsed_back(model, example, is_required, count):
     (tokenizer, compiler), (parameters, arguments) = model, example
@@ -163,9 +154,13 @@ def test_a_rendered_call_is_accepted_and_parsed_back(model, example, is_required
     assert accepts(answer_grammar(compiler, thinking, None, tools), tokens)
     output = OutputText(tokenizer, (), ids)
     pieces = [output.push(token) or output.release(False) for token in tokens]
-    thought = {"reasoning_content": "Hm.", "reasoning": "Hm."} if thinks else {}
-    expected = thought, [("f", json.dumps(arguments, ensure_ascii=False))] * count
-    assert parsed(pieces, tools, thinking) == parsed([output.text], tools, thinking) == expected
+    expected = (
+        "Hm." if thinks else "",
+        "",
+        [("f", json.dumps(arguments, ensure_ascii=False))] * count,
+    )
+    assert parse_message(pieces, tools, thinking, streams=True) == expected
+    assert parse_message([output.text], tools, thinking) == expected
 
 
 FORMATS = ["date", "email", "ipv4", "ipv6", "uuid"]  # Those that jsonschema checks by itself.
@@ -192,7 +187,7 @@ def test_whatever_the_grammar_of_tags_allows_fits_the_schema(plain, compiler, sc
                 new = list(ending)
             assert matcher.consume_tokens(new) and len(tokens) < 3000
             tokens += new
-        [(_, arguments)] = parsed([plain.decode(tokens)], tools)[1]
+        [(_, arguments)] = parse_message([plain.decode(tokens)], tools)[2]
         jsonschema.validate(
             json.loads(arguments),
             parameters,
@@ -229,7 +224,7 @@ def test_every_form_enforces_a_schema_alike(plain, compiler, form, parameters, g
     grammar = answer_grammar(compiler, Thinking.NONE, None, tools)
     texts = [form.render(Call("f", arguments)) for arguments in (good, bad)]
     assert [accepts(grammar, plain.encode(text)) for text in texts] == [True, False]
-    assert parsed(texts[:1], tools) == ({}, [("f", json.dumps(good))])
+    assert parse_message(texts[:1], tools) == ("", "", [("f", json.dumps(good))])
 
 
 @pytest.mark.parametrize(
@@ -246,7 +241,7 @@ def test_only_a_strict_tool_in_tags_is_refused_for_what_cannot_be_enforced(plain
 def test_one_call_a_turn_where_the_template_takes_one(plain, compiler):
     tools = with_template(plain, LLAMA3_TEMPLATE).callable_tools(prompt_with({}))
     twice = LLAMA3.separator.join([LLAMA3.render(Call("f", {}))] * 2)
-    assert parsed([twice], tools) == ({}, [("f", "{}")])
+    assert parse_message([twice], tools) == ("", "", [("f", "{}")])
     assert not accepts(answer_grammar(compiler, Thinking.NONE, None, tools), plain.encode(twice))
     assert with_template(plain, HERMES_TEMPLATE).callable_tools(prompt_with({})).is_parallel
 
@@ -285,4 +280,8 @@ def test_alternatives_that_multiply_are_refused_and_do_not_hold_up_the_parser():
     with pytest.raises(SchemaError, match="too many alternatives"):
         QWEN3_5.grammar(Lark({}), "f", parameters)
     text = QWEN3_5.render(Call("f", {"x": "a"}))
-    assert parsed([text], Tools(QWEN3_5, {"f": parameters})) == ({}, [("f", '{"x": "a"}')])
+    assert parse_message([text], Tools(QWEN3_5, {"f": parameters})) == (
+        "",
+        "",
+        [("f", '{"x": "a"}')],
+    )

@@ -3,7 +3,7 @@
 import abc
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from specformer_jax.tokenizer.json_schema import Schema
 from specformer_jax.tokenizer.lark import Lark
@@ -14,6 +14,13 @@ _SPACE = re.compile(r"\s*")
 class Call(NamedTuple):
     name: str
     arguments: Any
+
+
+class ArgumentStream(Protocol):
+    name: str
+
+    def feed(self, text: str) -> str:
+        """More of the call's arguments as JSON, but never the brace that closes them."""
 
 
 class UnfinishedCallError(ValueError):
@@ -46,6 +53,10 @@ class ToolFormat(abc.ABC):
 
         The end of the text may stand for that mark. Raises ValueError if they are malformed.
         """
+
+    @abc.abstractmethod
+    def stream(self, text: str, tools: Mapping[str, Schema]) -> tuple[ArgumentStream, int] | None:
+        """For a call that has come as far as its arguments, with the place where they begin."""
 
     def end_of_call(self, text: str, place: int) -> int:
         """After the closing mark that must come next."""

@@ -10,11 +10,12 @@ from collections.abc import Mapping
 from specformer_jax.tokenizer.json_schema import Schema
 from specformer_jax.tokenizer.lark import Lark
 from specformer_jax.tokenizer.marks import CALL_CLOSING, CALL_OPENING
-from specformer_jax.tokenizer.tool_formats.base import Call, ToolFormat
+from specformer_jax.tokenizer.tool_formats.base import ArgumentStream, Call, ToolFormat
 from specformer_jax.tokenizer.tool_formats.json_calls import (
     object_grammar,
     parse_objects,
     render_object,
+    stream_object,
 )
 
 
@@ -31,6 +32,9 @@ class Hermes(ToolFormat):
     def parse(self, text: str, tools: Mapping[str, Schema]) -> tuple[list[Call], int]:
         calls, end = parse_objects(text)
         return calls, self.end_of_call(text, end)
+
+    def stream(self, text: str, tools: Mapping[str, Schema]) -> tuple[ArgumentStream, int] | None:
+        return stream_object(text)
 
 
 HERMES = Hermes()

@@ -10,6 +10,9 @@ from specformer_jax.tokenizer.tool_formats.base import Call, UnfinishedCallError
 # Models write line breaks into strings as they are.
 _DECODER = json.JSONDecoder(strict=False)
 _TO_NEXT_OBJECT = re.compile(r"[;\s]*(?=\{)|;?")
+_UP_TO_ARGUMENTS = re.compile(
+    r'\s*\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
+)
 
 
 def render_object(call: Call, arguments_key: str) -> str:
@@ -35,6 +38,34 @@ def parse_objects(text: str) -> tuple[list[Call], int]:
         calls.append(_as_call(members))
         place = gap.end() if (gap := _TO_NEXT_OBJECT.match(text, place)) else place
     return calls, place
+
+
+class ObjectStream:
+    """Passes a JSON object on as it was written, but for the line breaks in its strings."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self._depth = name, 0
+        self._is_in_string = self._is_escaped = self._is_over = False
+
+    def feed(self, text: str) -> str:
+        return "".join(map(self._read, text))
+
+    def _read(self, letter: str) -> str:
+        if self._is_over:
+            return ""
+        if self._is_in_string:
+            self._is_in_string = self._is_escaped or letter != '"'
+            self._is_escaped = letter == "\\" and not self._is_escaped
+            return json.dumps(letter)[1:-1] if letter < " " else letter
+        self._is_in_string = letter == '"'
+        self._depth += (letter == "{") - (letter == "}")
+        self._is_over = self._depth == 0
+        return "" if self._is_over else letter
+
+
+def stream_object(text: str) -> tuple[ObjectStream, int] | None:
+    start = _UP_TO_ARGUMENTS.match(text)
+    return (ObjectStream(start[1]), start.end()) if start else None
 
 
 def _as_call(members: object) -> Call:

@@ -22,6 +22,7 @@ from specformer_jax.tokenizer.json_schema import (
     SchemaError,
     admits,
     branches,
+    constants_of,
     properties_of,
     property_schema,
     required_of,
@@ -31,13 +32,20 @@ from specformer_jax.tokenizer.json_schema import (
 from specformer_jax.tokenizer.lark import Lark, quoted
 from specformer_jax.tokenizer.marks import CALL_CLOSING, CALL_OPENING
 from specformer_jax.tokenizer.string_grammar import bare_string, text_without_lines
-from specformer_jax.tokenizer.tool_formats.base import Call, ToolFormat, UnfinishedCallError
+from specformer_jax.tokenizer.tool_formats.base import (
+    ArgumentStream,
+    Call,
+    ToolFormat,
+    UnfinishedCallError,
+)
 
 _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>")
 _FUNCTION_END = re.compile(r"\s*</function>")
 _PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?")
 # A value may hold the closing tag, so that counts only before the next tag.
 _PARAMETER_END = re.compile(r"</parameter>(?=\s*(?:<parameter=|</function>))")
+# The end of a text, from where its value may turn out to have ended.
+_MAY_BE_END = re.compile(r"\n?</parameter>\s*\S{0,10}\Z|(?s:.{0,12})\Z")
 _PARAMETER_LINE = re.compile(r"\n<parameter=[^>\n]+>\n")
 _CLOSING = quoted("\n</parameter>\n")
 _ONE_VALUE = text_without_lines(["</parameter>\n", "<parameter="])
@@ -81,12 +89,76 @@ class Qwen35(ToolFormat):
         arguments = _arguments(texts, tools.get(function[1], {}))
         return [Call(function[1], arguments)], self.end_of_call(text, last.end())
 
+    def stream(self, text: str, tools: Mapping[str, Schema]) -> tuple[ArgumentStream, int] | None:
+        if not (function := _FUNCTION.match(text)):
+            return None
+        return _TagStream(function[1], tools.get(function[1], {})), function.end()
+
 
 QWEN3_5 = Qwen35()
 
 
+class _TagStream:
+    """A free string comes as it is written, and any other value once it is whole."""
+
+    def __init__(self, name: str, parameters: Schema) -> None:
+        self.name, self._parameters, self._budget = name, parameters, Budget(_STEPS_A_CALL)
+        self._unread, self._separator = "", "{"
+        # Of the parameter that is being written.
+        self._choices: list[Branch] | None = None
+        self._value: list[str] = []
+        self._branch: Branch | None = None
+        with contextlib.suppress(SchemaError):
+            # With several alternatives, a later value may change an earlier one's type.
+            if len(objects := _object_branches(parameters, self._budget)) == 1:
+                self._branch = objects[0]
+
+    def feed(self, text: str) -> str:
+        if self._branch is None:
+            return ""
+        self._unread += text
+        pieces: list[str] = []
+        try:
+            while piece := self._key(self._branch) if self._choices is None else self._rest():
+                pieces.append(piece)
+        except SchemaError:
+            self._branch = None
+        return "".join(pieces)
+
+    @property
+    def _is_free_string(self) -> bool:
+        choices = self._choices or []
+        is_free = any(constants_of(branch) is None for branch in choices)
+        return is_free and all(types_of(branch) == {"string"} for branch in choices)
+
+    def _key(self, branch: Branch) -> str:
+        tag = _PARAMETER.match(self._unread)
+        if not tag or tag.end() == len(self._unread):  # Its line break may be yet to come.
+            return ""
+        self._choices = branches(property_schema(branch, tag[1]), self._parameters, self._budget)
+        self._unread, self._value = self._unread[tag.end() :], []
+        key, self._separator = f"{self._separator}{_json(tag[1])}: ", ", "
+        return f'{key}"' if self._is_free_string else key
+
+    def _rest(self) -> str:
+        unread, is_string, choices = self._unread, self._is_free_string, self._choices or []
+        if not (end := _PARAMETER_END.search(unread)):
+            cut = next(_MAY_BE_END.finditer(unread)).start()
+            self._unread = unread[cut:]
+            self._value.append(unread[:cut])
+            return _json(unread[:cut])[1:-1] if is_string else ""
+        last = unread[: end.start()].removesuffix("\n")
+        self._unread, self._choices = unread[end.end() :], None
+        text = "".join([*self._value, last])
+        return _json(last)[1:] if is_string else _json(_typed(text, _as_json(text), choices))
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
 def _rendered(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list) else str(value)
+    return _json(value) if isinstance(value, dict | list) else str(value)
 
 
 def _object_branches(parameters: Schema, budget: Budget) -> list[Branch]:
