@@ -89,6 +89,9 @@ class Drafter(nn.Module):
     Settings: ClassVar[type[DrafterSettings]] = DrafterSettings
     # Whether it is close enough to the target, and dear enough, to be worth every sampling filter.
     uses_filters: ClassVar[bool] = False
+    # Whether `begin` and `draft` get the target's caches as their state. Its parameters are then
+    # sharded as the target's are.
+    shares_cache: ClassVar[bool] = False
 
     @property
     def aux_layers(self) -> tuple[int, ...]:

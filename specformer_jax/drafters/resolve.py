@@ -11,9 +11,10 @@ from typing import Literal, Self
 from specformer_jax.drafters.base import DrafterSource
 from specformer_jax.drafters.formats.head import SHIPPED_FOLDER, Head
 from specformer_jax.drafters.known_models import find_known
-from specformer_jax.drafters.methods.draft_model import DraftModelSource
+from specformer_jax.drafters.methods.draft_model import DEPTH, DraftModelSource
 from specformer_jax.drafters.methods.lookup import LOOKUP
 from specformer_jax.drafters.methods.mtp import MTP
+from specformer_jax.drafters.methods.self_draft import SELF, SelfDraftSource, drafts_well_for_itself
 from specformer_jax.errors import SpecformerError, setting
 from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.loader import DEFAULT_MODEL, ModelSource
@@ -34,7 +35,10 @@ class NamedDrafter:
 
     @classmethod
     def open(cls, head: Name | None = None, draft_model: Name | None = None) -> Self:
-        """`head` is a folder, a hub name, "shipped", "lookup", "mtp" or "none"."""
+        """`head` is a folder, a hub name, "shipped", "lookup", "mtp" or "none".
+
+        `draft_model` is a model, or "self".
+        """
         if draft_model is not None:
             if head is not None:
                 raise SpecformerError("Both a head and a draft model are named. Give one of them.")
@@ -56,6 +60,8 @@ class NamedDrafter:
 
     def for_model(self, model: ModelSource, tokenizer: Tokenizer) -> DrafterSource | None:
         """Refuses a drafter that does not fit the model."""
+        if self.draft_model == SELF and not Path(SELF).is_dir():
+            return SelfDraftSource.open(model)
         if self.draft_model is not None:
             return DraftModelSource.open(self.draft_model, model, tokenizer)
         return self.head.for_model(model, tokenizer) if isinstance(self.head, Head) else self.head
@@ -94,5 +100,15 @@ def default_drafter(
         if known
         else f"give a smaller relative as {option}, or run: specformer train {settings}"
     )
+    if drafts_well_for_itself(model) and (k == "auto" or k <= DEPTH):
+        with contextlib.suppress(SpecformerError):
+            copy = SelfDraftSource.open(model)
+            log.info(
+                "Drafting with the model's own 4-bit copy. To save its memory, set %s to lookup. "
+                "For more speed, %s",
+                setting("head"),
+                advice,
+            )
+            return copy
     log.info("Drafting with lookup, which copies from the text. For more speed, %s", advice)
     return LOOKUP

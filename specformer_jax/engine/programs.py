@@ -65,8 +65,10 @@ class Programs:
         def program(
             weights: Weights, cache: CacheState, batch: BatchState, *rest: PyTree
         ) -> PyTree:
+            model, drafter = weight_specs(self.functions.model.config), self.functions.drafter
+            is_sharded_alike = drafter is not None and drafter.shares_cache
             specs = Weights(
-                weight_specs(self.functions.model.config), drafter_specs(weights.drafter)
+                model, {"params": model} if is_sharded_alike else drafter_specs(weights.drafter)
             )
             inputs = specs, CACHE, ROWS, *[P()] * shared, *[ROWS] * (len(rest) - shared)
             return self._map(function, inputs, (CACHE, result))(weights, cache, batch, *rest)

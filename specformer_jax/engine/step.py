@@ -184,7 +184,8 @@ class StepFunctions:
         shape: StepShape,
         forced: Int[Array, "rows k"] | None = None,
     ) -> tuple[CacheState, Proposal]:
-        chains, state = Chains.empty(shape.rows, 0), cache.drafter
+        owner = "target" if self.drafter and self.drafter.shares_cache else "drafter"
+        chains, state = Chains.empty(shape.rows, 0), getattr(cache, owner)
         if self.drafter is not None and shape.k:
             limits = None if shape.drafts is None else budget
             chains, state = propose(
@@ -194,7 +195,8 @@ class StepFunctions:
             verified = batch.live * shape.k
         else:
             verified = batch.live * budget.share(chains.cumulative_acceptance, batch.live.sum())
-        return cache._replace(drafter=state), Proposal(verified, chains.drafts, chains.confidence)
+        proposal = Proposal(verified, chains.drafts, chains.confidence)
+        return cache._replace(**{owner: state}), proposal
 
     def _verify(
         self,

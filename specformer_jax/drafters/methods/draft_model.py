@@ -26,6 +26,7 @@ from specformer_jax.tokenizer.tokenizer import Tokenizer
 
 # Tokens a row and pass, when it catches up with steps that did not draft.
 CATCH_UP_TOKENS = 16
+DEPTH = 24
 
 
 class RecurrentPart(NamedTuple):
@@ -38,7 +39,7 @@ class DraftModelState(NamedTuple):
     # How many of the sequence's positions hold true entries.
     computed: Int[Array, " slot"]
     # That count as it was when each token was observed, for later sequences that share the page.
-    history: TokenCache
+    history: TokenCache | None = None
 
     def recurrent_part(self) -> RecurrentPart:
         caches = tuple(() if isinstance(x, KVCache) else x for x in self.caches)
@@ -100,10 +101,13 @@ class DraftModel(Drafter):
 
         state = state._replace(computed=jnp.minimum(state.computed, text.length - 1))
         state = lax.while_loop(lambda state: (lag(state) > 1).any(), catch_up, state)
+        return state, self._first_carry(state, text)
+
+    def _first_carry(self, state: DraftModelState, text: Text) -> Lookahead | RecurrentPart:
         # A pass is saved only if every row's guess is right, so guesses pay for one row alone.
-        if len(text.live) == 1 and not self.config.is_recurrent:
-            return state, Lookahead.begin(text, min(self.config.vocab_size, self.target.vocab_size))
-        return state, state.recurrent_part()
+        if len(text.live) == 1 and self.compute.shards == 1 and not self.config.is_recurrent:
+            return Lookahead.begin(text, min(self.config.vocab_size, self.target.vocab_size))
+        return state.recurrent_part()
 
     def draft(self, state: PyTree, carry: PyTree, step: DraftStep) -> tuple[Draft, PyTree, PyTree]:
         if isinstance(carry, Lookahead):
@@ -185,12 +189,12 @@ class DraftModelSource:
                 f"{theirs[i]!r} there, and {ours[i]!r} here. Choose a smaller model of that family."
             )
         source = cls(ModelSource.open(name, jnp.dtype(target.compute.precision).name))
-        source._check_fits_beside(target)
+        check_fits_beside(target, f"The draft model {source.model.name}", source.model.config)
         return source
 
     @property
     def settings(self) -> DrafterSettings:
-        return DraftModelSettings(kind="draft model", depth=24, model=self.model.name)
+        return DraftModelSettings(kind="draft model", depth=DEPTH, model=self.model.name)
 
     def bind(self, model: TargetModel) -> tuple[Drafter, PyTree[Array]]:
         """As with a head, a model axis splits each matrix by columns, whatever its heads."""
@@ -200,15 +204,16 @@ class DraftModelSource:
         params = place_weights(model, self.model.checkpoint, loading_order(config), compute)
         return DraftModel(self.settings, model.config, compute, config), {"params": params}
 
-    def _check_fits_beside(self, target: ModelSource) -> None:
-        own, theirs = (
-            weight_bytes(config, target.compute.shards, matrix_itemsize(config, target.compute))
-            for config in (self.model.config, target.config)
+
+def check_fits_beside(target: ModelSource, what: str, config: ModelConfig) -> None:
+    own, theirs = (
+        weight_bytes(each, target.compute.shards, matrix_itemsize(each, target.compute))
+        for each in (config, target.config)
+    )
+    free = free_bytes(target.mesh) - (0 if isinstance(target, TargetModel) else theirs)
+    if own > free:
+        raise SpecformerError(
+            f"{what} needs {own / 1e9:.1f} GB a device, and {target.name} leaves "
+            f"{max(free, 0) / 1e9:.1f} GB. Choose a smaller draft model, or set "
+            f"{setting('head')} to lookup."
         )
-        free = free_bytes(target.mesh) - (0 if isinstance(target, TargetModel) else theirs)
-        if own > free:
-            raise SpecformerError(
-                f"The draft model {self.model.name} needs {own / 1e9:.1f} GB a device, and "
-                f"{target.name} leaves {max(free, 0) / 1e9:.1f} GB. Choose a smaller one, or "
-                f"set {setting('head')} to lookup."
-            )

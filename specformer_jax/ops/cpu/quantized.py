@@ -57,6 +57,11 @@ class Part(NamedTuple):
         return count(self.as_struct())
 
 
+def has_integer_products() -> bool:
+    """Without them, each product widens its weights first."""
+    return bool(load_kernels().byte_weight_offset())
+
+
 def suits_kernels(matrix: Quantized) -> bool:
     if matrix.shape[1] % GROUP or matrix.block % GROUP or matrix.bits not in WIDTHS:
         return False

@@ -1,0 +1,23 @@
+"""A drafter's matrices in four bits, which can cost a draft but never change a token."""
+
+from specformer_jax.models.checkpoint import Checkpoint, Shape
+from specformer_jax.models.quantization.rounding import BLOCK, RoundedCheckpoint
+from specformer_jax.ops import Backend
+from specformer_jax.ops.cpu import CpuBackend
+from specformer_jax.ops.cpu.quantized import in_four_bits
+from specformer_jax.ops.quantized import Quantized
+
+BITS_PER_WEIGHT = 4.5
+
+
+class FourBitCheckpoint(RoundedCheckpoint):
+    """Q4_0, or a closer fit of the same size where the CPU kernels are at hand to make it."""
+
+    def __init__(self, base: Checkpoint, backend: Backend) -> None:
+        super().__init__(base, "q4_0")
+        self._has_kernels = isinstance(backend, CpuBackend)
+
+    def read_quantized(self, name: str, shape: Shape, rows: slice) -> Quantized | None:
+        if not self._has_kernels or len(shape) != 2 or shape[1] % BLOCK:
+            return super().read_quantized(name, shape, rows)
+        return in_four_bits(self.base.read(name, shape, (rows,)))

@@ -1,0 +1,80 @@
+"""The target's own 4-bit copy drafts, on the target's own cache."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+import flax.linen as nn
+from jaxtyping import Array, PyTree
+
+from specformer_jax.drafters.base import Drafter, DrafterSettings, DraftStep, Observation, Text
+from specformer_jax.drafters.four_bits import BITS_PER_WEIGHT, FourBitCheckpoint
+from specformer_jax.drafters.methods.draft_model import (
+    DEPTH,
+    DraftModel,
+    DraftModelState,
+    check_fits_beside,
+)
+from specformer_jax.models.loader import ModelSource, TargetModel
+from specformer_jax.models.memory import NARROWEST, weight_bytes
+from specformer_jax.models.weight_loading import load_weights
+from specformer_jax.ops.cpu import CpuBackend
+from specformer_jax.ops.cpu.quantized import has_integer_products
+from specformer_jax.sampling.sampler import Draft
+
+SELF = "self"
+# A smaller model loses too much by rounding, and spends too much of a pass outside its products.
+LEAST_BYTES = 2e9
+
+
+class SelfDraft(DraftModel):
+    """It needs no prefill and never lags. Verification overwrites the entries that it writes."""
+
+    shares_cache: ClassVar[bool] = True
+
+    @property
+    def is_recurrent(self) -> bool:
+        return False
+
+    @nn.nowrap
+    def new_state(self, slots: int, pages: int) -> PyTree:
+        return ()
+
+    def observe(self, state: PyTree, seen: Observation) -> PyTree:
+        return state
+
+    def begin(self, state: PyTree, text: Text, k: int) -> tuple[PyTree, PyTree]:
+        return state, self._first_carry(DraftModelState(state, text.length - 1), text)
+
+    def draft(self, state: PyTree, carry: PyTree, step: DraftStep) -> tuple[Draft, PyTree, PyTree]:
+        before = DraftModelState(state, step.text.length - 1 + step.number)
+        draft, after, carry = super().draft(before, carry, step)
+        return draft, after.caches, carry
+
+
+@dataclass(frozen=True)
+class SelfDraftSource:
+    settings: DrafterSettings = DrafterSettings(kind=SELF, depth=DEPTH)  # noqa: RUF009, it is frozen.
+
+    @classmethod
+    def open(cls, target: ModelSource) -> Self:
+        copy = replace(target.config, bits_per_weight=BITS_PER_WEIGHT)
+        check_fits_beside(target, f"The 4-bit copy of {target.name}", copy)
+        return cls()
+
+    def bind(self, model: TargetModel) -> tuple[Drafter, PyTree[Array]]:
+        """Sharded as the target is, since it works on the same heads of the cache."""
+        checkpoint = FourBitCheckpoint(model.checkpoint, model.compute.backend)
+        params = load_weights(checkpoint, model.config, model.compute, model.mesh)
+        params["embedding"] = model.params["embedding"]
+        drafter = SelfDraft(self.settings, model.config, model.compute, model.config)
+        return drafter, {"params": params}
+
+
+def drafts_well_for_itself(model: ModelSource) -> bool:
+    """Where it is measured to pay: a large dense model of 16 bits or more, on integer kernels."""
+    config, backend = model.config, model.compute.backend
+    if not (isinstance(backend, CpuBackend) and has_integer_products()):
+        return False
+    if config.bits_per_weight or config.is_recurrent:
+        return False
+    return weight_bytes(config, 1, NARROWEST) >= LEAST_BYTES
