@@ -3,31 +3,44 @@
 
 namespace {
 
-// To floats, [inputs][kPanel].
-void widen_panel(Panel panel, float* y) {
-  const Part& part = panel.part;
-  for_each_group(part, panel.data, [&](int64_t index, Group group) {
-    for (int vector = 0; vector < 2; ++vector) {
-      Codes codes;
-      with_bits(part.bits, [&](auto bits) { codes = load_codes<bits>(group.lines(vector)); });
-      for (int quad = 0; quad < kQuads; ++quad) {
-        const Scaling by = group.scaling(vector, quad * part.group_scales / kQuads);
+// Both of these write a group's weights as floats, [kGroup][kPanel].
+
+void widen_integers(Group group, float* y) {
+  for (int vector = 0; vector < 2; ++vector) {
+    Codes codes;
+    with_bits(group.part.bits, [&](auto bits) { codes = load_codes<bits>(group.lines(vector)); });
+    for (int quad = 0; quad < kQuads; ++quad) {
+      const Scaling by = group.scaling(vector, quad * group.part.group_scales / kQuads);
 #pragma GCC unroll 4
-        for (int i = 0; i < 4; ++i) {
-          const Bits code = codes.quads[quad] >> 8 * i & 0xff;
-          const Floats value = part.is_float8 ? from_small_float<4, 3>(code)
-                                              : __builtin_convertvector((Ints)code - int32_t(part.zero), Floats);
-          store(y + (index * kGroup + 4 * quad + i) * kPanel + vector * kLanes, value * by.scale + by.offset);
-        }
+      for (int i = 0; i < 4; ++i) {
+        const Ints code = (Ints)(codes.quads[quad] >> 8 * i & 0xff) - int32_t(group.part.zero);
+        const Floats weights = __builtin_convertvector(code, Floats) * by.scale + by.offset;
+        store(y + (4 * quad + i) * kPanel + vector * kLanes, weights);
       }
     }
-  });
+  }
 }
 
+// With one more bit of exponent, an E4M3 number is the float16 of its value over 256.
+void widen_float8s(Group group, float* y) {
+  const Floats left = group.block[0].scale * 256, right = group.block[1].scale * 256;
+  uint16_t halves[kGroup * kPanel];
+  for (int i = 0; i < kGroup * kPanel; ++i) halves[i] = int8_t(group.data[i]) * 128 & 0xbf80;
+#pragma GCC unroll 4
+  for (int i = 0; i < kGroup * kPanel; i += kPanel) {
+    store(y + i, load_float16s(halves + i) * left);
+    store(y + i + kLanes, load_float16s(halves + i + kLanes) * right);
+  }
+}
+
+// [inputs][kPanel], until this thread's next call.
 const float* widened(Panel panel) {
   thread_local Scratch scratch;
   float* weights = scratch.rows(1, panel.part.inputs * kPanel).data;
-  widen_panel(panel, weights);
+  for_each_group(panel.part, panel.data, [&](int64_t index, Group group) {
+    fetch<kIntoL1>(uintptr_t(group.data) + kAheadBytes, panel.part.group_bytes());
+    (panel.part.is_float8 ? widen_float8s : widen_integers)(group, weights + index * kGroup * kPanel);
+  });
   return weights;
 }
 
@@ -92,6 +105,10 @@ void pack_part(Pool& pool, const Part& part, HostArrays from, char* panels) {
       const int64_t each = part.group_scales;
       for (int i = 0; i < part.group_scales; ++i) append(from.group_scales, group * each + i, groups * each, 1);
       for (int i = 0; i < part.group_offsets; ++i) append(from.group_offsets, group * each + i, groups * each, 1);
+      if (part.is_float8) {
+        for (int i = 0; i < kGroup; ++i) append(from.codes, group * kGroup + i, part.inputs, 1);
+        continue;
+      }
       for (int vector = 0; vector < 2; ++vector) {
         uint32_t quads[kQuads][kLanes];
         for (int lane = 0; lane < kLanes; ++lane) {

@@ -3,6 +3,7 @@
 // A panel of kPanel columns is one stream. Each block of inputs begins with its scales and offsets.
 // Each 32 inputs then have their integer multipliers, if the format has them, and their codes.
 // A lane is a column, and holds four neighbouring inputs, as the 8-bit instructions want them.
+// FP8 has no such instructions, and its codes are simply [input][column].
 #pragma once
 #include "pool.h"
 #include "prefetch.h"
@@ -12,6 +13,7 @@
 #endif
 
 constexpr int kGroup = 32, kQuads = kGroup / 4;
+constexpr int kAheadBytes = 4096;
 
 // Columns of one format. `Part` in quantized.py has the same fields.
 struct Part {
@@ -101,25 +103,22 @@ inline void store_codes(char* lines, const Codes& codes) {
   for (int line = 0; line < kBits; ++line) std::memcpy(lines + line * kLineBytes, &words[line], sizeof(Bits));
 }
 
-// A small float in the low bits of each lane. Subnormals go by integers, since XLA's threads flush them.
-template <int kExponent, int kMantissa>
-[[gnu::always_inline]] inline Floats from_small_float(Bits x) {
-  constexpr int kSize = kExponent + kMantissa, kBias = (1 << (kExponent - 1)) - 1;
-  const Ints size = (Ints)x & ((1 << kSize) - 1);
-  const Floats normal = (Floats)((size << (23 - kMantissa)) + ((127 - kBias) << 23));
-  const Floats subnormal = __builtin_convertvector(size, Floats) * (1.f / (1 << (kBias - 1 + kMantissa)));
-  return (Floats)((Bits)select(size < 1 << kMantissa, subnormal, normal) | x >> kSize << 31);
-}
-
-[[gnu::always_inline]] inline Floats load_scales(const char* from, int64_t bytes) {
-  if (bytes == 4) return load(from);
+[[gnu::always_inline]] inline Floats load_float16s(const void* from) {
 #if defined(__AVX512F__)
   return _mm512_cvtph_ps(load<__m256i>(from));
 #elif defined(__F16C__)
   return _mm256_cvtph_ps(load<__m128i>(from));
-#else
-  return from_small_float<5, 10>(load_halves(reinterpret_cast<const uint16_t*>(from)));
+#else  // Subnormals go by integers, since XLA's threads flush them.
+  const Bits halves = load_halves(static_cast<const uint16_t*>(from));
+  const Ints size = (Ints)halves & 0x7fff;
+  const Floats normal = (Floats)((size << 13) + ((127 - 15) << 23));
+  const Floats subnormal = __builtin_convertvector(size, Floats) * 0x1p-24f;
+  return (Floats)((Bits)select(size < 0x400, subnormal, normal) | halves >> 15 << 31);
 #endif
+}
+
+[[gnu::always_inline]] inline Floats load_scales(const char* from, int64_t bytes) {
+  return bytes == 4 ? load(from) : load_float16s(from);
 }
 
 // GCC would convert a vector of bytes lane by lane.
@@ -148,7 +147,7 @@ struct Group {
   const char* lines(int vector) const { return data + part.multiplier_bytes() + vector * sizeof(Bits); }
 
   [[gnu::always_inline]] Scaling scaling(int vector, int half) const {
-    Scaling result = block[vector];
+    Scaling result{block[vector].scale, block[vector].offset};
     const char* multipliers = data + half * kPanel + vector * kLanes;
     if (part.group_scales) result.scale *= load_multipliers(multipliers);
     if (part.group_offsets) result.offset *= load_multipliers(multipliers + part.group_scales * kPanel);

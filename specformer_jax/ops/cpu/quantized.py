@@ -65,6 +65,8 @@ def has_integer_products() -> bool:
 def suits_kernels(matrix: Quantized) -> bool:
     if matrix.shape[1] % GROUP or matrix.block % GROUP or matrix.bits not in WIDTHS:
         return False
+    if not matrix.is_integer:
+        return matrix.offsets is None and matrix.group_scales is None
     if matrix.group_scales is None:
         return True
     return matrix.group == GROUP or (matrix.group, matrix.bits) == (GROUP // 2, 6)

@@ -10,7 +10,6 @@
 constexpr int kMostRows = 64;
 
 #if defined(HAS_BYTE_PRODUCTS)
-constexpr int kAheadBytes = 4096;
 constexpr int kVectorsAtOnce = kRegisters == 32 ? 2 : 1;
 
 struct RoundedGroup {
@@ -85,6 +84,7 @@ template <int kBits, int kScales>
 inline void add_group(const Unpacked<kScales>& weights, const RoundedGroup* x, int rows, float* sums) {
   constexpr int kCount = kQuads / kScales;
   for (const RoundedGroup* end = x + rows; x < end; ++x, sums += kPanel) {
+    Floats values[kVectorsAtOnce];  // Stored last, so that the vectors can share their loads of `x`.
 #pragma GCC unroll 2
     for (int v = 0; v < kVectorsAtOnce; ++v) {
       Floats value;
@@ -96,8 +96,10 @@ inline void add_group(const Unpacked<kScales>& weights, const RoundedGroup* x, i
         value = half ? value + by.offset * total : by.offset * total;
         value += by.scale * __builtin_convertvector(whole, Floats);
       }
-      store(sums + v * kLanes, load(sums + v * kLanes) + value * x->scale);
+      values[v] = load(sums + v * kLanes) + value * x->scale;
     }
+#pragma GCC unroll 2
+    for (int v = 0; v < kVectorsAtOnce; ++v) store(sums + v * kLanes, values[v]);
   }
 }
 
@@ -112,6 +114,7 @@ template <int kBits, int kScales>
   start_stream(panel.data, part.panel_bytes(), kAheadBytes);
   for_each_group(part, panel.data, [&](int64_t index, Group group) __attribute__((always_inline)) {
     fetch<kIntoL1>(uintptr_t(group.data) + kAheadBytes, (kBits + 1) * kLineBytes);
+#pragma GCC unroll 2
     for (int first = 0; first < 2; first += kVectorsAtOnce) {
       Unpacked<kScales> weights;
 #pragma GCC unroll 2
