@@ -72,6 +72,7 @@ class StepCosts:
         rounds, began = json.loads(read_cached(record) or "[]"), time.perf_counter()
         context = max(min(CONTEXT, runner.size.max_length // 2), 2)
         for _ in range(min(ROUNDS_A_START, ROUNDS_KEPT - len(rounds))):
+            runs[0].seconds(runner, context)  # The first after a pause is slow.
             rounds.append([run.seconds(runner, context) for run in runs])
             write_cached(record, json.dumps(rounds).encode())
             if time.perf_counter() - began > SECONDS_A_START:
