@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, UInt8
 from numpy.lib.stride_tricks import sliding_window_view
 from safetensors import SafetensorError, safe_open
 
@@ -57,6 +57,16 @@ class StoredCheckpoint(Checkpoint):
         """Of its quantised weights as they are stored, if that is quicker than unpacking them."""
         return None
 
+    def with_sizes(self, config: ModelConfig) -> ModelConfig:
+        """With what only the tensors say of the size of its weights."""
+        return config
+
+
+def sums_of_runs(data: UInt8[np.ndarray, " bytes"]) -> bytes:
+    """For a digest of every byte. Hashing them all would be slow."""
+    runs, rest = np.split(data, [len(data) // 4096 * 4096])
+    return runs.view("<u8").reshape(-1, 512).sum(axis=1).tobytes() + rest.tobytes()
+
 
 def read_merged(checkpoint: Checkpoint, name: str, shape: Shape, rows: slice) -> np.ndarray:
     """Rows of a tensor with its factors added in, if it has any, and then in float32."""
@@ -102,15 +112,19 @@ class SafetensorsCheckpoint(StoredCheckpoint):
             tensor = file.get_slice(stored)
             if tensor.get_dtype() not in FLOAT_TYPES:
                 raise SpecformerError(
-                    f"{name} in {self._folder} is stored as {tensor.get_dtype()}. Quantised "
-                    "weights are not supported: choose a bfloat16, float16 or float32 release."
+                    f"{name} in {self._folder} is stored as {tensor.get_dtype()}, but has no "
+                    "scales, or config.json does not say how it is quantised. Use the weights and "
+                    "the config of one model."
                 )
-            if tuple(tensor.get_shape()) != shape:
-                raise SpecformerError(
-                    f"{name} in {self._folder} has the shape {tensor.get_shape()}, and config.json "
-                    f"calls for {list(shape)}. Use the weights and the config of one model."
-                )
+            self._check_shape(name, tuple(tensor.get_shape()), shape)
             return tensor[part]
+
+    def _check_shape(self, name: str, found: Shape, wanted: Shape) -> None:
+        if found != wanted:
+            raise SpecformerError(
+                f"{name} in {self._folder} has the shape {list(found)}, and config.json "
+                f"calls for {list(wanted)}. Use the weights and the config of one model."
+            )
 
 
 def fit_config(config: ModelConfig, checkpoint: StoredCheckpoint) -> ModelConfig:
@@ -118,7 +132,7 @@ def fit_config(config: ModelConfig, checkpoint: StoredCheckpoint) -> ModelConfig
     shape = checkpoint.shapes.get(EMBEDDING, ())
     is_narrow = checkpoint.read(EMBEDDING, shape, (slice(0, 1),)).dtype == jnp.bfloat16
     tied = config.tied and LM_HEAD not in checkpoint
-    return replace(config, tied=tied, stored_in_bfloat16=is_narrow)
+    return checkpoint.with_sizes(replace(config, tied=tied, stored_in_bfloat16=is_narrow))
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -73,6 +73,8 @@ class ModelConfig:
     stored_in_bfloat16: bool = True
     # Of a quantised model: the mean size of a weight in its matrices, scales included.
     bits_per_weight: float | None = None
+    # Whether its embedding and LM head are left out of that, since they are not quantised.
+    has_plain_tables: bool = False
     # Its name in families/registry.py. No arithmetic depends on it.
     family: str = "Llama"
 

@@ -25,10 +25,11 @@ from specformer_jax.files.hub import Fetched, fetch, is_hub_name
 from specformer_jax.files.hub_errors import MissingRevisionError
 from specformer_jax.files.storage import as_path, explain_failure, read_json, write_atomically
 from specformer_jax.models.adapter import MERGE_IT, LoraConfig
-from specformer_jax.models.checkpoint import Checkpoint, SafetensorsCheckpoint, fit_config
+from specformer_jax.models.checkpoint import Checkpoint, fit_config
 from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.families.registry import read_model_config
 from specformer_jax.models.lora import AdaptedCheckpoint, Lora
+from specformer_jax.models.quantization.checkpoint import open_safetensors
 from specformer_jax.models.quantization.rounding import (
     RoundedCheckpoint,
     check_quantization,
@@ -83,7 +84,7 @@ class ModelFiles:
         return self.lora.weights_beside if self.lora else 0
 
     def open(self) -> tuple[Checkpoint, ModelConfig]:
-        stored = self.gguf or SafetensorsCheckpoint(self.base)
+        stored = self.gguf or open_safetensors(self.base)
         adapted = self.lora and AdaptedCheckpoint(stored, self.base_config, self.lora)
         config = adapted.config if adapted else fit_config(self.base_config, stored)
         checkpoint: Checkpoint = adapted or stored

@@ -2,6 +2,7 @@
 
 import math
 import os
+import statistics
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from specformer_jax.errors import SpecformerError
 from specformer_jax.models.compute import Compute
 from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.mesh import model_axes
-from specformer_jax.models.weights import weight_table
+from specformer_jax.models.weights import Weight, weight_table
 from specformer_jax.platform.cgroup import memory_left
 
 NARROWEST, FLOAT32 = 2, 4  # Bytes a weight.
@@ -36,19 +37,43 @@ def count_bytes(tree: PyTree) -> int:
 
 
 def matrix_itemsize(config: ModelConfig, compute: Compute) -> int:
+    """Of a matrix that is not quantised."""
     stays_narrow = compute.backend.keeps_bfloat16 and config.stored_in_bfloat16
     return NARROWEST if stays_narrow else jnp.dtype(compute.precision).itemsize
 
 
 def weight_bytes(config: ModelConfig, shards: int, itemsize: int) -> int:
-    """On each device, for a model axis of `shards` and matrices of `itemsize`."""
-    table_itemsize = NARROWEST if config.stored_in_bfloat16 else FLOAT32
+    """On each device, for a model axis of `shards` and unquantised matrices of `itemsize`."""
+    weights = weight_table(config)
+    if config.tied and shards == 1 and _is_packed(weights[-1], config):
+        weights.pop()  # The embedding serves as the LM head.
     return sum(
-        math.prod(weight.stored_shape(shards))
-        * (itemsize if weight.is_kernel else table_itemsize if weight.is_table else FLOAT32)
+        int(math.prod(weight.stored_shape(shards)) * _itemsize_of(weight, config, itemsize))
         // (shards if weight.split else 1)
-        for weight in weight_table(config)
+        for weight in weights
     )
+
+
+def mean_itemsize(config: ModelConfig, itemsize: int) -> float:
+    """Of its matrices, if those that are not quantised have `itemsize`."""
+    kernels = [weight for weight in weight_table(config) if weight.is_kernel]
+    sizes = [_itemsize_of(weight, config, itemsize) for weight in kernels]
+    return statistics.fmean(sizes, [math.prod(weight.stored_shape(1)) for weight in kernels])
+
+
+def _itemsize_of(weight: Weight, config: ModelConfig, itemsize: int) -> float:
+    if config.bits_per_weight and _is_packed(weight, config):
+        return config.bits_per_weight / 8
+    if weight.is_kernel:
+        return itemsize
+    return NARROWEST if weight.is_table and config.stored_in_bfloat16 else FLOAT32
+
+
+def _is_packed(weight: Weight, config: ModelConfig) -> bool:
+    if config.bits_per_weight is None:
+        return False
+    is_a_table = weight.is_table or weight.path == "lm_head/kernel"
+    return not config.has_plain_tables if is_a_table else weight.is_kernel
 
 
 def check_weights_fit(

@@ -31,7 +31,7 @@ def edit_tensors(folder, edit):
         ("llama", {"model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"]}, "Gemma2"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ("qwen3", {"model_type": "qwen3_moe", "architectures": None}, "qwen3_moe"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ("llama", {"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ("llama", {"hidden_act": "gelu"}, "gelu"),
         ("qwen2", {"rope_scaling": {"type": "longrope", "factor": 4.0}}, "longrope"),
         ("mistral", {"rope_scaling": {"type": "yarn", "llama_4_scaling_beta": 1}}, "scaling_beta"),

@@ -1,10 +1,12 @@
 """Random quantised matrices, and checkpoints that hold them."""
 
+import json
 import zlib
 from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
+import safetensors.numpy
 
 from specformer_jax.models.checkpoint import Checkpoint
 from specformer_jax.ops.quantized import Quantized
@@ -68,3 +70,30 @@ class RandomlyQuantized(Checkpoint):
             if part in name and len(shape) == 2:
                 return random_quantized(shape, **FORMATS[kind], seed=zlib.crc32(name.encode()))
         return None
+
+
+def rewrite_as_gptq(folder, skipped=("k_proj",)):
+    """Gives a tiny model's layers random matrices of 4 bits, with zero points and act-order."""
+    tensors, rng = (
+        safetensors.numpy.load_file(folder / "model.safetensors"),
+        np.random.default_rng(0),
+    )
+    for name in [name for name in tensors if "_proj" in name and name.endswith("weight")]:
+        if any(part in name for part in skipped):
+            continue
+        weight, module = tensors.pop(name), name.removesuffix("weight")
+        (outputs, inputs), unit = weight.shape, weight.astype(np.float32).std() / 4.6
+        groups = inputs // 32
+        codes = rng.integers(0, 2**32, (inputs // 8, outputs), np.uint32)
+        zeros = 0x66666666 + (rng.integers(0, 2**31, (groups, outputs // 8), np.int32) & 0x11111111)
+        tensors |= {
+            f"{module}qweight": codes.view(np.int32),
+            f"{module}qzeros": zeros,
+            f"{module}scales": (unit * rng.uniform(0.5, 1.5, (groups, outputs))).astype(np.float16),
+            f"{module}g_idx": rng.permutation(inputs).astype(np.int32) // 32,
+        }
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False, "desc_act": True}
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": settings}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder

@@ -11,6 +11,7 @@ from specformer_jax.files.storage import read_json
 from specformer_jax.models.config import LayerSpec, ModelConfig
 from specformer_jax.models.families import gemma, llama, qwen3_5
 from specformer_jax.models.families.keys import Json, count
+from specformer_jax.models.quantization.schemes import parse_scheme, with_side_file
 from specformer_jax.models.rope import YarnScaling
 
 
@@ -67,6 +68,7 @@ def read_model_config(folder: Path) -> ModelConfig:
     raw = read_json(path)
     ends = read_json(generation).get("eos_token_id") if generation.exists() else None
     try:
+        raw = dict(with_side_file(raw, folder))
         return parse_model_config(raw if ends is None else {**raw, "eos_token_id": ends})
     except SpecformerError as error:
         raise SpecformerError(f"{path}: {error}") from None
@@ -76,11 +78,11 @@ def read_model_config(folder: Path) -> ModelConfig:
 
 
 def parse_model_config(raw: Json) -> ModelConfig:
-    family = _family_of(raw)
+    family, scheme = _family_of(raw), parse_scheme(raw)
     if raw["model_type"] == "mistral3":
         raw = {"tie_word_embeddings": True, **raw}
     if text := raw.get("text_config"):
-        shared = ("eos_token_id", "tie_word_embeddings", "quantization_config")
+        shared = ("eos_token_id", "tie_word_embeddings")
         raw = {**raw, **text, **{key: raw[key] for key in shared if raw.get(key) is not None}}
     raw = {**family.defaults, **raw}
     _refuse_other_arithmetic(raw)
@@ -105,6 +107,8 @@ def parse_model_config(raw: Json) -> ModelConfig:
         end_tokens=tuple(map(int, [ends] if isinstance(ends, int) else ends or [])),
         embedding_scale=math.sqrt(layers[0].width) if family.scales_embedding else 1.0,
         stored_in_bfloat16=(raw.get("dtype") or raw.get("torch_dtype")) in ("bfloat16", None),
+        bits_per_weight=scheme.bits + scheme.scale_bits if scheme else None,
+        has_plain_tables=scheme is not None,
         family=family.name,
     )
 
@@ -128,11 +132,6 @@ def _family_of(raw: Json) -> Family:
 
 
 def _refuse_other_arithmetic(raw: Json) -> None:
-    if quantisation := raw.get("quantization_config") or raw.get("quantization"):
-        raise SpecformerError(
-            f"quantised weights ({quantisation.get('quant_method', 'quantization')}) are not "
-            "supported. Choose the model's unquantised release."
-        )
     for key, neutral in NEUTRAL.items():
         if raw.get(key) not in (None, neutral):
             raise SpecformerError(

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import UInt8
 
 from specformer_jax.errors import SpecformerError
-from specformer_jax.models.checkpoint import Shape, StoredCheckpoint
+from specformer_jax.models.checkpoint import Shape, StoredCheckpoint, sums_of_runs
 from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.quantization.gguf.blocks import FLOAT_TYPES, PACKED_TYPES, unpack
 from specformer_jax.models.quantization.gguf.config import ROPE_FACTORS
@@ -92,15 +92,11 @@ class GgufCheckpoint(StoredCheckpoint):
         return replace(unpack(_read_rows(place, rows), place.tensor.type), order=place.columns)
 
     def digest(self) -> bytes:
-        """Of every stored byte, by sums of short runs. Hashing them all would be slow."""
         digest = hashlib.sha256()
         for name, tensor in sorted(self.file.tensors.items()):
             digest.update(f"{name} {tensor.type.name} {tensor.shape}".encode())
             for rows in _pieces(tensor.rows, tensor.size // tensor.rows):
-                data = tensor.read(rows.start, rows.stop).ravel()
-                runs, rest = np.split(data, [len(data) // 4096 * 4096])
-                digest.update(runs.view("<u8").reshape(-1, 512).sum(axis=1).tobytes())
-                digest.update(rest.tobytes())
+                digest.update(sums_of_runs(tensor.read(rows.start, rows.stop).ravel()))
         return digest.digest()
 
     def _place(self, name: str, shape: Shape) -> Place:
