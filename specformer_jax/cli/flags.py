@@ -67,7 +67,8 @@ class ModelFlags:
         ),
     ] = None
     draft_model: Annotated[
-        str | None, flag("ID_OR_DIR", "A smaller model with the same tokenizer, to draft.")
+        str | None,
+        flag("ID_OR_DIR|self", "A smaller model with the same tokenizer, or its own 4-bit copy."),
     ] = None
     k: Annotated[str, flag("N|auto", "Draft tokens a step. 0 is plain decoding.")] = "auto"
     draft_budget: Annotated[

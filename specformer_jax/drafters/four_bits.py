@@ -1,13 +1,19 @@
 """A drafter's matrices in four bits, which can cost a draft but never change a token."""
 
 from specformer_jax.models.checkpoint import Checkpoint, Shape
+from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.quantization.rounding import BLOCK, RoundedCheckpoint
 from specformer_jax.ops import Backend
 from specformer_jax.ops.cpu import CpuBackend
-from specformer_jax.ops.cpu.quantized import in_four_bits
+from specformer_jax.ops.cpu.quantized import has_integer_products, in_four_bits
 from specformer_jax.ops.quantized import Quantized
 
 BITS_PER_WEIGHT = 4.5
+
+
+def is_faster_in_four_bits(config: ModelConfig, backend: Backend) -> bool:
+    """It takes integer products. Weights that are quantised already have too little to gain."""
+    return isinstance(backend, CpuBackend) and has_integer_products() and not config.bits_per_weight
 
 
 class FourBitCheckpoint(RoundedCheckpoint):

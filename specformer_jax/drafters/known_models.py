@@ -12,6 +12,14 @@ class KnownModel(NamedTuple):
     draft_model: str
     # Only of the checkpoints for which we have measured the pair. For those it is the default.
     fingerprint: str | None = None
+    # Whether the pair was also measured to pay with this model in four bits.
+    pays_when_quantized: bool = False
+
+    def is_measured_for(self, model: ModelSource) -> bool:
+        """A quantised file cannot show which checkpoint it was made from, so its shape decides."""
+        if model.config.bits_per_weight:
+            return self.pays_when_quantized
+        return model.has_fingerprint(self.fingerprint)
 
 
 _SMOLLM2, _QWEN3 = "HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen/Qwen3-0.6B"
@@ -22,7 +30,11 @@ KNOWN_MODELS = [
         "SmolLM2-360M-Instruct", (32, 960, 49_152), _SMOLLM2, "5b042d2051e08bb6a82d9eb4a30fde5a"
     ),
     KnownModel(
-        "SmolLM2-1.7B-Instruct", (24, 2048, 49_152), _SMOLLM2, "fe278493838f9626db85155ef9c9d437"
+        "SmolLM2-1.7B-Instruct",
+        (24, 2048, 49_152),
+        _SMOLLM2,
+        "fe278493838f9626db85155ef9c9d437",
+        pays_when_quantized=True,
     ),
     KnownModel("Qwen3-4B", (36, 2560, 151_936), _QWEN3),
     KnownModel("Qwen3-8B", (36, 4096, 151_936), _QWEN3),

@@ -81,7 +81,7 @@ def default_drafter(
     if k == "auto" or k <= head.settings.longest_chain:
         with contextlib.suppress(SpecformerError):
             return head.for_model(model, tokenizer)
-    if known and model.has_fingerprint(known.fingerprint):
+    if known and known.is_measured_for(model):
         try:
             source = DraftModelSource.open(known.draft_model, model, tokenizer)
         except SpecformerError as error:

@@ -83,6 +83,7 @@ class Engine:
             draft_budget: Drafts to verify for each running sequence, on average. The batch's
                 likeliest get them, and `k` is then the longest chain.
             draft_model: A smaller model with the same tokenizer, to draft in place of a head.
+                "self" is the model's own 4-bit copy.
             batch_size: The most sequences that run at once.
             max_length: The most tokens of a prompt and its answer together.
             kv_cache_gb: The size of the KV cache on each device. By default an accelerator's free

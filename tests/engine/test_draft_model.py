@@ -14,7 +14,13 @@ from specformer_jax.engine.speculation.budget import StepShape
 from specformer_jax.engine.speculation.step_costs import ProfilingRun
 from specformer_jax.models.loader import TargetModel
 from tests.support.checkpoints import write_tiny_model
-from tests.support.engines import DRAFT_MODEL, ScriptedPolicy, make_drafter, ragged_prompts, tokens_of
+from tests.support.engines import (
+    DRAFT_MODEL,
+    ScriptedPolicy,
+    make_drafter,
+    ragged_prompts,
+    tokens_of,
+)
 
 PROMPTS = ragged_prompts()
 SAMPLINGS = [
@@ -108,6 +114,12 @@ def test_a_measured_pair_is_the_default_and_a_fine_tune_is_told_of_it(known, tin
         assert Engine.load(known).config.drafter is LOOKUP
     assert [str(known) in message for message in caplog.messages] == [True, True]
     assert f"{known} as draft_model" in caplog.messages[1]
+
+
+@pytest.mark.parametrize("pays", [False, True])
+def test_a_quantised_copy_gets_the_pair_only_where_that_pays(pays, known, tiny_model):
+    known_models.KNOWN_MODELS[0] = known_models.KNOWN_MODELS[0]._replace(pays_when_quantized=pays)
+    assert (Engine.load(tiny_model, quantization="q4_0").config.drafter is not LOOKUP) == pays
 
 
 def test_a_default_that_cannot_be_fetched_gives_way_to_lookup(known, tiny_model):

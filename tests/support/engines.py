@@ -55,9 +55,14 @@ def lively_head(kind, model, **settings):
     return replace(head, params=jax.tree.map_with_path(enliven, head.params))
 
 
+@contextlib.contextmanager
 def unrounded_heads():
     """Drafters bound in this context skip the CPU's rounding, so drafts can be compared."""
-    return mock.patch.multiple(CpuBackend, pack_int8=CpuBackend.pack, for_drafts=lambda self: self)
+    with (
+        mock.patch.multiple(CpuBackend, pack_int8=CpuBackend.pack, for_drafts=lambda self: self),
+        mock.patch("specformer_jax.drafters.four_bits.has_integer_products", lambda: False),
+    ):
+        yield
 
 
 def make_drafter(name, model):

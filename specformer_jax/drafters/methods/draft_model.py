@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
 from specformer_jax.drafters.base import Drafter, DrafterSettings, DraftStep, Observation, Text
+from specformer_jax.drafters.four_bits import FourBitCheckpoint, is_faster_in_four_bits
 from specformer_jax.drafters.layers.lookahead import GUESSES, Lookahead
 from specformer_jax.drafters.placement import place_weights
 from specformer_jax.errors import SpecformerError, setting
@@ -205,7 +206,10 @@ class DraftModelSource:
         config = self.model.config
         compute = choose_compute(config, model.mesh, jnp.dtype(model.compute.precision).name)
         compute = replace(compute, backend=compute.backend.for_drafts(), shards=1)
-        params = place_weights(model, self.model.checkpoint, loading_order(config), compute)
+        checkpoint = self.model.checkpoint
+        if is_faster_in_four_bits(config, compute.backend):
+            checkpoint = FourBitCheckpoint(checkpoint, compute.backend)
+        params = place_weights(model, checkpoint, loading_order(config), compute)
         return DraftModel(self.settings, model.config, compute, config), {"params": params}
 
 

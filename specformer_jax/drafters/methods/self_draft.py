@@ -7,7 +7,11 @@ import flax.linen as nn
 from jaxtyping import Array, PyTree
 
 from specformer_jax.drafters.base import Drafter, DrafterSettings, DraftStep, Observation, Text
-from specformer_jax.drafters.four_bits import BITS_PER_WEIGHT, FourBitCheckpoint
+from specformer_jax.drafters.four_bits import (
+    BITS_PER_WEIGHT,
+    FourBitCheckpoint,
+    is_faster_in_four_bits,
+)
 from specformer_jax.drafters.methods.draft_model import (
     DEPTH,
     DraftModel,
@@ -17,8 +21,6 @@ from specformer_jax.drafters.methods.draft_model import (
 from specformer_jax.models.loader import ModelSource, TargetModel
 from specformer_jax.models.memory import NARROWEST, weight_bytes
 from specformer_jax.models.weight_loading import load_weights
-from specformer_jax.ops.cpu import CpuBackend
-from specformer_jax.ops.cpu.quantized import has_integer_products
 from specformer_jax.sampling.sampler import Draft
 
 SELF = "self"
@@ -72,9 +74,7 @@ class SelfDraftSource:
 
 def drafts_well_for_itself(model: ModelSource) -> bool:
     """Where it is measured to pay: a large dense model of 16 bits or more, on integer kernels."""
-    config, backend = model.config, model.compute.backend
-    if not (isinstance(backend, CpuBackend) and has_integer_products()):
-        return False
-    if config.bits_per_weight or config.is_recurrent:
+    config = model.config
+    if config.is_recurrent or not is_faster_in_four_bits(config, model.compute.backend):
         return False
     return weight_bytes(config, 1, NARROWEST) >= LEAST_BYTES

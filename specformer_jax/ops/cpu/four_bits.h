@@ -1,6 +1,6 @@
 // Rounds a drafter's weights to four bits, with a scale and an offset fitted to each group.
 //
-// That leaves a sixth less error than Q4_0, in as many bytes. Each lane of a vector works on one group.
+// That leaves less error than Q4_0, in as many bytes. Each lane of a vector works on one group.
 #pragma once
 #include "quantized.h"
 
