@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import sys
 from functools import partial
 from pathlib import Path
@@ -45,6 +46,14 @@ def pytest_configure(config):
 def tiny_model(tmp_path_factory):
     """The folder of a tiny random Llama that fits a model axis of 2, 3 or 6. Do not change it."""
     return write_tiny_model(tmp_path_factory.mktemp("tiny_model"))
+
+
+@pytest.fixture(scope="session")
+def converted(tmp_path_factory):
+    """Tiny models, each as a folder and as the GGUF file that llama.cpp's converter made of it."""
+    folder = tmp_path_factory.mktemp("converted")
+    shutil.unpack_archive(Path(__file__).parent / "references" / "gguf.zip", folder)
+    return folder
 
 
 @pytest.fixture

@@ -93,6 +93,8 @@ def _sweep(
         sweep = sweep.without_loops(max(sizes))
     model = sweep.model
     setup = {"model": model.name, **_machine(model), "sampling": asdict(sampling)}
+    if model.quantization:
+        setup["quantization"] = model.quantization
     setup |= {"commits": model.commits} if model.commits else {}
     setup["prompts"] = {name: len(requests) for name, requests in sweep.sets.items()}
     with explain_wait("Measuring this machine's limits."):

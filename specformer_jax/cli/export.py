@@ -17,9 +17,10 @@ def export(
         str | None, flag("ID_OR_DIR", "The model that it drafts for. Default: the head's.")
     ] = None,
     revision: Annotated[str | None, flag("REV", "That model's branch, tag or commit.")] = None,
+    tokenizer: Annotated[str | None, flag("ID_OR_DIR", "As in decode.")] = None,
 ) -> None:
     """Write a head in the layout that vLLM, SGLang and llama.cpp load."""
     from specformer_jax.drafters.formats.export import export_head
 
-    export_head(head, out, model, revision)
+    export_head(head, out, model, revision, tokenizer)
     say(f"Wrote {out}. Its README.md has the command for each engine that can serve it.")

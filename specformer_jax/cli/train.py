@@ -43,9 +43,9 @@ def train(config: ConfigFile = None, dry_run: DryRun = False, overrides: Overrid
 
     \b
     Keys:
-      model, revision        the target model: a hub name, a folder or a LoRA
+      model, revision        the target model: a hub name, folder, GGUF file or LoRA
       output_dir             the run's folder
-      seed, dtype, quantization, mesh, template_options, format_version
+      seed, dtype, quantization, tokenizer, mesh, template_options, format_version
     The corpus, as data.KEY:
       sources                files or data sets. None: the model writes prompts
       answer_tokens          its size
@@ -85,9 +85,14 @@ def train(config: ConfigFile = None, dry_run: DryRun = False, overrides: Overrid
         for name, score in _scores(result).items():
             say(f"  {name:10} {score:.2f} tokens a step")
     say(f"Its curves are in {plot}. Try it:" if plot else "Try it:")
-    revision = ["--revision", settings.revision] if settings.revision else []
+    given = {
+        "--revision": settings.revision,
+        "--tokenizer": settings.tokenizer,
+        "--quantization": settings.rounding,
+    }
+    flags = [word for name, value in given.items() if value for word in (name, value)]
     prompt = "--prompt", "Why is the sky blue?"
-    print(_command("decode", "--head", result.head, *revision, *prompt, "--compare"))
+    print(_command("decode", "--head", result.head, *flags, *prompt, "--compare"))
 
 
 def distill(config: ConfigFile = None, overrides: Overrides = None) -> None:

@@ -13,9 +13,10 @@ from specformer_jax.distill.config import SELF, DataSettings
 from specformer_jax.distill.shards import Manifest, ShardFolder
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.checkpoint import ADAPTER_CONFIG
+from specformer_jax.files.gguf import fetch_gguf, is_gguf_name
 from specformer_jax.files.hub import fetch_folder, is_hub_name
 from specformer_jax.files.storage import as_path, explain_failure, is_remote
-from specformer_jax.models.files import ModelFiles, config_for_weights_beside, fetch_model
+from specformer_jax.models.files import ModelFiles, config_with_base
 from specformer_jax.training.config import TrainConfig
 
 logger = logging.getLogger(__name__)
@@ -23,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 def check_config(config: TrainConfig, job: Job) -> None:
     """Refuses what would fail only once the slice is up."""
-    if config.quantization:
+    if config.trains_in_int8:
         raise SpecformerError(
             f"quantization={config.quantization} runs on a CPU only. Set quantization=null."
         )
@@ -44,7 +45,8 @@ def check_hub_access(config: TrainConfig, files: ModelFiles, job: Job) -> None:
     on_the_hub = [name for name in drafters if name and "/" in name and is_hub_name(name)]
     for name in (*files.commits, *on_the_hub):
         try:
-            get_hf_file_metadata(hf_hub_url(name, "config.json"), token=False, timeout=10)
+            url = hf_hub_url(name.partition(":")[0], "config.json")  # Less a GGUF file's tag.
+            get_hf_file_metadata(url, token=False, timeout=10)
         except errors.RepositoryNotFoundError:  # Which a gated one raises too.
             raise SpecformerError(
                 f"The slice cannot download {name}, which is gated, private or missing. Put a "
@@ -61,6 +63,9 @@ def make_bundle(config: TrainConfig, output_dir: str) -> Bundle:
     values["output_dir"] = output_dir
     bundle, data = Bundle(values), config.data
     values["model"] = _move_model(config, bundle)
+    if config.tokenizer and _is_local(config.tokenizer):
+        files = uploads.description_files(Path(as_path(config.tokenizer)))
+        values["tokenizer"] = _upload("tokenizer", files, bundle)
     if config.train.init_from:
         values["train"]["init_from"] = _move_checkpoint(config.train.init_from, "head", bundle)
     if data.corpus and not is_remote(data.corpus):
@@ -89,26 +94,41 @@ def make_bundle(config: TrainConfig, output_dir: str) -> Bundle:
 def _move_model(config: TrainConfig, bundle: Bundle) -> str:
     """An adapter whose base is local too arrives beside its base weights."""
     name = config.model
-    if is_remote(name) or not as_path(name).exists():
+    if not _is_local(name):
         return name
-    lora = fetch_model(name, config.revision, weights=False).lora
+    lora = config.model_files(weights=False).lora
     base = lora and lora.settings.base_model_name_or_path
     if not lora or not base or is_remote(base) or is_hub_name(base):
         return _move_checkpoint(name, "model", bundle)
-    model, adapter = fetch_model(name, None, weights=True), lora.path.parent
+    model, adapter = config.model_files(weights=True), lora.path.parent
+    if model.gguf:
+        moved = config_with_base(adapter, _move_gguf(base, bundle))
+        files = uploads.description_files(adapter) | uploads.adapter_files(adapter)
+        return _upload("model", files | {ADAPTER_CONFIG: moved}, bundle)
     for folder in (model.base, adapter):  # `model.folder` may hold copies of what they link to.
         uploads.description_files(folder)
     files = uploads.weight_files(model.base) | uploads.description_files(model.folder)
-    files |= uploads.adapter_files(adapter) | {ADAPTER_CONFIG: config_for_weights_beside(adapter)}
+    files |= uploads.adapter_files(adapter) | {ADAPTER_CONFIG: config_with_base(adapter, ".")}
     return _upload("model", files, bundle)
 
 
 def _move_checkpoint(name: str, what: str, bundle: Bundle) -> str:
-    if is_remote(name) or not as_path(name).exists():
+    if not _is_local(name):
         return name
+    if what == "model" and is_gguf_name(name):
+        return _move_gguf(name, bundle)
     folder = fetch_folder(name, what=what)
     files = uploads.description_files(folder) | uploads.weight_files(folder)
     return _upload(what, files | uploads.adapter_files(folder), bundle)
+
+
+def _move_gguf(name: str, bundle: Bundle) -> str:
+    files = uploads.gguf_files(fetch_gguf(name, weights=True).paths)
+    return f"{_upload('gguf', files, bundle)}/{min(files)}"
+
+
+def _is_local(name: str) -> bool:
+    return not is_remote(name) and as_path(name).exists()
 
 
 def _finished_corpus(folder: str, data: DataSettings) -> Manifest | None:

@@ -3,14 +3,12 @@
 import sys
 
 from specformer_jax.errors import SpecformerError
-from specformer_jax.models.files import fetch_model
 from specformer_jax.training.config import load_train_config
 
 
 def main(config_file: str) -> None:
     try:
-        config = load_train_config(config_file)
-        fetch_model(config.model, config.revision, weights=True)
+        load_train_config(config_file).model_files(weights=True)
     except SpecformerError as error:
         sys.exit(f"Error: {error}")
 

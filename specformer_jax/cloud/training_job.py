@@ -10,7 +10,6 @@ from specformer_jax.distill.corpus_folder import is_started
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.hub import is_hub_name
 from specformer_jax.files.storage import is_remote
-from specformer_jax.models.files import fetch_model
 from specformer_jax.training.config import TrainConfig
 from specformer_jax.training.planning.preflight import check_pack_length
 
@@ -27,7 +26,7 @@ def prepare_training(
 
 def _check_model(config: TrainConfig, job: Job, dry_run: bool) -> Forecast | str:
     try:
-        files = fetch_model(config.model, config.revision, weights=False)
+        files = config.model_files(weights=False)
     except SpecformerError as error:
         if not dry_run:
             raise

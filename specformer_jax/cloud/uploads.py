@@ -1,7 +1,7 @@
 """Which files of a user's folder go to a slice: those that the job reads, and no others."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from specformer_jax.datasets.containers.file import SUFFIXES, format_suffix
@@ -17,6 +17,7 @@ from specformer_jax.files.checkpoint import (
     find_weights_fault,
     indexed_files,
 )
+from specformer_jax.files.gguf_names import has_gguf_suffix
 from specformer_jax.files.storage import as_path
 
 # By their names on the slice.
@@ -48,6 +49,14 @@ def weight_files(folder: Path) -> Files:
     # With neither of the usual names, the loader reads every one.
     is_usual = (folder / WEIGHTS).is_file() or (folder / ADAPTER_WEIGHTS).is_file()
     return _matching(folder, [WEIGHTS] if is_usual else ["[!.]*.safetensors"])
+
+
+def gguf_files(parts: Sequence[Path]) -> Files:
+    """They are often links, and their headers show what they are. A bucket's needs the suffix."""
+    from specformer_jax.models.quantization.gguf.file import GgufFile
+
+    GgufFile.open(parts)
+    return {x.name if has_gguf_suffix(x.name) else f"{x.name}.gguf": x.resolve() for x in parts}
 
 
 def adapter_files(folder: Path) -> Files:

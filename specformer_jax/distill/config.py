@@ -1,11 +1,13 @@
 """The keys of a config that decide its corpus."""
 
+from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from specformer_jax.datasets.sources import Source
 from specformer_jax.files.settings import Settings
+from specformer_jax.models.files import ModelFiles, fetch_model
 from specformer_jax.models.loader import DEFAULT_MODEL
 from specformer_jax.models.mesh import MODEL, MeshShape
 
@@ -80,14 +82,36 @@ class DistillConfig(Settings):
     model: str = DEFAULT_MODEL
     # The model's branch, tag or commit on the hub. None: the main branch.
     revision: str | None = Field(default=None, min_length=1)
+    # A hub name or folder, whose tokenizer and chat template replace the model's.
+    tokenizer: str | None = Field(default=None, min_length=1)
     output_dir: str = Field(min_length=1)
     seed: int = Field(default=0, ge=0, lt=2**31)
     dtype: Literal["float32", "bfloat16"] | None = None
     # Of the matrix products of distillation, the teacher and the head, or of the head's alone.
-    quantization: Literal["int8", "int8-head"] | None = None
+    # The other two round the model's weights, as the flag of that name does.
+    quantization: Literal["int8", "int8-head", "q8_0", "q4_0"] | None = None
     mesh: str | dict[str, int] | None = None
     template_options: dict[str, Any] = Field(default_factory=dict)
     data: DataSettings = Field(default_factory=DataSettings)
+
+    @property
+    def trains_in_int8(self) -> bool:
+        return self.quantization in ("int8", "int8-head")
+
+    @property
+    def rounding(self) -> str | None:
+        """What the model's weights are rounded to as they load."""
+        return None if self.trains_in_int8 else self.quantization
+
+    def model_files(self, *, weights: bool, pinned: Mapping[str, str] | None = None) -> ModelFiles:
+        return fetch_model(
+            self.model,
+            self.revision,
+            weights=weights,
+            pinned=pinned,
+            tokenizer=self.tokenizer,
+            quantization=self.rounding,
+        )
 
     @property
     def mesh_shape(self) -> MeshShape:

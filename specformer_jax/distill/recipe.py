@@ -7,6 +7,7 @@ from typing import Any
 from specformer_jax.distill.config import FREE_DATA_KEYS, DistillConfig
 from specformer_jax.distill.shards import Manifest
 from specformer_jax.errors import SpecformerError
+from specformer_jax.models.fingerprint import quantization_in
 from specformer_jax.models.loader import ModelSource
 from specformer_jax.tokenizer.tokenizer import Tokenizer
 
@@ -36,6 +37,12 @@ def check_usable(found: Manifest, wanted: Manifest, folder: str, *, is_named: bo
 
 
 def _check_same_model(found: Manifest, wanted: Manifest, folder: str) -> None:
+    before, now = (quantization_in(x.model_fingerprint) for x in (found, wanted))
+    if before != now:
+        raise SpecformerError(
+            f"The corpus in {folder} was written with quantization={before or 'null'}, not "
+            f"{now or 'null'}. Restore that, or set data.corpus to a new folder."
+        )
     same_weights = found.model_fingerprint == wanted.model_fingerprint
     if not same_weights and found.model == wanted.model and found.model in wanted.commits:
         commit = found.commits.get(found.model, "the commit of that time")

@@ -72,7 +72,7 @@ def default_drafter(
 ) -> DrafterSource:
     """Says its choice in one line. Whatever else cannot serve gives way to lookup."""
     head, known = Head.load(SHIPPED_FOLDER), find_known(model)
-    if model.has_fingerprint(head.base_fingerprint):
+    if model.is_copy_of(head.base_fingerprint):
         log.info("Drafting with the shipped head for %s.", head.base_model)
         return head
     if MTP.is_in(model) and (k == "auto" or k <= MTP.settings.longest_chain):

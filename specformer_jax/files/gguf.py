@@ -42,7 +42,7 @@ def is_gguf_name(name: str) -> bool:
 def fetch_gguf(name: str, *, weights: bool, revision: str | None = None) -> GgufParts:
     """Without `weights`, it downloads no more than the headers."""
     with explain_failure("read the model", name):
-        if ":" in name and is_hub_name(name):
+        if is_hub_name(name):
             return _from_hub(name, weights, revision)
         refuse_revision(name, "model", revision)
         parts = [as_path(part) for part in all_parts(name)]

@@ -10,7 +10,7 @@ from pathlib import Path
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.bucket import copy_from_bucket
 from specformer_jax.files.checkpoint import find_fault
-from specformer_jax.files.gguf_names import list_models
+from specformer_jax.files.gguf_names import has_gguf_suffix, list_models
 from specformer_jax.files.snapshots import IGNORED_FILES, Repository
 from specformer_jax.files.storage import as_path, explain_failure, is_remote
 
@@ -34,7 +34,8 @@ class Fetched:
 def is_hub_name(name: str) -> bool:
     """A local path wins over a repository of the same name."""
     with explain_failure("read", name):
-        return bool(_HUB_NAME.fullmatch(name)) and not Path(name).exists()
+        is_file = has_gguf_suffix(name) and ":" not in name
+        return bool(_HUB_NAME.fullmatch(name)) and not (is_file or Path(name).exists())
 
 
 def fetch_folder(

@@ -45,7 +45,8 @@ def explain_hub_failure(name: str, what: str, revision: str | None = None) -> It
 
 
 def _is_not_an_ignored_error(record: logging.LogRecord) -> bool:
-    return not str(record.msg).startswith(("Ignored error while", "Ignoring corrupted"))
+    harmless = "Ignored error while", "Ignoring corrupted", "No files matched"
+    return not str(record.msg).startswith(harmless)
 
 
 def _why(error: Exception) -> str:

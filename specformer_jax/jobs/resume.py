@@ -19,6 +19,7 @@ from specformer_jax.errors import SpecformerError
 from specformer_jax.jobs.journal import Entries, JobSettings, as_recorded, journal_of, whole_lines
 from specformer_jax.jobs.rows import Truncations
 from specformer_jax.jobs.tasks import Task
+from specformer_jax.models.fingerprint import quantization_in
 from specformer_jax.protocol.request import Request
 from specformer_jax.sampling.params import Sampling
 from specformer_jax.tokenizer.marks import MARKS, THINK_CLOSING, THINK_OPENING
@@ -74,6 +75,9 @@ class Recovery:
 
     def _compare_settings(self, begun: JobSettings) -> None:
         now, model = self._settings, self._engine.model
+        if (rounding := quantization_in(begun.model_fingerprint)) != model.quantization:
+            flag = f"with --quantization {rounding}" if rounding else "without --quantization"
+            self._refuse(f"it was begun {flag}")
         if not model.has_fingerprint(begun.model_fingerprint):
             self._refuse_other_files("another model")
         self._obstacle = model.why_answers_differ(begun.model_fingerprint)

@@ -205,9 +205,9 @@ class _Fetcher:
         return found
 
 
-def config_for_weights_beside(adapter: Path) -> Path:
-    """A copy of an adapter's config, for a folder that also holds its base's weights."""
-    values = read_json(adapter / ADAPTER_CONFIG) | {"base_model_name_or_path": "."}
+def config_with_base(adapter: Path, base: str) -> Path:
+    """A copy of an adapter's config that names another base. "." is the weights beside it."""
+    values = read_json(adapter / ADAPTER_CONFIG) | {"base_model_name_or_path": base}
     data = json.dumps(values, indent=2).encode()
     path = writable_cache_dir("adapters") / hashlib.sha256(data).hexdigest()[:32] / ADAPTER_CONFIG
     write_atomically(path, data)

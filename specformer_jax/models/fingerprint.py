@@ -82,6 +82,11 @@ class Fingerprint:
         return None
 
 
+def quantization_in(fingerprint: str) -> str | None:
+    """What the model of a stored fingerprint was rounded to as it loaded."""
+    return fingerprint.removeprefix(_PREFIX).partition("-")[2] or None
+
+
 def _sums(checkpoint: StoredCheckpoint, config: ModelConfig) -> Iterator[bytes]:
     if stored := checkpoint.digest():
         yield stored

@@ -54,6 +54,8 @@ class ModelSource:
     # What it was asked for by, and the commit of each hub repository that it was read from.
     revision: str | None = None
     commits: Mapping[str, str] = field(default_factory=dict)
+    # Of the model that gives it a tokenizer in place of its own.
+    tokenizer_name: str | None = None
     # Training may round the matrices as they load. Decoding never does.
     in_int8: bool = False
 
@@ -118,7 +120,7 @@ class ModelSource:
         elif Path(name).is_file():  # It may be a link, whose own name finds the other parts.
             name = str(Path(name).parent.resolve() / Path(name).name)
         identity = files.folder, Fingerprint(checkpoint, config), revision, files.commits
-        return ModelSource(name, config, checkpoint, placed, compute, *identity)
+        return ModelSource(name, config, checkpoint, placed, compute, *identity, tokenizer)
 
     @staticmethod
     def random(

@@ -5,6 +5,7 @@ Its rounding can make a head a little worse, but never a token wrong: decoding d
 
 from dataclasses import replace
 
+from specformer_jax.distill.config import DistillConfig
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.compute import Compute
 from specformer_jax.models.loader import ModelSource
@@ -12,14 +13,14 @@ from specformer_jax.ops.cpu import CpuBackend, load_kernels
 from specformer_jax.ops.cpu.mixed import MixedCpuBackend
 
 
-def quantised(model: ModelSource, quantization: str | None) -> ModelSource:
-    """The target model as a run with that key uses it."""
-    if quantization and not isinstance(model.compute.backend, CpuBackend):
+def quantised(model: ModelSource, config: DistillConfig) -> ModelSource:
+    """The target model as a run with its `quantization` uses it."""
+    if config.trains_in_int8 and not isinstance(model.compute.backend, CpuBackend):
         raise SpecformerError(
-            f"quantization={quantization} needs the CPU kernels, and this run is on "
+            f"quantization={config.quantization} needs the CPU kernels, and this run is on "
             f"{model.describe_devices()}. Set quantization=null."
         )
-    return replace(model, in_int8=quantization == "int8")
+    return replace(model, in_int8=config.quantization == "int8")
 
 
 def int8_head_compute(model: ModelSource) -> Compute:

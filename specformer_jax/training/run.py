@@ -197,9 +197,15 @@ def _open_model(config: TrainConfig, folder: RunFolder, *, trains: bool) -> Mode
     with failing_together():
         revision = pinned_revision(config, folder)
         model = ModelSource.open(
-            config.model, config.dtype, config.mesh_shape, jax.devices(), revision
+            config.model,
+            config.dtype,
+            config.mesh_shape,
+            jax.devices(),
+            revision,
+            tokenizer=config.tokenizer,
+            quantization=config.rounding,
         )
-        model = quantised(model, config.quantization)
+        model = quantised(model, config)
         check_fits(config, model, trains=trains)
         if trains and is_yet_to_distil(config, folder):
             check_pack_length(config, model.config.context)

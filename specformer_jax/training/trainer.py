@@ -55,7 +55,7 @@ class Trainer:
         self._frozen = frozen_embeddings(model, self._vocabulary, drafter.compute)
         self._batches = BatchSource.of(config, model)
         optimizer = make_optimizer(train, self.steps, drafter.compute)
-        if config.quantization:  # The optimiser keeps its wider products.
+        if config.trains_in_int8:  # The optimiser keeps its wider products.
             drafter = drafter.clone(compute=int8_head_compute(model))
         self._student = Student(drafter, optimizer, model.mesh, train.slice_length)
         self.state_layout = self._student.layout(param_shapes(config.head, model.config))

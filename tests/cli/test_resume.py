@@ -75,6 +75,7 @@ def test_resuming_a_finished_file_changes_nothing(decode, whole, submitted):
     [
         (("--seed", 4), "--seed 3, not 4"),
         (("--stop", "x"), "--stop"),
+        (("--quantization", "q4_0"), "without --quantization"),
         (("--raw",), "another input"),
         (("--input", "edited.jsonl"), "another input"),
         (("--input", "shorter.jsonl"), "a longer input"),

@@ -20,6 +20,7 @@ from specformer_jax.models.presets import PRESETS
 from specformer_jax.training.config import load_train_config, parse_train_config
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import files_of
+from tests.support.gguf_files import rewrite
 from tests.support.prompt_files import save
 
 RUN = "gs://bucket/run"
@@ -247,3 +248,33 @@ def test_a_mesh_that_does_not_fit_the_slice_is_refused(tiny_model, mesh, tpu, me
     check_mesh(config_with(mesh="model=2"), model, shape)
     with pytest.raises(SpecformerError, match=message):
         check_mesh(config_with(mesh=mesh), model, shape)
+
+
+def test_a_gguf_file_goes_along_with_its_parts_and_its_tokenizer(converted, tmp_path):
+    first = rewrite(converted / "llama.gguf", tmp_path / "a.gguf", tensors_a_part=16)
+    (tmp_path / "other.gguf").write_text("not wanted")
+    bundle = bundle_of(first, tokenizer=str(converted / "llama"), quantization="q4_0")
+    bundle.link_inputs(tmp_path / "bucket")
+    moved = {
+        key: bundle.config[key].replace(RUN, str(tmp_path / "bucket"))
+        for key in ("model", "tokenizer")
+    }
+    files = config_with(**moved, quantization=bundle.config["quantization"]).model_files(
+        weights=True
+    )
+    assert files.config.bits_per_weight == 4.5
+    assert len([name for name in bundle.inputs if name.endswith((".gguf", ".safetensors"))]) == 2
+
+
+def test_an_adapter_finds_its_gguf_base_in_the_bucket(converted, tmp_path):
+    adapter = write_adapter(tmp_path / "adapter", converted / "llama")
+    values = json.loads((adapter / "adapter_config.json").read_text())
+    values["base_model_name_or_path"] = str(
+        shutil.copy(converted / "llama.gguf", tmp_path / "blob")
+    )
+    (adapter / "adapter_config.json").write_text(json.dumps(values))
+    bundle = bundle_of(adapter)
+    config = bundle.inputs[f"{bundle.config['model'].removeprefix(RUN + '/')}/adapter_config.json"]
+    base = json.loads(config.read_text())["base_model_name_or_path"]
+    assert base.endswith("/blob.gguf")
+    assert bundle.inputs[base.removeprefix(f"{RUN}/")] == tmp_path / "blob"

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from specformer_jax import SpecformerError
+from specformer_jax.distill.config import DistillConfig
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.models.loader import ModelSource
 from specformer_jax.ops.cpu import load_kernels
@@ -24,9 +25,8 @@ def test_it_teaches_nearly_the_same_and_shares_no_cached_batch(tiny_model, tmp_p
     model, cache = ModelSource.open(str(tiny_model)), BatchCache(tmp_path, 1e9)
     tokens = np.random.default_rng(0).integers(32, 127, (1, 64), np.int32)
     pack = Packs(tokens, np.zeros_like(tokens), np.arange(64)[None] > 0)
-    exact, rounded = (
-        BatchSource(quantised(model, x), (2,), 64, cache)(pack) for x in (None, "int8")
-    )
+    configs = (DistillConfig(output_dir="run", quantization=x) for x in (None, "int8"))
+    exact, rounded = (BatchSource(quantised(model, x), (2,), 64, cache)(pack) for x in configs)
     expected, found = (np.float32(batch.hidden_states) for batch in (exact, rounded))
     assert 0.005 < np.linalg.norm(found - expected) / np.linalg.norm(expected) < 0.15
     assert np.mean(rounded.likely_tokens[..., 0] == exact.likely_tokens[..., 0]) > 0.8
@@ -71,3 +71,13 @@ def test_it_cannot_be_switched_on_in_a_run_of_the_first_release(configure, unbro
 def test_it_is_refused_without_the_cpu_kernels(quantization, configure):
     with pytest.raises(SpecformerError, match="Set quantization=null"):
         train(configure(f"quantization={quantization}", "mesh=data=2"))
+
+
+@pytest.mark.slow
+def test_a_run_on_rounded_weights_records_them_and_takes_no_other_corpus(configure, tmp_path):
+    train(configure("quantization=q8_0"))
+    assert Head.load(tmp_path / "head").base_fingerprint.endswith("-q8_0")
+    shutil.rmtree(tmp_path / "checkpoints")
+    shutil.rmtree(tmp_path / "head")
+    with pytest.raises(SpecformerError, match="written with quantization=q8_0, not null"):
+        train(configure())

@@ -14,7 +14,7 @@ from specformer_jax.models.files import fetch_model
 from specformer_jax.models.loader import ModelSource
 from specformer_jax.models.presets import PRESETS
 from specformer_jax.tokenizer.tokenizer import Tokenizer
-from specformer_jax.training.config import load_train_config
+from specformer_jax.training.config import TrainConfig, load_train_config
 from specformer_jax.training.planning import preflight, recommended
 from specformer_jax.training.planning.cost_model import CostModel
 from specformer_jax.training.planning.saved_config import SavedConfig
@@ -70,7 +70,7 @@ def test_eight_chips_get_the_smallest_model_axis_that_fits(
     choose, tiny_model, monkeypatch, name, chip, mesh
 ):
     files = replace(fetch_model(str(tiny_model), None, weights=False), base_config=PRESETS[name])
-    monkeypatch.setattr(recommended, "fetch_model", lambda *_, **__: files)
+    monkeypatch.setattr(TrainConfig, "model_files", lambda *_, **__: files)
     monkeypatch.setattr(ModelSource, "is_on_cpu", False)
     monkeypatch.setattr(preflight, "free_bytes", lambda _: CHIPS[chip].usable_bytes)
     config = choose("dtype=bfloat16").config

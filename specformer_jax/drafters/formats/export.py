@@ -42,7 +42,13 @@ _NEEDED: dict[str, dict[str, object]] = {
 }
 
 
-def export_head(name: str, out: str, model: str | None = None, revision: str | None = None) -> None:
+def export_head(
+    name: str,
+    out: str,
+    model: str | None = None,
+    revision: str | None = None,
+    tokenizer: str | None = None,
+) -> None:
     """The target model gives what the layout holds and our heads borrow."""
     folder = as_path(out)
     with explain_failure("write to", folder):
@@ -57,7 +63,11 @@ def export_head(name: str, out: str, model: str | None = None, revision: str | N
     _refuse(head, _obstacles(head.settings))
     check = partial(_check_layers, head)
     target = ModelSource.open(
-        model or head.base_model, revision=revision, must_fit=False, check=check
+        model or head.base_model,
+        revision=revision,
+        must_fit=False,
+        check=check,
+        tokenizer=tokenizer,
     )
     head = head.for_model(target, Tokenizer.load(target.folder))
     if head.settings.kind == "dflash":  # Its layout drafts a fine-tune's added tokens too.

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 import yaml
 
 from specformer_jax.drafters.base import TrainedSettings
+from specformer_jax.files.gguf import is_gguf_name
 from specformer_jax.files.hub import is_hub_name
 from specformer_jax.models.loader import ModelSource
 
@@ -42,17 +43,21 @@ def model_card(
 ) -> str:
     kind, model, on_hub = settings.kind, target.public_name, is_hub_name(target.name)
     sections = _sections(settings, model, target.revision, on_hub)
+    is_gguf = is_gguf_name(target.name)
     for engine, served in _SERVED.items():
-        if kind not in served.get(target.config.family, ()):
+        if is_gguf or kind not in served.get(target.config.family, ()):
             del sections[engine]
     notes = ["Run each command in this folder."]
     if not on_hub:
         notes.append("Put the path of the model's folder in place of its name.")
-    if len(sections) > 1:
+    if is_gguf:
+        notes.append("For the other engines, export it with --model set to the original model.")
+    elif len(sections) > 1:
         notes.append("If the model is a LoRA adapter, the other engines need it merged.")
     else:
         notes.append("No other engine is known to serve this model with this kind of head.")
-    metadata = {"tags": ["speculative-decoding", kind], **({"base_model": model} if on_hub else {})}
+    base = {"base_model": model.partition(":")[0]} if on_hub else {}
+    metadata = {"tags": ["speculative-decoding", kind], **base}
     return _CARD.format(
         metadata=yaml.safe_dump(metadata),
         title=_TITLES[kind],

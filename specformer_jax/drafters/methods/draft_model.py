@@ -13,6 +13,7 @@ from specformer_jax.drafters.four_bits import FourBitCheckpoint, is_faster_in_fo
 from specformer_jax.drafters.layers.lookahead import GUESSES, Lookahead
 from specformer_jax.drafters.placement import place_weights
 from specformer_jax.errors import SpecformerError, setting
+from specformer_jax.files.gguf import is_gguf_name
 from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.files import fetch_model
 from specformer_jax.models.loader import ModelSource, TargetModel, choose_compute
@@ -184,7 +185,10 @@ class DraftModelSource:
     @classmethod
     def open(cls, name: str, target: ModelSource, tokenizer: Tokenizer) -> Self:
         """Another tokenizer is refused before any weights are downloaded."""
-        theirs = Tokenizer.load(fetch_model(name, None, weights=False).folder).tokens()
+        # A GGUF file's own tokenizer may be as unusable as the target's was.
+        borrowed = target.tokenizer_name if is_gguf_name(name) else None
+        files = fetch_model(name, None, weights=False, tokenizer=borrowed)
+        theirs = Tokenizer.load(files.folder).tokens()
         ours = tokenizer.tokens()
         # Related models may differ in the tokens that they add at the end.
         if differing := [i for i in ours.keys() & theirs.keys() if ours[i] != theirs[i]]:
@@ -193,7 +197,9 @@ class DraftModelSource:
                 f"The draft model {name} has another tokenizer than {target.name}: token {i} is "
                 f"{theirs[i]!r} there, and {ours[i]!r} here. Choose a smaller model of that family."
             )
-        source = cls(ModelSource.open(name, jnp.dtype(target.compute.precision).name))
+        source = cls(
+            ModelSource.open(name, jnp.dtype(target.compute.precision).name, tokenizer=borrowed)
+        )
         check_fits_beside(target, f"The draft model {source.model.name}", source.model.config)
         return source
 

@@ -208,7 +208,7 @@ class CostModel:
         a_draft: float = (
             6 * self.head_weights + 4 * self._drafter.vocabulary_size * self.model.width
         )
-        a_draft /= INT8_GAIN if self.config.quantization else 1
+        a_draft /= INT8_GAIN if self.config.trains_in_int8 else 1
         drafts = tokens / self.tokens_an_answer_token * self.config.head.depth
         updates = steps * muon_flops(self._head_shapes) if train.optimizer == "muon" else 0
         is_generated = self.config.data.answers == "model"

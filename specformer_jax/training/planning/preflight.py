@@ -15,7 +15,7 @@ from specformer_jax.distill.shards import Manifest, ShardFolder
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.drafters.registry import as_overrides
 from specformer_jax.errors import SpecformerError
-from specformer_jax.models.files import ModelFiles, fetch_model
+from specformer_jax.models.files import ModelFiles
 from specformer_jax.models.loader import ModelSource
 from specformer_jax.models.memory import free_bytes
 from specformer_jax.models.mesh import make_mesh
@@ -35,7 +35,7 @@ def check_without_weights(config: TrainConfig) -> ModelSource:
     folder.check_unchanged()
     revision = pinned_revision(config, folder)
     commits = revision.commits_for(config.model) if isinstance(revision, Pin) else None
-    files = fetch_model(config.model, config.revision, weights=False, pinned=commits)
+    files = config.model_files(weights=False, pinned=commits)
     model = without_weights(config, files)
     tokenizer = Tokenizer.load(files.folder, config.template_options)
     if parent:  # Whether it is this model's own head is not known.
@@ -50,7 +50,7 @@ def without_weights(config: TrainConfig, files: ModelFiles) -> ModelSource:
     """The model as the run would lay it out."""
     mesh = make_mesh(config.mesh_shape, files.config, jax.devices())
     model = ModelSource.random(config.model, files.config, mesh, config.dtype, files.folder)
-    return quantised(model, config.quantization)
+    return quantised(model, config)
 
 
 def check_fits(config: TrainConfig, model: ModelSource, *, trains: bool = True) -> CostModel:

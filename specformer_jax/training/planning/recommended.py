@@ -16,7 +16,7 @@ from specformer_jax.errors import SpecformerError
 from specformer_jax.files.settings import Settings
 from specformer_jax.files.storage import as_path, is_remote
 from specformer_jax.models.config import ModelConfig
-from specformer_jax.models.files import ModelFiles, fetch_model
+from specformer_jax.models.files import ModelFiles
 from specformer_jax.models.mesh import model_axes
 from specformer_jax.tokenizer.prompt import ChatOptions, Message
 from specformer_jax.tokenizer.tokenizer import Tokenizer
@@ -72,7 +72,7 @@ SHARDS = 4
 def recommend(given: Values) -> Values:
     """`given` with its gaps filled. It reads the model's config and tokenizer, and no weights."""
     config = _parse(given)
-    files = fetch_model(config.model, config.revision, weights=False)
+    files = config.model_files(weights=False)
     hardware = Hardware(
         is_cpu=without_weights(config, files).is_on_cpu,
         devices_a_host=jax.local_device_count(),

@@ -33,8 +33,9 @@ class GgufCheckpoint(StoredCheckpoint):
         for name, shape in needed.items():
             self._place(name, shape)
         used = {x.tensor.name for name, x in self._places.items() if name in needed}
+        used.add(ROPE_FACTORS)
         # A multi-token layer, which only drafts, comes after the model's own.
-        later = (f"blk.{len(config.layers)}.", ROPE_FACTORS)
+        later = (f"blk.{len(config.layers)}.",) if "mtp.fc.weight" in self else ()
         for name, tensor in file.tensors.items():
             if name not in used and not name.startswith(later):
                 raise SpecformerError(
@@ -64,8 +65,7 @@ class GgufCheckpoint(StoredCheckpoint):
         return sorted(kind.name for kind in types - FLOAT_TYPES.keys() - PACKED_TYPES.keys())
 
     def tokens(self) -> dict[int, str]:
-        key = "tokenizer.ggml.tokens"
-        return dict(enumerate(self.file.strings(key))) if key in self.file.metadata else {}
+        return dict(enumerate(self.file.strings("tokenizer.ggml.tokens")))
 
     def __contains__(self, name: str) -> bool:
         return name in self._places

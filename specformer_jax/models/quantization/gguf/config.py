@@ -120,6 +120,8 @@ def model_config(file: GgufFile) -> Json:
         for key, x in file.metadata.items()
         if key.startswith(f"{architecture}.")
     }
+    if own.get("pooling_type"):
+        raise SpecformerError("it makes embeddings, not text. Choose a causal model.")
     if own["block_count"] > len(file.tensors):
         raise ValueError(f"it has {len(file.tensors)} tensors for {own['block_count']} layers")
     width, heads = own["embedding_length"], own["attention.head_count"]

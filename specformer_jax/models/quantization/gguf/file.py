@@ -79,7 +79,8 @@ class GgufFile:
         return cls(parts[0], metadata, tensors, digest.hexdigest(), has_weights)
 
     def strings(self, key: str) -> list[str]:
-        data, position, strings = self.metadata[key], 0, []
+        """An empty array is not written, so a missing one is empty."""
+        data, position, strings = self.metadata.get(key, b""), 0, []
         while position < len(data):
             start = position + _LENGTH.size
             position = start + _LENGTH.unpack_from(data, position)[0]

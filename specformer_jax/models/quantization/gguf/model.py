@@ -16,7 +16,7 @@ from specformer_jax.models.quantization.gguf.file import GgufFile
 from specformer_jax.models.quantization.gguf.tokenizer import end_tokens, tokenizer_files
 
 # Raise it when a file is to give another folder than before.
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 
 
 def open_gguf(parts: GgufParts, *, with_tokenizer: bool) -> tuple[GgufCheckpoint, Path]:
@@ -27,8 +27,9 @@ def open_gguf(parts: GgufParts, *, with_tokenizer: bool) -> tuple[GgufCheckpoint
         checkpoint = GgufCheckpoint(file, parse_model_config(raw))
 
         def small_files() -> dict[str, bytes]:
+            ends = end_tokens(file, raw["vocab_size"])
             texts = {
-                "config.json": json.dumps(raw | {"eos_token_id": end_tokens(file)}, indent=2),
+                "config.json": json.dumps(raw | {"eos_token_id": ends}, indent=2),
                 "generation_config.json": json.dumps(sampling_defaults(file), indent=2),
                 **(tokenizer_files(file) if with_tokenizer else {}),
             }

@@ -1,6 +1,7 @@
 """A GGUF file's tokenizer, as the files that transformers reads."""
 
 import json
+import re
 from typing import NamedTuple
 
 from gguf import TokenType
@@ -12,7 +13,9 @@ from specformer_jax.errors import SpecformerError, setting
 from specformer_jax.models.quantization.gguf.file import GgufFile
 
 _SPACE = "▁"  # SentencePiece's.
+_MARK = re.compile(r"<[|/]?\w+\|?>")
 _ADDED = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
+_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # A file names one end token, where its model's generation_config.json may have listed these too.
 _END_TOKENS = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>"}
 _END_TOKENS |= {"<end_of_turn>"}
@@ -29,6 +32,8 @@ class _Splitting(NamedTuple):
     ignore_merges: bool = False
     # For a file that does not say.
     adds_start: bool = False
+    # That of the original models, by which transformers rebuilds their steps.
+    class_name: str = "TokenizersBackend"
 
 
 _ENDINGS, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
@@ -42,7 +47,9 @@ _TEKKEN = _CASED_WORDS + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES
 # By `tokenizer.ggml.pre`.
 _SPLITTINGS = {
     "gpt-2": _Splitting(),
-    **dict.fromkeys(["smollm", "starcoder", "refact"], _Splitting(digits_first=True)),
+    **dict.fromkeys(
+        ["smollm", "starcoder", "refact"], _Splitting(digits_first=True, class_name="GPT2Tokenizer")
+    ),
     **dict.fromkeys(
         ["llama-bpe", "llama3", "llama-v3"],
         _Splitting(_LLAMA3, ignore_merges=True, adds_start=True),
@@ -62,13 +69,10 @@ def tokenizer_files(file: GgufFile) -> dict[str, str]:
     if "tokenizer.ggml.tokens" not in file.metadata:
         return {}
     tokens, types = _tokens(file)
-    special = {
-        f"{role}_token": tokens[index]
-        for role, key in (("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding"))
-        if (index := file.metadata.get(f"tokenizer.ggml.{key}_token_id", -1)) in range(len(tokens))
-        and types[index] in _ADDED
-    }
-    config = {"tokenizer_class": "TokenizersBackend", **special}
+    special = {role: tokens[i] for role, i in _roles(file, tokens).items() if types[i] in _ADDED}
+    splitting = _SPLITTINGS.get(file.metadata.get("tokenizer.ggml.pre", ""), _Splitting())
+    # A role that is left out would get its class's default, as a new token.
+    config = {"tokenizer_class": splitting.class_name, **dict.fromkeys(_ROLES), **special}
     files = {
         "tokenizer.json": _build(file, tokens, types, special).to_str(),
         "tokenizer_config.json": json.dumps(config),
@@ -80,9 +84,9 @@ def tokenizer_files(file: GgufFile) -> dict[str, str]:
     return {name: text for name, text in files.items() if text}
 
 
-def end_tokens(file: GgufFile) -> list[int]:
-    named = (file.metadata.get(f"tokenizer.ggml.{x}_token_id") for x in ("eos", "eot", "eom"))
-    ends = [index for index in named if index is not None]
+def end_tokens(file: GgufFile, vocab_size: int) -> list[int]:
+    named = (file.metadata.get(f"tokenizer.ggml.{x}_token_id", -1) for x in ("eos", "eot", "eom"))
+    ends = [index for index in named if 0 <= index < vocab_size]
     if "tokenizer.ggml.tokens" in file.metadata:
         tokens, types = _tokens(file)
         ends += [i for i, x in enumerate(tokens) if x in _END_TOKENS and types[i] in _ADDED]
@@ -97,7 +101,20 @@ def _tokens(file: GgufFile) -> tuple[list[str], list[int]]:
         raise ValueError(f"it has {len(tokens)} tokens, and types for {len(types)}")
     while types[-1] == TokenType.UNUSED or tokens[-1] == f"[PAD{len(tokens) - 1}]":
         del tokens[-1], types[-1]
+    # Many fine-tunes' files list their template's marks as plain tokens, which would be split.
+    marks = {tokens[i] for i in _roles(file, tokens).values() if _MARK.fullmatch(tokens[i])}
+    marks.update(_MARK.findall(file.metadata.get("tokenizer.chat_template", "")))
+    for i, token in enumerate(tokens):
+        if token in marks and types[i] == TokenType.NORMAL:
+            types[i] = TokenType.CONTROL
     return tokens, types
+
+
+def _roles(file: GgufFile, tokens: list[str]) -> dict[str, int]:
+    named = {
+        role: file.metadata.get(f"tokenizer.ggml.{x}_token_id", -1) for role, x in _ROLES.items()
+    }
+    return {role: index for role, index in named.items() if 0 <= index < len(tokens)}
 
 
 def _build(
@@ -143,6 +160,8 @@ def _build(
 
 def _byte_level(file: GgufFile, vocabulary: dict[str, int], splitting: _Splitting) -> Tokenizer:
     merges = [merge.partition(" ")[::2] for merge in file.strings("tokenizer.ggml.merges")]
+    if not merges and any(len(token) == 2 for token in vocabulary):
+        raise _unusable("has no merges")
     if any(x not in vocabulary for left, right in merges for x in (left, right, left + right)):
         raise _unusable("merges tokens that it does not have")
     tokenizer = Tokenizer(BPE(vocabulary, merges, ignore_merges=splitting.ignore_merges))
