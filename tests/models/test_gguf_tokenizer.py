@@ -13,6 +13,7 @@ from specformer_jax.drafters.methods.draft_model import DraftModelSource
 from specformer_jax.models.files import fetch_model
 from specformer_jax.models.loader import ModelSource
 from specformer_jax.tokenizer.tokenizer import Tokenizer
+from tests.references.convert_gguf import MODELS
 from tests.support.checkpoints import END_OF_TEXT, TURN_END, TURN_START
 from tests.support.gguf_files import rewrite, tokenizer_metadata
 
@@ -54,8 +55,9 @@ def test_smollm2_has_the_ids_of_its_original_and_takes_its_heads(smollm, file_wi
     assert TargetTraits.of(source.config, found) == TargetTraits.of(source.config, original)
 
 
-def test_a_converted_tokenizer_has_the_fingerprint_of_its_original(converted):
-    found, original = load(converted / "qwen3.gguf"), load(converted / "qwen3")
+@pytest.mark.parametrize("name", MODELS)  # transformers checks the config too.
+def test_a_converted_tokenizer_has_the_fingerprint_of_its_original(converted, name):
+    found, original = load(converted / f"{name}.gguf"), load(converted / name)
     assert (found.fingerprint, found.tokens(False)) == (
         original.fingerprint,
         original.tokens(False),

@@ -60,7 +60,8 @@ def _mistral3(own: Json, config: Json) -> Json:
 
 
 def _smollm3(own: Json, config: Json) -> Json:
-    return {"model_type": "smollm3", "no_rope_layers": own.get("attention.rope_pattern")}
+    has_rope = [int(flag) for flag in own.get("attention.rope_pattern", [])]
+    return {"model_type": "smollm3", "no_rope_layers": has_rope or None}
 
 
 def _gemma3(own: Json, config: Json) -> Json:
