@@ -1,4 +1,4 @@
-"""Puts Qwen3-8B's programs and those of `specformer check` through the compiler for an H100.
+"""Puts the programs of two Qwen3 models and of `specformer check` through an H100's compiler.
 
 It needs no GPU: run `make gpu-compile`. It fails if a program does not compile, does not fit, or
 copies the cache. Figures are GB on one GPU. They are kept in a file, so a second run goes on where
@@ -28,9 +28,14 @@ from specformer_jax.models.presets import PRESETS
 from specformer_jax.ops.select import kernels_for
 from specformer_jax.training.config import load_train_config
 
-CONFIG = Path(__file__).parents[2] / "configs/qwen3-8b-gpu.yaml"
+CONFIGS = Path(__file__).parents[2] / "configs"
+# Each preset's config, and the meshes that it is compiled for.
+MODELS = {
+    "qwen3-8b": ("qwen3-8b-gpu.yaml", ["model=1", "data=2,model=4"]),
+    "qwen3-30b-a3b": ("qwen3-30b-a3b.yaml", ["model=2"]),
+}
 TARGET = Path(__file__).with_name("h100.txtpb")
-MESHES = {"model=1": 1, "data=2,model=4": 8}
+MESHES = {"model=1": 1, "model=2": 2, "data=2,model=4": 8}
 LENGTHS, BATCH, K, DRAFT_BUDGET = (4096, 32_768), 128, 4, 2
 MEMORY, BACKEND = CHIPS["h100"].usable_bytes, kernels_for("gpu", DTYPE)
 
@@ -52,10 +57,10 @@ def mesh_of(shape: str, model: ModelConfig) -> Mesh:
     return make_mesh(shape, model, gpus.devices)
 
 
-def model_cases(shape: str, layers: int | None) -> Iterator[Case]:
-    model = PRESETS["qwen3-8b"]
-    model = replace(model, layers=model.layers[:layers])
-    steps = Steps(load_train_config(CONFIG), model, mesh_of(shape, model), BACKEND, MEMORY)
+def model_cases(preset: str, shape: str, layers: int | None) -> Iterator[Case]:
+    model = replace(PRESETS[preset], layers=PRESETS[preset].layers[:layers])
+    config, title = load_train_config(CONFIGS / MODELS[preset][0]), f"{preset}, {shape}"
+    steps = Steps(config, model, mesh_of(shape, model), BACKEND, MEMORY)
     for length in LENGTHS:
         limited = replace(steps, length=length)
         pool_of = partial(Pool.of, mesh=steps.mesh, max_length=length)
@@ -64,11 +69,13 @@ def model_cases(shape: str, layers: int | None) -> Iterator[Case]:
             "plain": partial(limited.decode, BATCH, 0),
             "drafts": partial(limited.decode, BATCH, K, DRAFT_BUDGET),
         }
+        if model.has_experts:  # So few rows take another product.
+            programs["one sequence"] = partial(limited.decode, 1, 0)
         for name, trace in programs.items():
-            yield Case(f"{shape}, length {length}, {name}", trace, pool_of=pool_of)
-    yield Case(f"{shape}, teacher", steps.teacher, bytes_a_chip(steps.head_in_training()))
+            yield Case(f"{title}, length {length}, {name}", trace, pool_of=pool_of)
+    yield Case(f"{title}, teacher", steps.teacher, bytes_a_chip(steps.head_in_training()))
     weights = bytes_a_chip(steps.base_weights())
-    yield Case(f"{shape}, student", lambda: steps.student(steps.teacher().out_info), weights)
+    yield Case(f"{title}, student", lambda: steps.student(steps.teacher().out_info), weights)
 
 
 def check_cases() -> Iterator[Case]:
@@ -99,7 +106,8 @@ def main() -> None:
     options = parser.parse_args()
 
     results, faults = Results(options.rows), []
-    cases = [case for shape in MESHES for case in model_cases(shape, options.layers)]
+    layouts = [(preset, shape) for preset, (_, shapes) in MODELS.items() for shape in shapes]
+    cases = [case for layout in layouts for case in model_cases(*layout, options.layers)]
     print("| Program | Peak | Pool | Scratch |\n|---|---|---|---|", flush=True)
     for case in (case for case in [*cases, *check_cases()] if re.search(options.only, case.name)):
         row = results.get(f"{case.name}, {options.layers} layers", partial(measure, case))

@@ -30,7 +30,7 @@ from specformer_jax.models.compute import Compute
 from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.mesh import DATA, MODEL
 from specformer_jax.models.transformer import Transformer
-from specformer_jax.models.weights import weight_table
+from specformer_jax.models.weights import Weight, weight_table
 from specformer_jax.ops.backend import Backend, Columns
 from specformer_jax.sampling.processors import LogitsProcessors
 from specformer_jax.training.config import TrainConfig
@@ -144,12 +144,24 @@ class Steps:
         weights = {}
         for weight in weight_table(self.base):
             shape = weight.stored_shape(self.mesh.shape[MODEL])
-            if weight.is_kernel:
+            if weight.experts:
+                weights[weight.path] = self._experts(weight, weight.experts.count)
+            elif weight.is_kernel:
                 weights[weight.path] = self._array(shape[::-1], DTYPE, weight.spec)
             else:
                 dtype = jnp.uint16 if weight.is_table else jnp.float32
                 weights[weight.path] = self._array(shape, dtype, weight.spec)
         return unflatten_dict(weights, sep="/")
+
+    def _experts(self, weight: Weight, count: int) -> PyTree:
+        """Each device's [experts, in, out], joined as `load_experts` does."""
+        shards = self.mesh.shape[MODEL]
+        rows, inputs = weight.stored_shape(shards)
+        if weight.split == "out":
+            return self._array(
+                (count, inputs * shards, rows // count // shards), DTYPE, weight.spec
+            )
+        return self._array((count * shards, inputs // shards, rows // count), DTYPE, weight.spec)
 
     @property
     def _student(self) -> Student:

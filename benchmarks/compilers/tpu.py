@@ -27,7 +27,7 @@ from benchmarks.compilers.traffic import Program
 from specformer_jax.models.chips import CHIPS
 from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.mesh import make_mesh
-from specformer_jax.models.presets import PRESETS
+from specformer_jax.models.presets import PAPER_MODELS, PRESETS
 from specformer_jax.ops.select import kernels_for
 from specformer_jax.training.config import TrainConfig, load_train_config
 from specformer_jax.training.planning.cost_model import CostModel
@@ -39,7 +39,7 @@ COMPARED_MODEL, MOST_BYTES = "qwen3-8b", 1.2
 # A shared budget against the fixed k that verifies as many drafts.
 DRAFT_BUDGET, MOST_ARITHMETIC = 2, 1.1
 # Each config's chips. Training a DSpark head of a billion weights takes more than a v5e has.
-CHIPS_OF = {**dict.fromkeys(PRESETS, ("v5e", "v6e")), "qwen3-8b-dspark": ("v6e",)}
+CHIPS_OF = {**dict.fromkeys(PAPER_MODELS, ("v5e", "v6e")), "qwen3-8b-dspark": ("v6e",)}
 CHECK = "check"
 
 

@@ -17,7 +17,7 @@ import transformers
 from specformer_jax.bench.step_timer import STEPS, StepTimer, timed_head
 from specformer_jax.bench.timing import Spread, ratio, repeat
 from specformer_jax.models.config import ModelConfig
-from specformer_jax.models.presets import PRESETS, random_model
+from specformer_jax.models.presets import PAPER_MODELS, PRESETS, random_model
 
 Trial = Callable[[], float]
 
@@ -93,7 +93,7 @@ def graph_trial(model: transformers.PreTrainedModel, batch: int, context: int) -
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=PRESETS, default="qwen3-8b")
+    parser.add_argument("--model", choices=PAPER_MODELS, default="qwen3-8b")
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 8, 32, 64, 128])
     parser.add_argument("--k", type=int, nargs="+", default=[2, 4])
     parser.add_argument("--context", type=int, default=512)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from specformer_jax.models.loader import ModelSource
-from specformer_jax.models.memory import matrix_itemsize
+from specformer_jax.models.memory import matrix_itemsize, matrix_weights
 from specformer_jax.models.mesh import DATA
 
 TRIES = 5
@@ -34,11 +34,16 @@ def roofline_speedup(
 ) -> float:
     """If drafts and attention were free, and every pass ran at the device's limits.
 
-    A pass reads each weight once, and spends two FLOPs on it for each token.
+    A pass reads each weight that it needs once, and spends two FLOPs for each token that uses it.
     """
-    reading = matrix_itemsize(model.config, model.compute) / limits.bytes_per_second
-    multiplying = 2 * batch_size / model.mesh.shape[DATA] / limits.flops_per_second
-    return tokens_per_step * max(reading, multiplying) / max(reading, (k + 1) * multiplying)
+    config, rows = model.config, batch_size / model.mesh.shape[DATA]
+
+    def seconds(tokens: float) -> float:
+        read = matrix_weights(config, tokens) * matrix_itemsize(config, model.compute)
+        flops = 2 * matrix_weights(config, 1) * tokens
+        return max(read / limits.bytes_per_second, flops / limits.flops_per_second)
+
+    return tokens_per_step * seconds(rows) / seconds((k + 1) * rows)
 
 
 def measure_limits(model: ModelSource) -> Limits:

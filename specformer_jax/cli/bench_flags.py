@@ -98,7 +98,10 @@ class BenchSamplingFlags(SamplingFlags):
 class RandomWeightFlags:
     random_weights: Annotated[
         str | None,
-        flag("qwen3-4b|qwen3-8b|qwen3-14b", "Time steps at this size, with no download."),
+        flag(
+            "qwen3-4b|qwen3-8b|qwen3-14b|qwen3-30b-a3b",
+            "Time steps at this size, with no download.",
+        ),
     ] = None
     acceptance: Annotated[
         float, flag("P", "With --random-weights: the assumed chance that a draft is right.")

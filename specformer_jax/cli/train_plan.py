@@ -6,6 +6,7 @@ from specformer_jax.bench.limits import measure_limits
 from specformer_jax.cli.terminal import count, explain_wait
 from specformer_jax.distill.config import SELF
 from specformer_jax.distill.corpus_folder import corpus_folder, is_started
+from specformer_jax.models.memory import describe_experts
 from specformer_jax.training.config import TrainConfig
 from specformer_jax.training.planning.cost_model import CostModel
 from specformer_jax.training.planning.plan import Plan
@@ -19,8 +20,9 @@ def print_plan(chosen: SavedConfig) -> None:
     with explain_wait("Working out the plan."):
         plan = Plan.of(config)
         model, costs = plan.model, plan.costs
+        experts = f". {describe_experts(model.config)}" if model.config.has_experts else ""
         rows = {
-            "Model": f"{config.model} on {model.describe_devices()}",
+            "Model": f"{config.model} on {model.describe_devices()}{experts}",
             "Corpus": _corpus(config),
             "Head": f"{config.head.kind}, {count(config.head.depth, 'draft')} deep, with "
             f"{costs.head_weights / 1e6:,.1f} million weights",

@@ -2,7 +2,7 @@
 
 from specformer_jax.models.checkpoint import Checkpoint, Shape
 from specformer_jax.models.config import ModelConfig
-from specformer_jax.models.quantization.rounding import BLOCK, RoundedCheckpoint
+from specformer_jax.models.quantization.rounding import RoundedCheckpoint, is_rounded
 from specformer_jax.ops import Backend
 from specformer_jax.ops.cpu import CpuBackend
 from specformer_jax.ops.cpu.quantized import has_integer_products, in_four_bits
@@ -24,6 +24,6 @@ class FourBitCheckpoint(RoundedCheckpoint):
         self._has_kernels = isinstance(backend, CpuBackend)
 
     def read_quantized(self, name: str, shape: Shape, rows: slice) -> Quantized | None:
-        if not self._has_kernels or len(shape) != 2 or shape[1] % BLOCK:
+        if not (self._has_kernels and is_rounded(name, shape)):
             return super().read_quantized(name, shape, rows)
         return in_four_bits(self.base.read(name, shape, (rows,)))

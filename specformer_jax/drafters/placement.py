@@ -13,7 +13,7 @@ from specformer_jax.models.checkpoint import Checkpoint
 from specformer_jax.models.compute import Compute
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.mesh import MODEL
-from specformer_jax.models.weight_loading import load_packed_table, place_pieces
+from specformer_jax.models.weight_loading import load_experts, load_packed_table, place_pieces
 from specformer_jax.models.weights import Piece, Weight
 from specformer_jax.ops.backend import Columns, Matrix, join
 from specformer_jax.ops.quantized import Quantized
@@ -91,6 +91,8 @@ def place_weights(
             matrix = table
         elif not weight.is_kernel:
             return replicate(model, weight.read_shard(checkpoint, 0, 1))
+        elif weight.experts:  # Whole on every device.
+            matrix = load_experts(checkpoint, weight, compute, model.mesh, in_int8=True)
         elif weight.is_quantized_in(checkpoint):
             pieces = [_rows(piece, rows) for piece in weight.read_pieces(checkpoint, 0, 1)]
             matrix = place_quantized(model, pieces, compute)

@@ -234,7 +234,10 @@ class StepFunctions:
     ) -> AttentionMetadata:
         """Each row's last token and its drafts. Packing them is worth it only if it saves work."""
         start, time = batch.length - 1, shape.k + 1
-        if shape.tokens == shape.rows * time and not self.model.compute.backend.skips_padding:
+        padding_is_spared = (
+            self.model.compute.backend.skips_padding or self.model.config.has_experts
+        )
+        if shape.tokens == shape.rows * time and not padding_is_spared:
             return AttentionMetadata.causal(start, time)
         return AttentionMetadata.ragged(start, batch.live + verified, time, shape.tokens)
 

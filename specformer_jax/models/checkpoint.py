@@ -16,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.checkpoint import WEIGHTS, indexed_files
 from specformer_jax.models.config import ModelConfig
+from specformer_jax.models.expert_layouts import ExpertView, common_name, expert_views
 from specformer_jax.ops.quantized import Quantized
 
 Shape = tuple[int, ...]
@@ -86,16 +87,19 @@ class SafetensorsCheckpoint(StoredCheckpoint):
                 with safe_open(path, "numpy") as file:
                     for stored in file.offset_keys():
                         # A multimodal checkpoint nests its text model, before or after `model.`.
-                        name = stored.replace("language_model.", "", 1)
+                        name = common_name(stored.replace("language_model.", "", 1))
                         self._places[name] = path, stored
                         self.shapes[name] = tuple(file.get_slice(stored).get_shape())
             except (SafetensorError, OSError) as error:
                 raise SpecformerError(
                     f"{path} is missing, cut short or damaged ({error}). Download or copy it again."
                 ) from None
+        self._experts: dict[str, ExpertView] = {}
+        for name, shape in self.shapes.items():
+            self._experts |= expert_views(name, shape)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._places
+        return name in self._places or name in self._experts
 
     def stored_name(self, name: str) -> str:
         return self._places[name][1]
@@ -106,6 +110,9 @@ class SafetensorsCheckpoint(StoredCheckpoint):
                 f"The weights in {self._folder} lack {name}, which config.json calls for. "
                 "Use the weights and the config of one model."
             )
+        if view := self._experts.get(name):
+            self._check_shape(f"Each expert of {view.fused}", view.shape, shape)
+            return self.read(view.fused, self.shapes[view.fused], view.within_fused(part))[0]
         # Opened for each read: a mapping that stayed open would count twice in resident memory.
         path, stored = self._places[name]
         with safe_open(path, "numpy") as file:

@@ -1,5 +1,6 @@
 """An architecture as data: a spec for each layer."""
 
+import math
 from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
@@ -29,8 +30,19 @@ class DeltaNetSpec:
 
 
 @dataclass(frozen=True)
+class ExpertsSpec:
+    count: int
+    per_token: int
+    # Of each expert's MLP.
+    width: int
+    # Whether the weights of a token's experts add up to one.
+    renormalises: bool = True
+
+
+@dataclass(frozen=True)
 class LayerSpec:
     width: int
+    # Beside experts it is that of the MLP which all tokens share, or 0 if there is none.
     mlp_width: int
     heads: int
     kv_heads: int
@@ -50,13 +62,27 @@ class LayerSpec:
     output_gate: bool = False
     # In place of attention.
     delta_net: DeltaNetSpec | None = None
-    # These two are folded into the norms' scales at load.
+    experts: ExpertsSpec | None = None
+    # On what attention and the MLP add to the residual.
+    residual_scale: float = 1.0
+    # These two are folded into the norms' scales at load. Without `qk_norm`, see `scaled_rope`.
     zero_centred_norms: bool = False
     query_gain: float = 1.0
 
+    @property
+    def scaled_rope(self) -> Rope:
+        """It scales queries and keys alike, so it can carry a `query_gain` that no norm does."""
+        gain = 1.0 if self.qk_norm else math.sqrt(self.query_gain)
+        return replace(self.rope, attention_factor=self.rope.attention_factor * gain)
+
+    @property
+    def active_mlp_width(self) -> int:
+        """That of a dense MLP with as much arithmetic for a token."""
+        return self.mlp_width + (self.experts.per_token * self.experts.width if self.experts else 0)
+
     def plain(self) -> "LayerSpec":
         """A Llama layer of the same sizes, as a draft head has."""
-        sizes = self.width, self.mlp_width, self.heads, self.kv_heads, self.head_dim
+        sizes = self.width, self.active_mlp_width, self.heads, self.kv_heads, self.head_dim
         rope = replace(self.rope, fraction=1.0)
         return LayerSpec(*sizes, self.norm_epsilon, rope, qk_norm=self.qk_norm)
 
@@ -69,6 +95,8 @@ class ModelConfig:
     tied: bool = False
     end_tokens: tuple[int, ...] = ()
     embedding_scale: float = 1.0
+    # Folded into the last norm, so all that borrows the norm and the LM head has it too.
+    logit_scale: float = 1.0
     # Tables, and matrices on the CPU kernels, stay bfloat16. Any other type becomes float32.
     stored_in_bfloat16: bool = True
     # Of a quantised model: the mean size of a weight in its matrices, scales included.
@@ -90,6 +118,10 @@ class ModelConfig:
     def is_recurrent(self) -> bool:
         """Whether a layer keeps a state that cannot go back to an earlier position."""
         return any(spec.delta_net for spec in self.layers)
+
+    @property
+    def has_experts(self) -> bool:
+        return any(spec.experts for spec in self.layers)
 
     @property
     def window(self) -> int:

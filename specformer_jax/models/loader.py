@@ -220,6 +220,6 @@ def choose_compute(config: ModelConfig, mesh: Mesh, dtype: str | None = None) ->
         dtype = "float32" if mesh.devices.flat[0].platform == "cpu" else "bfloat16"
     if dtype not in DTYPES:
         raise SpecformerError(f"The dtype {dtype!r} is not supported. Use {' or '.join(DTYPES)}.")
-    return Compute(
-        select_backend(mesh, dtype, config.layers[0].head_dim), jnp.dtype(dtype), mesh.shape[MODEL]
-    )
+    head_dims = sorted({spec.head_dim for spec in config.layers})
+    backend = select_backend(mesh, dtype, *head_dims, has_experts=config.has_experts)
+    return Compute(backend, jnp.dtype(dtype), mesh.shape[MODEL])

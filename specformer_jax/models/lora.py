@@ -44,6 +44,7 @@ _KEY = re.compile(
 _NOT_TEXT = re.compile(
     r"base_model\.model\.(model\.)?(vision_tower|visual|multi_modal_projector)\."
 )
+_EXPERTS = re.compile(r"\.(experts|input_linear|output_linear)\.")
 # What a wrapper calls the weights of the module inside it.
 _WRAPPED = ("base_layer.", "token_adapter.base_layer.", "original_module.")
 
@@ -91,6 +92,11 @@ class Lora:
         for key in sorted(self.tensors.shapes):
             if _NOT_TEXT.match(key):
                 continue
+            if _EXPERTS.search(key):
+                raise SpecformerError(
+                    f"The adapter {name} changes the experts ({self.tensors.stored_name(key)}), "
+                    f"which is not supported. {MERGE_IT}"
+                )
             if (match := _KEY.fullmatch(key)) is None:
                 self._refuse_tensor(key)
             modules[match[1]][match[2]] = key

@@ -12,7 +12,7 @@ from jaxtyping import PyTree
 
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.compute import Compute
-from specformer_jax.models.config import ModelConfig
+from specformer_jax.models.config import ExpertsSpec, ModelConfig
 from specformer_jax.models.mesh import model_axes
 from specformer_jax.models.weights import Weight, weight_table
 from specformer_jax.platform.cgroup import memory_left
@@ -76,6 +76,24 @@ def _is_packed(weight: Weight, config: ModelConfig) -> bool:
     return not config.has_plain_tables if is_a_table else weight.is_kernel
 
 
+def matrix_weights(config: ModelConfig, tokens: float = math.inf) -> int:
+    """How many a pass over so many tokens reads, if they choose their experts at random.
+
+    With one token they are the active weights, and by default all that are stored.
+    """
+
+    def share(experts: ExpertsSpec | None) -> float:
+        return 1 - (1 - experts.per_token / experts.count) ** tokens if experts else 1
+
+    kernels = (weight for weight in weight_table(config) if weight.is_kernel)
+    return round(sum(math.prod(x.stored_shape(1)) * share(x.experts) for x in kernels))
+
+
+def describe_experts(config: ModelConfig) -> str:
+    stored, active = (matrix_weights(config, tokens) / 1e9 for tokens in (math.inf, 1))
+    return f"{stored:,.1f} billion weights are stored, and {active:,.1f} billion active for a token"
+
+
 def check_weights_fit(
     name: str, config: ModelConfig, compute: Compute, mesh: Mesh, lora_weights: int = 0
 ) -> None:
@@ -94,9 +112,10 @@ def check_weights_fit(
     axes = [n for n in model_axes(config) if total(n, itemsize) <= free]
     if axes and mesh.devices.flat[0].platform != "cpu":
         remedies.append(f"spread them over {axes[0]} devices with the mesh model={axes[0]}")
+    experts = f" All experts count: {describe_experts(config)}." if config.has_experts else ""
     raise SpecformerError(
         f"The weights of {name} need {needed / 1e9:.1f} GB a device, and {free / 1e9:.1f} GB is "
-        f"free. {_larger_gpu_share(mesh, needed - free) or ', or '.join(remedies)}."
+        f"free.{experts} {_larger_gpu_share(mesh, needed - free) or ', or '.join(remedies)}."
     )
 
 

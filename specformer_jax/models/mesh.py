@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from specformer_jax.errors import SpecformerError
-from specformer_jax.models.config import ModelConfig
+from specformer_jax.models.config import LayerSpec, ModelConfig
 
 DATA, MODEL = "data", "model"
 
@@ -41,7 +41,7 @@ def make_mesh(
             f"needs {data * model} devices, and there are {len(devices)}"
             if data * model > len(devices)
             else f"cannot split this model's {spec.kv_heads} key-value heads and its MLP of "
-            f"width {spec.mlp_width} into {model} equal parts"
+            f"width {_mlp_unit(spec)} into {model} equal parts"
         )
         choices = " or ".join(f"data={len(devices) // n},model={n}" for n in fitting)
         raise SpecformerError(f"The mesh data={data},model={model} {cause}. Use {choices}.")
@@ -51,5 +51,10 @@ def make_mesh(
 def model_axes(config: ModelConfig) -> list[int]:
     """The numbers of equal parts that the model splits into."""
     heads = (s.delta_net.key_heads if s.delta_net else s.kv_heads for s in config.layers)
-    most = math.gcd(*heads, *(spec.mlp_width for spec in config.layers))
+    most = math.gcd(*heads, *map(_mlp_unit, config.layers))
     return [n for n in range(1, most + 1) if most % n == 0]
+
+
+def _mlp_unit(spec: LayerSpec) -> int:
+    """The width that a model axis must divide. It splits every expert."""
+    return math.gcd(spec.mlp_width, spec.experts.width if spec.experts else 0)

@@ -51,7 +51,7 @@ class Transformer:
         embedded = backend.embed(params["embedding"], tokens, self.compute.dtype)
         states, written = [embedded * config.embedding_scale], []
         for i, (spec, before) in enumerate(zip(config.layers, caches, strict=True)):
-            inputs = states[-1], rotation(spec.rope, spec.head_dim), before, metadata
+            inputs = states[-1], rotation(spec.scaled_rope, spec.head_dim), before, metadata
             with jax.named_scope(f"layer_{i}"):
                 x, after = apply_layer(spec, self.compute, params[f"layer_{i}"], *inputs)
             states.append(x)

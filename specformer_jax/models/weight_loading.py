@@ -14,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, PyTree
 
+from specformer_jax.errors import SpecformerError
 from specformer_jax.models.checkpoint import Checkpoint
 from specformer_jax.models.compute import Compute
 from specformer_jax.models.config import ModelConfig
@@ -40,6 +41,8 @@ def load_weights(
             matrix = table
         elif not weight.is_kernel:
             return _load_array(checkpoint, weight, shards, mesh)
+        elif weight.experts:
+            matrix = load_experts(checkpoint, weight, compute, mesh, in_int8)
         elif weight.is_quantized_in(checkpoint):
             pieces = functools.partial(weight.read_pieces, checkpoint, shards=shards)
             matrix = place_pieces(pieces, weight.split if shards > 1 else None, compute, mesh)
@@ -68,6 +71,46 @@ def load_packed_table(
 
 def embedding_weight(config: ModelConfig) -> Weight:
     return next(weight for weight in weight_table(config) if weight.is_table)
+
+
+def load_experts(
+    checkpoint: Checkpoint, weight: Weight, compute: Compute, mesh: Mesh, in_int8: bool
+) -> Matrix:
+    """One matrix of them all. Where it is a plain array, a device's part is [experts, in, out]."""
+    assert weight.experts
+    backend, count = compute.backend, weight.experts.count
+
+    def pack(shard: int) -> Matrix:
+        whole = _as_one_piece(weight, weight.read_pieces(checkpoint, shard, compute.shards))
+        if isinstance(whole, Quantized):
+            matrix = _pack_run([whole], compute, splits_inputs=False)
+        else:
+            pack_plain = backend.pack_int8 if in_int8 else backend.pack
+            matrix = pack_plain(jnp.asarray(whole), compute.dtype)
+        if isinstance(matrix, jax.Array):
+            return matrix.reshape(len(matrix), count, -1).swapaxes(0, 1)
+        return matrix
+
+    return _from_shards(pack, weight.split if compute.shards > 1 else None, mesh)
+
+
+def _as_one_piece(weight: Weight, pieces: list[Piece]) -> Piece:
+    quantized = [piece for piece in pieces if isinstance(piece, Quantized)]
+    if not quantized:
+        return np.concatenate(pieces)  # type: ignore[arg-type]
+    first, name = quantized[0], next(iter(weight.tensors))
+    if len(quantized) < len(pieces) or any(piece.format != first.format for piece in quantized):
+        raise SpecformerError(
+            f"{name} and the other experts of its layer are quantised in different formats, which "
+            "is not supported. Choose a release with one format for them all."
+        )
+    if any(piece.order is not None for piece in quantized):
+        raise SpecformerError(
+            f"Experts whose inputs are reordered (desc_act or actorder), as those beside {name}, "
+            "are not supported. Choose a release without that."
+        )
+    arrays = {key: np.concatenate([getattr(x, key) for x in quantized]) for key in first.arrays()}
+    return replace(first, **arrays)  # type: ignore[arg-type]
 
 
 def place_pieces(

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import PyTree
 
 from specformer_jax.models.checkpoint import EMBEDDING, LM_HEAD, Checkpoint, Factors, Shape
-from specformer_jax.models.config import DeltaNetSpec, LayerSpec, ModelConfig
+from specformer_jax.models.config import DeltaNetSpec, ExpertsSpec, LayerSpec, ModelConfig
 from specformer_jax.models.layers.basic import as_table
 from specformer_jax.models.mesh import MODEL
 from specformer_jax.ops.quantized import Quantized
@@ -33,6 +33,8 @@ class Weight:
     # A norm's scale is `gain * (offset + stored)`.
     offset: float = 0.0
     gain: float = 1.0
+    # How many experts a matrix holds, one below the other, and how many of them a token uses.
+    experts: ExpertsSpec | None = None
 
     @property
     def is_kernel(self) -> bool:
@@ -70,6 +72,8 @@ class Weight:
             return whole
         if self.is_table:
             return as_table(whole)
+        if factors := self.read_factors(checkpoint, shard, shards):  # float32 can take them in.
+            whole = whole.astype(np.float32) + factors.b @ factors.a
         return (whole.astype(np.float32) + self.offset) * self.gain
 
     def is_quantized_in(self, checkpoint: Checkpoint) -> bool:
@@ -136,7 +140,7 @@ def weight_table(config: ModelConfig) -> list[Weight]:
             for i, spec in enumerate(config.layers)
             for weight in layer_weights(spec, f"layer_{i}", f"model.layers.{i}")
         ),
-        norm_weight(config.layers[-1], "norm", "model.norm"),
+        norm_weight(config.layers[-1], "norm", "model.norm", gain=config.logit_scale),
         Weight("lm_head/kernel", {EMBEDDING if config.tied else LM_HEAD: table_shape}, "out"),
     ]
 
@@ -147,10 +151,10 @@ def layer_weights(spec: LayerSpec, ours: str, theirs: str) -> Iterator[Weight]:
         yield from _delta_net(spec.delta_net, spec.width, ours, f"{theirs}.linear_attn")
     else:
         yield from _attention(spec, f"{ours}/attention", f"{theirs}.self_attn")
-    width, hidden, mlp = spec.width, spec.mlp_width, f"{theirs}.mlp"
-    gate_up = {f"{mlp}.gate_proj": hidden, f"{mlp}.up_proj": hidden}
-    yield from _linear(f"{ours}/mlp/gate_up", gate_up, width, "out", spec.mlp_bias)
-    yield from _linear(f"{ours}/mlp/down", {f"{mlp}.down_proj": width}, hidden, "in", spec.mlp_bias)
+    if spec.experts:
+        yield from _experts(spec, spec.experts, f"{ours}/experts", f"{theirs}.mlp")
+    else:
+        yield from _mlp(spec, f"{ours}/mlp", [f"{theirs}.mlp"], spec.mlp_width)
     norms = {"attention": "input", "mlp": "post_attention"}
     if spec.post_norms:
         norms |= {"attention_post": "post_attention", "mlp": "pre_feedforward"}
@@ -176,6 +180,24 @@ def _attention(spec: LayerSpec, ours: str, theirs: str) -> Iterator[Weight]:
     if spec.qk_norm:
         yield norm_weight(spec, f"{ours}/query_norm", f"{theirs}.q_norm", dim, spec.query_gain)
         yield norm_weight(spec, f"{ours}/key_norm", f"{theirs}.k_norm", dim)
+
+
+def _mlp(spec: LayerSpec, ours: str, theirs: list[str], hidden: int) -> Iterator[Weight]:
+    gate_up = {f"{mlp}.{name}_proj": hidden for mlp in theirs for name in ("gate", "up")}
+    down = {f"{mlp}.down_proj": spec.width for mlp in theirs}
+    yield from _linear(f"{ours}/gate_up", gate_up, spec.width, "out", spec.mlp_bias)
+    yield from _linear(f"{ours}/down", down, hidden, "in", spec.mlp_bias)
+
+
+def _experts(layer: LayerSpec, spec: ExpertsSpec, ours: str, theirs: str) -> Iterator[Weight]:
+    """The router and the gate are no kernels, so they stay float32 and are never quantised."""
+    yield Weight(f"{ours}/router", {f"{theirs}.gate.weight": (spec.count, layer.width)})
+    each = [f"{theirs}.experts.{i}" for i in range(spec.count)]
+    yield from (replace(weight, experts=spec) for weight in _mlp(layer, ours, each, spec.width))
+    if layer.mlp_width:
+        gate: dict[str, Shape] = {f"{theirs}.shared_expert_gate.weight": (1, layer.width)}
+        yield Weight(f"{ours}/shared_gate", gate)
+        yield from _mlp(layer, f"{ours}/shared", [f"{theirs}.shared_expert"], layer.mlp_width)
 
 
 def _delta_net(spec: DeltaNetSpec, width: int, layer: str, theirs: str) -> Iterator[Weight]:

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int
 
 from specformer_jax.ops.attention.xla import EXACT, AttentionBackend
 from specformer_jax.ops.cache import KVCache
+from specformer_jax.ops.experts import GroupedProduct, Router, mix
 from specformer_jax.ops.flat_batch import AttentionMetadata
 from specformer_jax.ops.quantized import Quantized
 from specformer_jax.ops.quantized_matrix import QuantizedMatrix
@@ -37,6 +38,9 @@ class LayerWeights(NamedTuple):
     scales: list[Float[Array, " dim"] | None]
     epsilon: float
     activation: Activation
+    residual_scale: float
+    # With one, gate_up and down hold all the experts.
+    router: Router | None
 
 
 @struct.dataclass
@@ -82,6 +86,7 @@ class Backend:
     """It packs matrices, multiplies by them, and does the small steps between the products."""
 
     attention: AttentionBackend = field(default_factory=AttentionBackend)
+    grouped: GroupedProduct = field(default_factory=GroupedProduct, kw_only=True)
     # Whether `zeros` takes memory only as it is written.
     allocates_lazily: ClassVar[bool] = False
     # Whether a flat batch costs what its tokens cost, and not what its size does.
@@ -177,6 +182,28 @@ class Backend:
             return matrix.product(x, dtype)
         precision = EXACT if x.dtype == jnp.float32 else None
         return jnp.dot(x, matrix.astype(x.dtype), precision=precision, preferred_element_type=dtype)
+
+    def mix_experts(
+        self,
+        x: Float[Array, "tokens width"],
+        routed_by: Float[Array, "tokens width"],
+        router: Router,
+        gate_up: Matrix,
+        down: Matrix,
+        activation: Activation,
+        used: Int[Array, ""] | None,
+    ) -> Float[Array, "tokens width"]:
+        """The weighted sum of each token's experts. Past `used` it may hold anything."""
+
+        def product(rows: Array, matrix: Matrix, counts: Array) -> Array:
+            if isinstance(matrix, QuantizedMatrix):
+                return self.grouped.quantized(rows, matrix, counts)
+            return self.grouped(rows, matrix, counts)
+
+        def apply(rows: Array, counts: Array) -> Array:
+            return product(self.swiglu(product(rows, gate_up, counts), activation), down, counts)
+
+        return mix(x, routed_by, router, apply, used)
 
     def rms_norm(
         self, x: Float[Array, "... dim"], scale: Float[Array, "... dim"], epsilon: float

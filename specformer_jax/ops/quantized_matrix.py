@@ -64,6 +64,9 @@ class QuantizedMatrix:
         chosen = jax.tree.map(lambda x: x[:, index.ravel()], self)
         return chosen.widened().T.reshape(*index.shape, self.inputs)
 
+    def column_range(self, start: Int[Array, ""], size: int) -> "QuantizedMatrix":
+        return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size, axis=1), self)
+
     def widened(self) -> Float32[Array, "in out"]:
         weights = self.centred_codes() * self._for_each_input(self.scales, self.group_scales)
         if self.offsets is None:

@@ -3,6 +3,8 @@
 import functools
 import logging
 import os
+from collections.abc import Sequence
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +16,25 @@ from specformer_jax.ops.attention.cudnn import CudnnAttention
 from specformer_jax.ops.attention.trial import Heads, attention_fault
 from specformer_jax.ops.backend import Backend, TpuBackend
 from specformer_jax.ops.cpu import CpuBackend, KernelsUnavailableError, load_kernels
+from specformer_jax.ops.experts import GroupedProduct
+from specformer_jax.ops.grouped import (
+    GatheredProduct,
+    HopperProduct,
+    MegabloxProduct,
+    grouped_fault,
+)
 
 log = logging.getLogger(__name__)
 
 # Query and key heads of a kernel's trial.
 TRIAL_HEADS = 8, 2
+# The compute capability of the H100 and H200.
+HOPPER = "9.0"
 
 
-def select_backend(mesh: Mesh, dtype: DTypeLike, head_dim: int) -> Backend:
+def select_backend(
+    mesh: Mesh, dtype: DTypeLike, *head_dims: int, has_experts: bool = False
+) -> Backend:
     """The fastest back end for `mesh` that works, or plain XLA if SPECFORMER_BACKEND=xla."""
     platform, wanted = mesh.devices.flat[0].platform, wants_kernels()
     if platform == "cpu":
@@ -34,13 +47,32 @@ def select_backend(mesh: Mesh, dtype: DTypeLike, head_dim: int) -> Backend:
     if not wanted or jnp.dtype(dtype) == jnp.float32:
         return Backend()
     device = (mesh.local_devices or jax.local_devices())[0]
-    heads, (best, *others) = Heads(*TRIAL_HEADS, head_dim), accelerator_kernels(platform)
-    if (fault := attention_fault(best, device, heads)) is None:
+    backend = _with_sound_attention(platform, device, head_dims)
+    return replace(backend, grouped=_sound_product(platform, device)) if has_experts else backend
+
+
+def _with_sound_attention(platform: str, device: jax.Device, head_dims: Sequence[int]) -> Backend:
+    def fault_of(backend: Backend) -> str | None:
+        faults = (attention_fault(backend, device, Heads(*TRIAL_HEADS, dim)) for dim in head_dims)
+        return next(filter(None, faults), None)
+
+    best, *others = accelerator_kernels(platform)
+    if (fault := fault_of(best)) is None:
         return best
-    sound = (each for each in others if attention_fault(each, device, heads) is None)
-    backend = next(sound, Backend())
+    backend = next((each for each in others if fault_of(each) is None), Backend())
     _warn_once(f"Using {backend.attention.name} in place of {best.attention.name}: {fault}")
     return backend
+
+
+def _sound_product(platform: str, device: jax.Device) -> GroupedProduct:
+    best = accelerator_kernels(platform)[0].grouped
+    fallback = GroupedProduct() if platform == "tpu" else GatheredProduct()
+    if platform != "tpu" and getattr(device, "compute_capability", None) != HOPPER:
+        return fallback
+    if (fault := grouped_fault(best, device)) is None:
+        return best
+    _warn_once(f"Using {fallback.name} in place of {best.name}: {fault}")
+    return fallback
 
 
 def wants_kernels() -> bool:
@@ -61,12 +93,13 @@ def kernels_for(platform: str, dtype: DTypeLike) -> Backend:
 def accelerator_kernels(platform: str) -> list[Backend]:
     """The best first."""
     if platform != "tpu":
-        return [Backend(CudnnAttention())]
+        return [Backend(CudnnAttention(), grouped=HopperProduct())]
     # Pallas is slow to import.
     from specformer_jax.ops.attention.pallas import PallasAttention
     from specformer_jax.ops.attention.ragged_paged import RaggedPagedAttention
 
-    return [TpuBackend(RaggedPagedAttention()), TpuBackend(PallasAttention())]
+    kernels = RaggedPagedAttention(), PallasAttention()
+    return [TpuBackend(attention, grouped=MegabloxProduct()) for attention in kernels]
 
 
 @functools.cache

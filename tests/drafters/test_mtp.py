@@ -45,8 +45,11 @@ def test_a_chains_logits_are_those_of_speculators(references):
 
 
 @pytest.mark.parametrize("mesh", [None, pytest.param("data=1,model=3", marks=pytest.mark.slow)])
-def test_it_is_the_default_and_changes_no_token(tmp_path, mesh):
-    folder = write_tiny_model(tmp_path, "qwen3_5_text", mtp_num_hidden_layers=1)
+@pytest.mark.parametrize(
+    "family", [pytest.param("qwen3_5_text", marks=pytest.mark.slow), "qwen3_5_moe_text"]
+)
+def test_it_is_the_default_and_changes_no_token(tmp_path, family, mesh):
+    folder = write_tiny_model(tmp_path, family, mtp_num_hidden_layers=1)
     engine = Engine.load(folder, k=2, batch_size=1, max_length=160, dtype="float32", mesh=mesh)
     assert engine.config.drafter is MTP
     prompts, reference = ragged_prompts([3, 40]), load_reference(folder)

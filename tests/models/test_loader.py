@@ -11,7 +11,7 @@ import transformers
 from specformer_jax import SpecformerError
 from specformer_jax.models.families.registry import parse_model_config, read_model_config
 from specformer_jax.models.loader import TargetModel
-from tests.support.checkpoints import TURN_END, write_tiny_model
+from tests.support.checkpoints import TURN_END, WITH_EXPERTS, write_tiny_model
 
 
 def edit_config(folder, **changes):
@@ -30,7 +30,13 @@ def edit_tensors(folder, edit):
     [
         ("llama", {"model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"]}, "Gemma2"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
-        ("qwen3", {"model_type": "qwen3_moe", "architectures": None}, "qwen3_moe"),
+        ("qwen3", {"model_type": "qwen4_moe", "architectures": None}, "qwen4_moe"),
+        ("mixtral", {"model_type": "gpt_oss", "architectures": ["GptOssForCausalLM"]}, "GptOss"),
+        ("granitemoe", {"model_type": "granitemoehybrid", "architectures": None}, "moehybrid"),
+        ("granitemoe", {"logits_scaling": 0}, "logits_scaling"),
+        ("mixtral", {"num_experts_per_tok": 5}, "5 experts, and there are 4"),
+        ("qwen3_moe", {"num_experts": [8, 7]}, "num_experts"),
+        ("llama", {"residual_multiplier": 0.22}, "residual_multiplier"),
         ("llama", {"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ("llama", {"hidden_act": "gelu"}, "gelu"),
         ("qwen2", {"rope_scaling": {"type": "longrope", "factor": 4.0}}, "longrope"),
@@ -45,7 +51,7 @@ def edit_tensors(folder, edit):
         ("qwen3", {"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
         ("qwen3", {"layer_types": ["full_attention"]}, "lists 1 layers"),
         ("mistral", {"num_local_experts": 8}, "num_local_experts"),
-        ("qwen3_5_text", {"model_type": "qwen3_5_moe", "architectures": None}, "qwen3_5_moe"),
+        ("qwen3_5_text", {"model_type": "qwen3_next", "architectures": None}, "qwen3_next"),
         ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate"),
         ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ("gemma3_text", {"text_config": {"use_bidirectional_attention": True}}, "bidirectional"),
@@ -61,13 +67,15 @@ def test_what_cannot_run_exactly_is_refused_by_name(family, changes, named, tmp_
 
 
 @pytest.mark.parametrize(
-    "family", ["mistral", "ministral", "smollm3", "gemma3_text", "qwen3_5_text"]
+    "family",
+    ["mistral", "ministral", "smollm3", "gemma3_text", "qwen3_5_text", "granite", *WITH_EXPERTS],
 )
 def test_a_key_that_is_left_out_means_what_it_does_to_transformers(family):
     sizes = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"]
     sizes += ["num_attention_heads", "max_position_embeddings", "eos_token_id"]
     explicit = transformers.AutoConfig.for_model(family).to_dict()
-    sparse = {key: explicit[key] for key in ["model_type", *sizes * (family != "gemma3_text")]}
+    kept = ["model_type"] if family == "gemma3_text" else ["model_type", *sizes]
+    sparse = {key: explicit[key] for key in kept if key in explicit}
     assert parse_model_config(sparse) == parse_model_config(explicit)
 
 

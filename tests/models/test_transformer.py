@@ -86,6 +86,16 @@ CHECKPOINTS = {
     },
     "gemma 3, tied": {"family": "gemma3_text", "tie_word_embeddings": True},
     "qwen3.5": {"family": "qwen3_5_text"},
+    "granite, biases": {"family": "granite", "attention_bias": True, "mlp_bias": True},
+    "granite with experts, tied": {"family": "granitemoe", "tie_word_embeddings": True},
+    "mixtral": {"family": "mixtral"},
+    "qwen3 with experts after a dense layer, not renormalised, with a window": {
+        "family": "qwen3_moe",
+        "mlp_only_layers": [0],
+        "use_sliding_window": True,
+        "sliding_window": 9,
+    },
+    "qwen3.5 with experts": {"family": "qwen3_5_moe_text"},
 }
 TOKENS = np.random.default_rng(0).integers(0, 259, (2, 70)).astype(np.int32)
 
@@ -119,6 +129,7 @@ def assert_matches_transformers(model, reference=None):
     reference = reference or load_reference(model.folder)
     expected_states, expected_logits = states_and_logits(reference, TOKENS)
     states, logits = forward(model, TOKENS)
+    expected_states[:, :, -1] *= model.config.logit_scale
     for layer in range(len(model.config.layers) + 1):
         found, expected = states[:, :, layer], expected_states[:, :, layer]
         np.testing.assert_allclose(found, expected, atol=1e-4, err_msg=f"hidden state {layer}")

@@ -26,7 +26,13 @@ ARCHITECTURES = {
     "smollm3": "SmolLM3ForCausalLM",
     "gemma3_text": "Gemma3ForCausalLM",
     "qwen3_5_text": "Qwen3_5ForCausalLM",
+    "granite": "GraniteForCausalLM",
+    "granitemoe": "GraniteMoeForCausalLM",
+    "mixtral": "MixtralForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+    "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM",
 }
+WITH_EXPERTS = "granitemoe", "mixtral", "qwen3_moe", "qwen3_5_moe_text"
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 # What makes each family differ from Llama, within two layers and a short text.
 FAMILY_CONFIG = {
@@ -48,6 +54,24 @@ FAMILY_CONFIG = {
         "linear_key_head_dim": 8,
         "linear_value_head_dim": 4,
     },
+    "granite": {
+        "attention_multiplier": 0.25,
+        "embedding_multiplier": 1.5,
+        "residual_multiplier": 0.7,
+        "logits_scaling": 1.25,
+    },
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 11},
+    # Some of these experts begin within a panel of the CPU kernels.
+    "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 12},
+}
+FAMILY_CONFIG["granitemoe"] = {
+    **FAMILY_CONFIG["granite"],
+    **{"num_local_experts": 8, "num_experts_per_tok": 3, "intermediate_size": 48},
+}
+FAMILY_CONFIG["qwen3_5_moe_text"] = {
+    **FAMILY_CONFIG["qwen3_5_text"],
+    **FAMILY_CONFIG["qwen3_moe"],
+    **{"shared_expert_intermediate_size": 24, "intermediate_size": None},
 }
 DEFAULT_CONFIG = {
     "vocab_size": 259,
@@ -115,14 +139,20 @@ def _random_tensors(config, rng):
         for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
             tensors[f"mtp.{name}.weight"] = rng.uniform(0.5, 1.5, width)
     for path, kind in layers.items():
-        tensors |= {f"{path}.{name}": x for name, x in _random_layer(config, kind, rng).items()}
-    if family in ("gemma3_text", "qwen3_5_text"):  # They scale by one more than is stored.
+        layer = _random_layer(config, kind, rng)
+        if family in WITH_EXPERTS and int(path[-1]) not in config.get("mlp_only_layers", ()):
+            layer = {k: x for k, x in layer.items() if "mlp." not in k}
+            # Qwen3.5's releases fuse the experts of all layers but the multi-token one.
+            layer |= _random_experts(config, "qwen3_5" in family and "mtp" not in path, rng)
+        tensors |= {f"{path}.{name}": x for name, x in layer.items()}
+    if family.startswith(("gemma3", "qwen3_5")):  # They scale by one more than is stored.
         tensors |= {k: x - 1 for k, x in tensors.items() if "norm" in k and "linear_attn" not in k}
     return tensors
 
 
 def _random_layer(config, kind, rng):
-    width, hidden, family = config["hidden_size"], config["intermediate_size"], config["model_type"]
+    width, family = config["hidden_size"], config["model_type"]
+    hidden = config.get("intermediate_size", 1)
     dim = config.get("head_dim", width // config["num_attention_heads"])
     q, kv = config["num_attention_heads"] * dim, config["num_key_value_heads"] * dim
     out_bias, mlp_bias = config.get("attention_bias"), config.get("mlp_bias")
@@ -145,12 +175,12 @@ def _random_layer(config, kind, rng):
         tensors["linear_attn.dt_bias"] = rng.normal(size=heads)
     else:
         linears = {
-            "self_attn.q_proj": (2 * q if family == "qwen3_5_text" else q, width, 2.5, qkv_bias),
+            "self_attn.q_proj": (2 * q if "qwen3_5" in family else q, width, 2.5, qkv_bias),
             "self_attn.k_proj": (kv, width, 1, qkv_bias),
             "self_attn.v_proj": (kv, width, 1, qkv_bias),
             "self_attn.o_proj": (width, q, 0.5, out_bias),
         }
-        if family in ("qwen3", "gemma3_text", "qwen3_5_text"):
+        if family.startswith(("qwen3", "gemma")):
             norms |= {"self_attn.q_norm": dim, "self_attn.k_norm": dim}
     linears |= {
         "mlp.gate_proj": (hidden, width, 1, mlp_bias),
@@ -162,6 +192,35 @@ def _random_layer(config, kind, rng):
         if has_bias:
             tensors[f"{name}.bias"] = rng.normal(0, 0.1, outputs)
     return tensors | {f"{name}.weight": rng.uniform(0.5, 1.5, n) for name, n in norms.items()}
+
+
+def _random_experts(config, is_fused, rng):
+    """Under the names that each family's releases have."""
+    width, family = config["hidden_size"], config["model_type"]
+    count = config.get("num_experts") or config["num_local_experts"]
+    hidden = config.get("moe_intermediate_size") or config["intermediate_size"]
+
+    def matrix(*shape):
+        return rng.normal(0, shape[-1] ** -0.5, shape)
+
+    router, down = matrix(count, width), matrix(count, width, hidden)
+    gate_up = matrix(count, 2 * hidden, width)
+    if family == "granitemoe":
+        tensors = {"router.layer": router, "input_linear": gate_up, "output_linear": down}
+        return {f"block_sparse_moe.{name}.weight": x for name, x in tensors.items()}
+    tensors = {"gate.weight": router}
+    if is_fused:
+        tensors |= {"experts.gate_up_proj": gate_up, "experts.down_proj": down}
+    else:
+        names = ["w1", "w3", "w2"] if family == "mixtral" else ["gate_proj", "up_proj", "down_proj"]
+        for name, stack in zip(names, [*np.split(gate_up, 2, axis=1), down], strict=True):
+            tensors |= {f"experts.{i}.{name}.weight": x for i, x in enumerate(stack)}
+    if shared := config.get("shared_expert_intermediate_size"):
+        shapes = {"gate": (shared, width), "up": (shared, width), "down": (width, shared)}
+        tensors |= {f"shared_expert.{x}_proj.weight": matrix(*shape) for x, shape in shapes.items()}
+        tensors["shared_expert_gate.weight"] = matrix(1, width)
+    module = "block_sparse_moe" if family == "mixtral" else "mlp"
+    return {f"{module}.{name}": x for name, x in tensors.items()}
 
 
 def _write_tensors(folder, tensors, files):

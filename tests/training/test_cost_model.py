@@ -14,7 +14,7 @@ from specformer_jax.models.chips import CHIPS
 from specformer_jax.models.config import LayerSpec, ModelConfig
 from specformer_jax.models.memory import count_bytes
 from specformer_jax.models.mesh import make_mesh
-from specformer_jax.models.presets import PRESETS
+from specformer_jax.models.presets import PAPER_MODELS, PRESETS
 from specformer_jax.ops import Backend
 from specformer_jax.tokenizer.tokenizer import Tokenizer
 from specformer_jax.training.config import load_train_config
@@ -49,7 +49,7 @@ def plan(name, chip, chips, *changes):
 @pytest.mark.parametrize(
     ("name", "chip", "chips"),
     [
-        *((name, "v5e", 8) for name in PRESETS),
+        *((name, "v5e", 8) for name in PAPER_MODELS),
         ("qwen3-8b-gpu", "h100", 1),
         ("qwen3-8b-dspark", "v6e", 8),
     ],

@@ -1,5 +1,7 @@
 """Every family teaches: packed, each sequence gives what it gives alone, and a head learns."""
 
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -14,9 +16,13 @@ from tests.support.checkpoints import ARCHITECTURES, write_tiny_model
 # Longer than the families' windows.
 LENGTH, PACK = 30, 64
 KEYS = "head.kind=medusa", "head.depth=2", "train.optimizer=adamw", f"train.pack_length={PACK}"
+# Between them they have every kind of layer.
+QUICK = [
+    (family, "data=1") for family in ("llama", "gemma3_text", "granitemoe", "qwen3_5_moe_text")
+]
 CASES = [
-    *((family, "data=1") for family in ARCHITECTURES),
-    *(pytest.param(family, "data=2,model=2", marks=pytest.mark.slow) for family in ARCHITECTURES),
+    pytest.param(*case, marks=[] if case in QUICK else pytest.mark.slow)
+    for case in itertools.product(ARCHITECTURES, ["data=1", "data=2,model=2"])
 ]
 
 

@@ -8,7 +8,7 @@ import pytest
 from benchmarks.compilers.programs import Steps
 from benchmarks.compilers.tpu import CONFIGS, K
 from specformer_jax.models.mesh import make_mesh
-from specformer_jax.models.presets import PRESETS
+from specformer_jax.models.presets import PAPER_MODELS, PRESETS
 from specformer_jax.ops import Backend
 from specformer_jax.ops.select import kernels_for
 from specformer_jax.training.config import load_train_config
@@ -23,7 +23,8 @@ def steps_of(name, layers, backend):
 
 
 @pytest.mark.parametrize(
-    ("name", "layers"), [("qwen3-8b", 2), *(pytest.param(n, None, marks=slow) for n in PRESETS)]
+    ("name", "layers"),
+    [("qwen3-8b", 2), *(pytest.param(n, None, marks=slow) for n in PAPER_MODELS)],
 )
 def test_the_steps_lower_for_cuda_with_xla_attention(name, layers):
     steps = steps_of(name, layers, Backend())

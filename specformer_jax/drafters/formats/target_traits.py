@@ -21,7 +21,7 @@ class TargetTraits(Settings):
         sizes = {
             "hidden_size": spec.width,
             "num_hidden_layers": len(config.layers),
-            "intermediate_size": spec.mlp_width,
+            "intermediate_size": spec.active_mlp_width,
             "num_attention_heads": spec.heads,
             "num_key_value_heads": spec.kv_heads,
             "head_dim": spec.head_dim,

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from specformer_jax.errors import SpecformerError
-from specformer_jax.models.config import LayerSpec
+from specformer_jax.models.config import ExpertsSpec, LayerSpec
 from specformer_jax.models.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
 from specformer_jax.ops import Activation
 
@@ -33,6 +34,12 @@ def count(raw: Json, key: str, default: int | None = None) -> int:
     return value
 
 
+def positive(raw: Json, key: str) -> float:
+    if type(value := raw[key]) not in (int, float) or not 0 < value < math.inf:
+        raise ValueError(f"{key} is {value!r}, not a positive number")
+    return float(value)
+
+
 def read_layer(raw: Json, head_dim: int | None = None) -> LayerSpec:
     """Without biases, and with full attention."""
     width, heads = count(raw, "hidden_size"), count(raw, "num_attention_heads")
@@ -51,6 +58,17 @@ def read_layer(raw: Json, head_dim: int | None = None) -> LayerSpec:
         rope=read_rope(raw),
         activation=_ACTIVATIONS[activation],
     )
+
+
+def with_experts(
+    spec: LayerSpec, raw: Json, width_key: str, renormalises: bool = True, shared_width: int = 0
+) -> LayerSpec:
+    """transformers reads the number of experts by either name, and may save it by the other."""
+    experts = count(raw, "num_local_experts" if raw.get("num_local_experts") else "num_experts")
+    if (per_token := count(raw, "num_experts_per_tok")) > experts:
+        raise ValueError(f"a token is to use {per_token} experts, and there are {experts}")
+    routed = ExpertsSpec(experts, per_token, count(raw, width_key), renormalises)
+    return replace(spec, experts=routed, mlp_width=shared_width, mlp_bias=False)
 
 
 def is_layer_type(raw: Json, index: int, kind: str, otherwise: bool) -> bool:

@@ -4,9 +4,24 @@ from dataclasses import replace
 
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.config import LayerSpec
-from specformer_jax.models.families.keys import Json, count, read_layer, read_window
+from specformer_jax.models.families.keys import Json, count, read_layer, read_window, with_experts
 
 _QUERY_SCALING = "llama_4_scaling_beta"
+MIXTRAL_DEFAULTS = {
+    "sliding_window": None,
+    "rope_theta": 1e6,
+    "rms_norm_eps": 1e-5,
+    "num_experts": 8,
+    "num_local_experts": None,
+    "num_experts_per_tok": 2,
+}
+QWEN3_MOE_DEFAULTS = {
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_local_experts": None,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+}
 
 
 def llama(raw: Json, index: int) -> LayerSpec:
@@ -22,6 +37,10 @@ def llama(raw: Json, index: int) -> LayerSpec:
 def mistral(raw: Json, index: int) -> LayerSpec:
     raw = {"sliding_window": 4096, "num_key_value_heads": 8, **raw}
     return replace(read_layer(raw), window=read_window(raw, index, bool(raw["sliding_window"])))
+
+
+def mixtral(raw: Json, index: int) -> LayerSpec:
+    return with_experts(mistral(raw, index), raw, "intermediate_size")
 
 
 def ministral3(raw: Json, index: int) -> LayerSpec:
@@ -47,6 +66,18 @@ def qwen3(raw: Json, index: int) -> LayerSpec:
     bias, window = bool(raw.get("attention_bias")), _qwen_window(raw, index)
     spec = read_layer(raw, head_dim=128)
     return replace(spec, qkv_bias=bias, out_bias=bias, qk_norm=True, window=window)
+
+
+def qwen3_moe(raw: Json, index: int) -> LayerSpec:
+    """Unlike the dense model's, its heads have no default size, and a window covers all layers."""
+    head_dim = count(
+        raw, "head_dim", count(raw, "hidden_size") // count(raw, "num_attention_heads")
+    )
+    spec = qwen3({**raw, "head_dim": head_dim, "max_window_layers": 0, "layer_types": None}, index)
+    is_in_between = (index + 1) % count(raw, "decoder_sparse_step", 1) > 0
+    if is_in_between or index in (raw.get("mlp_only_layers") or []):
+        return spec
+    return with_experts(spec, raw, "moe_intermediate_size", bool(raw.get("norm_topk_prob")))
 
 
 def smollm3(raw: Json, index: int) -> LayerSpec:

@@ -1,11 +1,26 @@
-"""Dense Qwen3.5: Gated DeltaNet, with gated attention in every fourth layer."""
+"""Qwen3.5: Gated DeltaNet, with gated attention in every fourth layer."""
 
 from dataclasses import replace
 
 from specformer_jax.models.config import DeltaNetSpec, LayerSpec
-from specformer_jax.models.families.keys import LINEAR, Json, count, is_layer_type, read_layer
+from specformer_jax.models.families.keys import (
+    LINEAR,
+    Json,
+    count,
+    is_layer_type,
+    read_layer,
+    with_experts,
+)
 
 DEFAULTS = {"partial_rotary_factor": 0.25, "head_dim": 256, "num_key_value_heads": 4}
+MOE_DEFAULTS = {
+    **DEFAULTS,
+    "num_key_value_heads": 2,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
 
 
 def qwen3_5(raw: Json, index: int) -> LayerSpec:
@@ -29,3 +44,9 @@ def qwen3_5(raw: Json, index: int) -> LayerSpec:
         zero_centred_norms=True,
         delta_net=delta_net if is_layer_type(raw, index, LINEAR, in_between) else None,
     )
+
+
+def qwen3_5_moe(raw: Json, index: int) -> LayerSpec:
+    shared = count(raw, "shared_expert_intermediate_size")
+    spec = qwen3_5({**raw, "intermediate_size": shared}, index)
+    return with_experts(spec, raw, "moe_intermediate_size", shared_width=shared)

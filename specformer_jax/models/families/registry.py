@@ -9,8 +9,8 @@ from typing import NamedTuple
 from specformer_jax.errors import SpecformerError
 from specformer_jax.files.storage import read_json
 from specformer_jax.models.config import LayerSpec, ModelConfig
-from specformer_jax.models.families import gemma, llama, qwen3_5
-from specformer_jax.models.families.keys import Json, count
+from specformer_jax.models.families import gemma, granite, llama, qwen3_5
+from specformer_jax.models.families.keys import Json, count, positive
 from specformer_jax.models.quantization.schemes import parse_scheme, with_side_file
 from specformer_jax.models.rope import YarnScaling
 
@@ -20,6 +20,7 @@ class Family(NamedTuple):
     name: str
     # The spec of the layer at an index.
     layer: Callable[[Json, int], LayerSpec]
+    # A key of `NEUTRAL` that has a default here is one that the family implements.
     defaults: Json = MappingProxyType({})
     scales_embedding: bool = False
     # The context within which its arithmetic is ours, if that is not all of it.
@@ -28,6 +29,7 @@ class Family(NamedTuple):
 
 _GEMMA3 = Family("Gemma3", gemma.gemma3, gemma.DEFAULTS, scales_embedding=True)
 _QWEN3_5 = Family("Qwen3_5", qwen3_5.qwen3_5, qwen3_5.DEFAULTS)
+_QWEN3_5_MOE = Family("Qwen3_5Moe", qwen3_5.qwen3_5_moe, qwen3_5.MOE_DEFAULTS)
 _MINISTRAL3 = Family(
     "Ministral3",
     llama.ministral3,
@@ -40,13 +42,19 @@ FAMILIES = {
     "mistral": Family("Mistral", llama.mistral),
     "ministral": Family("Ministral", llama.mistral),
     "ministral3": _MINISTRAL3,
+    "mixtral": Family("Mixtral", llama.mixtral, llama.MIXTRAL_DEFAULTS),
     "qwen2": Family("Qwen2", llama.qwen2),
     "qwen3": Family("Qwen3", llama.qwen3),
+    "qwen3_moe": Family("Qwen3Moe", llama.qwen3_moe, llama.QWEN3_MOE_DEFAULTS),
     "smollm3": Family("SmolLM3", llama.smollm3, {"tie_word_embeddings": True}),
     "gemma3": _GEMMA3,
     "gemma3_text": _GEMMA3,
     "qwen3_5": _QWEN3_5,
     "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe": _QWEN3_5_MOE,
+    "qwen3_5_moe_text": _QWEN3_5_MOE,
+    "granite": Family("Granite", granite.granite, granite.DEFAULTS),
+    "granitemoe": Family("GraniteMoe", granite.granite_moe, granite.MOE_DEFAULTS),
 }
 # Keys that change the arithmetic in some model, each with the value at which it does not.
 NEUTRAL: dict[str, object] = {
@@ -85,7 +93,7 @@ def parse_model_config(raw: Json) -> ModelConfig:
         shared = ("eos_token_id", "tie_word_embeddings")
         raw = {**raw, **text, **{key: raw[key] for key in shared if raw.get(key) is not None}}
     raw = {**family.defaults, **raw}
-    _refuse_other_arithmetic(raw)
+    _refuse_other_arithmetic(raw, family)
     layers = tuple(family.layer(raw, index) for index in range(count(raw, "num_hidden_layers")))
     if "partial_rotary_factor" not in family.defaults and any(
         spec.rope.fraction not in (0, 1) for spec in layers
@@ -99,13 +107,18 @@ def parse_model_config(raw: Json) -> ModelConfig:
     ]
     context = max([count(raw, "max_position_embeddings"), *stretched])
     ends = raw.get("eos_token_id")
+    embedding_scale, logit_divisor = (
+        positive(raw, key) if key in family.defaults else 1.0
+        for key in ("embedding_multiplier", "logits_scaling")
+    )
     return ModelConfig(
         vocab_size=count(raw, "vocab_size"),
         context=min(context, family.exact_context(raw)) if family.exact_context else context,
         layers=layers,
         tied=bool(raw.get("tie_word_embeddings")),
         end_tokens=tuple(map(int, [ends] if isinstance(ends, int) else ends or [])),
-        embedding_scale=math.sqrt(layers[0].width) if family.scales_embedding else 1.0,
+        embedding_scale=math.sqrt(layers[0].width) if family.scales_embedding else embedding_scale,
+        logit_scale=1 / logit_divisor,
         stored_in_bfloat16=(raw.get("dtype") or raw.get("torch_dtype")) in ("bfloat16", None),
         bits_per_weight=scheme.bits + scheme.scale_bits if scheme else None,
         has_plain_tables=scheme is not None,
@@ -127,13 +140,13 @@ def _family_of(raw: Json) -> Family:
     supported = ", ".join(dict.fromkeys(family.name for family in FAMILIES.values()))
     raise SpecformerError(
         f"the architecture {named[0] if named else 'here'} (model_type {kind}) is not "
-        f"supported. Choose a dense causal model of one of these families: {supported}."
+        f"supported. Choose a causal model of one of these families: {supported}."
     )
 
 
-def _refuse_other_arithmetic(raw: Json) -> None:
+def _refuse_other_arithmetic(raw: Json, family: Family) -> None:
     for key, neutral in NEUTRAL.items():
-        if raw.get(key) not in (None, neutral):
+        if key not in family.defaults and raw.get(key) not in (None, neutral):
             raise SpecformerError(
                 f"{key} is {raw[key]!r}, which is not supported. Choose a model without it."
             )

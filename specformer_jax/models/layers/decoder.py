@@ -12,6 +12,7 @@ from specformer_jax.models.config import LayerSpec
 from specformer_jax.models.layers.attention import Attention, new_cache
 from specformer_jax.models.layers.basic import RMSNorm, SwiGLU
 from specformer_jax.models.layers.delta_net import GatedDeltaNet, PendingState, RecurrentState
+from specformer_jax.models.layers.experts import Experts, router_of
 from specformer_jax.ops import AttentionMetadata, KVCache, LayerWeights, Rotation
 from specformer_jax.ops.cache import CacheShape
 
@@ -36,12 +37,15 @@ class DecoderLayer(nn.Module):
             y, cache = GatedDeltaNet(spec, delta_net, compute, name="delta_net")(y, cache, metadata)
         else:
             y, cache = Attention(spec, compute, name="attention")(y, rotation, cache, metadata)
-        x += norm(name="attention_post_norm")(y) if spec.post_norms else y
-        mlp = SwiGLU(
-            spec.width, spec.mlp_width, compute, spec.mlp_bias, spec.activation, name="mlp"
-        )
-        y = mlp(norm(name="mlp_norm")(x))
-        return x + (norm(name="mlp_post_norm")(y) if spec.post_norms else y), cache
+        x += spec.residual_scale * (norm(name="attention_post_norm")(y) if spec.post_norms else y)
+        y = norm(name="mlp_norm")(x)
+        if spec.experts:
+            y = Experts(spec, spec.experts, compute, name="experts")(y, metadata.used)
+        else:
+            sizes = spec.width, spec.mlp_width
+            y = SwiGLU(*sizes, compute, spec.mlp_bias, spec.activation, name="mlp")(y)
+        x += spec.residual_scale * (norm(name="mlp_post_norm")(y) if spec.post_norms else y)
+        return x, cache
 
 
 # Under its own jit a spec is traced once, not once for each layer that has it.
@@ -56,7 +60,7 @@ def apply_layer(
     metadata: AttentionMetadata,
 ) -> tuple[States, KVCache | PendingState]:
     layer: Callable[..., PyTree] | None = None
-    if not (spec.delta_net or spec.output_gate):
+    if not (spec.delta_net or spec.output_gate or (spec.experts and spec.mlp_width)):
         layer = compute.backend.fused_layer(_as_weights(params, spec))
     layer = layer or DecoderLayer(spec, compute, parent=None).bind({"params": params})
     return layer(x, rotation, cache, metadata.within(spec.window))
@@ -79,7 +83,7 @@ def new_layer_cache(
 
 
 def _as_weights(params: PyTree, spec: LayerSpec) -> LayerWeights:
-    attention, mlp = params["attention"], params["mlp"]
+    attention, mlp = params["attention"], params["experts" if spec.experts else "mlp"]
     denses = [attention["qkv"], attention["out"], mlp["gate_up"], mlp["down"]]
     norms = ["attention", "mlp", "query", "key", "attention_post", "mlp_post"]
     return LayerWeights(
@@ -88,4 +92,6 @@ def _as_weights(params: PyTree, spec: LayerSpec) -> LayerWeights:
         scales=[(params | attention).get(f"{name}_norm", {}).get("scale") for name in norms],
         epsilon=spec.norm_epsilon,
         activation=spec.activation,
+        residual_scale=spec.residual_scale,
+        router=router_of(mlp, spec.experts) if spec.experts else None,
     )

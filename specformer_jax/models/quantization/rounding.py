@@ -10,6 +10,7 @@ from jaxtyping import Float, Float32, UInt8
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.checkpoint import Checkpoint, Factors, Shape
 from specformer_jax.models.config import ModelConfig
+from specformer_jax.models.expert_layouts import ROUTERS
 from specformer_jax.ops.quantized import Quantized
 
 Blocks = Float32[np.ndarray, "blocks 32"]
@@ -86,8 +87,13 @@ def round_matrix(matrix: Float[np.ndarray, "out in"], quantization: str) -> Quan
     )
 
 
+def is_rounded(name: str, shape: Shape) -> bool:
+    """Not a router, since a near-tie in it swaps a whole expert. llama.cpp too leaves it alone."""
+    return len(shape) == 2 and shape[1] % BLOCK == 0 and not name.endswith(ROUTERS)
+
+
 class RoundedCheckpoint(Checkpoint):
-    """A matrix whose width is no multiple of `BLOCK` stays as it is, as do a LoRA's factors."""
+    """A matrix that `is_rounded` leaves out stays as it is, as do a LoRA's factors."""
 
     def __init__(self, base: Checkpoint, quantization: str) -> None:
         self.base, self.quantization = base, quantization
@@ -104,6 +110,6 @@ class RoundedCheckpoint(Checkpoint):
         return self.base.read(name, shape, part)
 
     def read_quantized(self, name: str, shape: Shape, rows: slice) -> Quantized | None:
-        if len(shape) != 2 or shape[1] % BLOCK:
+        if not is_rounded(name, shape):
             return None
         return round_matrix(self.base.read(name, shape, (rows,)), self.quantization)

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,7 @@ from specformer_jax.ops.cpu.arena import ARENA
 from specformer_jax.ops.cpu.attention import CpuAttention
 from specformer_jax.ops.cpu.build import load_kernels
 from specformer_jax.ops.cpu.quantized import as_quantized_panels, suits_kernels
+from specformer_jax.ops.experts import Router
 from specformer_jax.ops.flat_batch import AttentionMetadata
 from specformer_jax.ops.quantized import Quantized
 from specformer_jax.ops.rope import Rotation
@@ -155,6 +156,22 @@ class CpuBackend(Backend):
             "linear", (*x.shape[:-1], matrix.columns), *arguments, in_bfloat16=self.in_bfloat16
         )
 
+    def mix_experts(
+        self,
+        x: Float[Array, "tokens width"],
+        routed_by: Float[Array, "tokens width"],
+        router: Router,
+        gate_up: Matrix,
+        down: Matrix,
+        activation: Activation,
+        used: Int[Array, ""] | None,
+    ) -> Float[Array, "tokens width"]:
+        matrices = gate_up.data, _or_empty(gate_up.scales), down.data, _or_empty(down.scales)
+        arrays, routing = _router_arguments(router)
+        options = {"gelu": activation == "gelu_tanh", "in_bfloat16": self.in_bfloat16, **routing}
+        arguments = x, routed_by, _rows_used(x, used), *arrays, *matrices
+        return _call("experts", x.shape, *arguments, **options)
+
     def rms_norm(
         self, x: Float[Array, "... dim"], scale: Float[Array, "... dim"], epsilon: float
     ) -> Float[Array, "... dim"]:
@@ -204,6 +221,7 @@ class CpuBackend(Backend):
         updates: list[Array] = []
         if any(matrix.update for matrix in weights.matrices):
             updates = [x for m in weights.matrices for x in m.update or [_or_empty(None)] * 3]
+        router, routing = _router_arguments(weights.router)
         keys, values, y = call(
             *arrays,
             *rotation,
@@ -211,6 +229,7 @@ class CpuBackend(Backend):
             metadata.start,
             metadata.first,
             metadata.counts,
+            *router,
             *(matrix.data for matrix in weights.matrices),
             *map(_or_empty, units + weights.biases + weights.scales),
             *updates,
@@ -218,6 +237,8 @@ class CpuBackend(Backend):
             epsilon=np.float32(weights.epsilon),
             gelu=weights.activation == "gelu_tanh",
             in_bfloat16=self.in_bfloat16,
+            residual_scale=np.float32(weights.residual_scale),
+            **routing,
         )
         return y, cache.replace(keys=keys, values=values)
 
@@ -245,6 +266,13 @@ def _rows_used(x: Float[Array, "*rows size"], used: Int[Array, ""] | None) -> In
 
 def _or_empty(vector: Float[Array, " size"] | None) -> Float[Array, " size"]:
     return jnp.zeros(0, jnp.float32) if vector is None else vector
+
+
+def _router_arguments(router: Router | None) -> tuple[list[Array], dict[str, Any]]:
+    """Operands and attributes. A dense layer's router is empty."""
+    router = router or Router(jnp.zeros((0, 0), jnp.float32), 0, False)
+    attributes = {"per_token": np.int64(router.per_token), "renormalises": router.renormalises}
+    return [router.matrix, _or_empty(router.scales)], attributes
 
 
 def _as_panels(words: Shaped[np.ndarray, "columns depth"], sharding: Sharding) -> Panels:

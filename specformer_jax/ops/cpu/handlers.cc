@@ -207,12 +207,28 @@ ffi::Error attend_cache(F32 queries, Any keys, Any values, I32 table, I32 start,
   });
 }
 
+Router router_of(F32 matrix, F32 scales, int64_t per_token, bool renormalises) {
+  return {or_null(matrix), or_null(scales), matrix.dimensions()[0], per_token, renormalises};
+}
+
+// `matrices` are gate_up and down, each with its scales.
+ffi::Error run_experts(F32 x, F32 routed_by, I32 used, F32 router_matrix, F32 router_scales, Rest matrices,
+                       ffi::Result<F32> y, int64_t per_token, bool renormalises, bool gelu, bool in_bfloat16) {
+  const Router router = router_of(router_matrix, router_scales, per_token, renormalises);
+  const Matrix down = matrix_of(matrices.get<Any>(2), matrices.get<F32>(3), router.experts * x.dimensions()[1]);
+  const Matrix gate_up = matrix_of(matrices.get<Any>(0), matrices.get<F32>(1), router.experts * 2 * down.inputs);
+  mix_experts(*pool, router, gate_up, down, rows_of(routed_by), rows_of(x), rows_used(x, used), rows_of(*y),
+              gelu, in_bfloat16);
+  return ffi::Error::Success();
+}
+
 // `weights` are the four matrices, their scales, then the vectors in the order of Layer's fields.
 // One that the layer lacks is empty. The matrices' updates may follow.
 // The results alias the first three arguments.
 ffi::Error run_layer(Any, Any, F32, F32 cos, F32 sin, I32 table, I32 start, I32 first, I32 counts,
-                     Rest weights, ffi::Result<Any> keys, ffi::Result<Any> values,
-                     ffi::Result<F32> y, int64_t qkv_width, float epsilon, bool gelu, bool in_bfloat16) {
+                     F32 router, F32 router_scales, Rest weights, ffi::Result<Any> keys, ffi::Result<Any> values,
+                     ffi::Result<F32> y, int64_t qkv_width, float epsilon, bool gelu, bool in_bfloat16,
+                     float residual_scale, int64_t per_token, bool renormalises) {
   const int64_t width = y->dimensions().back();
   const auto matrix = [&](int i, int64_t outputs) {
     return with_update(matrix_of(weights.get<Any>(i), weights.get<F32>(4 + i), outputs), weights, 18 + 3 * i);
@@ -222,7 +238,8 @@ ffi::Error run_layer(Any, Any, F32, F32 cos, F32 sin, I32 table, I32 start, I32 
   const Layer layer{matrix(0, qkv_width), matrix(1, width), matrix(2, 2 * down.inputs), down,
                     vector(0), vector(1), vector(2), vector(3),
                     vector(4), vector(5), vector(6), vector(7), vector(8), vector(9),
-                    epsilon, gelu, in_bfloat16};
+                    epsilon, gelu, in_bfloat16, residual_scale,
+                    router_of(router, router_scales, per_token, renormalises)};
   const Runs runs = runs_of(table, start, first, counts.typed_data());
   if (!runs.empty() && runs.back().token + runs.back().count > y->dimensions()[0]) {
     return ffi::Error::InvalidArgument("the rows have more tokens than the flat batch");
@@ -298,5 +315,7 @@ CUSTOM_CALL(specformer_swiglu, swiglu_rows, "gelu")
 CUSTOM_CALL(specformer_zeros, lazy_zeros)
 CUSTOM_CALL(specformer_write, write_cache)
 CUSTOM_CALL(specformer_attend, attend_cache)
-CUSTOM_CALL(specformer_layer, run_layer, "qkv_width", "epsilon", "gelu", "in_bfloat16")
+CUSTOM_CALL(specformer_layer, run_layer, "qkv_width", "epsilon", "gelu", "in_bfloat16", "residual_scale",
+            "per_token", "renormalises")
+CUSTOM_CALL(specformer_experts, run_experts, "per_token", "renormalises", "gelu", "in_bfloat16")
 CUSTOM_CALL(specformer_sample, sample_rows, "softness")

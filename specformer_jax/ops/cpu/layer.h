@@ -3,7 +3,7 @@
 // Between separate calls, XLA's bookkeeping would leave all threads but one idle for a fifth of a step.
 #pragma once
 #include "attention.h"
-#include "linear.h"
+#include "experts.h"
 
 // Biases, and all but the first two scales, are null where the model has none.
 struct Layer {
@@ -13,6 +13,8 @@ struct Layer {
   const float *attention_post_scale, *mlp_post_scale;
   float epsilon;
   bool gelu, in_bfloat16;
+  float residual_scale;
+  Router router;  // With one, gate_up and down hold all the experts.
 };
 
 // One row for each token of the batch. It may cover only the start of a head, or none of it.
@@ -57,14 +59,14 @@ void decoder_layer(Pool& pool, const Layer& layer, const Cache<Word>& cache, con
   const int64_t rows = runs.empty() ? 0 : runs.back().token + runs.back().count;
   const int64_t width = layer.qkv.inputs, hidden = layer.down.inputs;
   thread_local Scratch scratch[2];
-  const int64_t widest = std::max({layer.qkv.outputs, layer.gate_up.outputs, width});
+  const int64_t widest = std::max({layer.qkv.outputs, 2 * hidden, width});
   const Rows<> in = scratch[0].rows(rows, std::max({width, layer.out.inputs, hidden}));
   const Rows<> out = scratch[1].rows(rows, widest);
   const auto project = [&](Matrix matrix) { multiply(pool, in, rows, matrix, out, layer.in_bfloat16); };
   const auto add_to_residual = [&](int64_t row, const float* bias, const float* post_scale) {
     add(out[row], bias, width);
     if (post_scale) rms_norm(out[row], post_scale, out[row], width, layer.epsilon);
-    add(y[row], out[row], width);
+    add_scaled(y[row], out[row], layer.residual_scale, width);
   };
 
   pool.for_each_row(rows, width, [&](int64_t row) {
@@ -78,12 +80,16 @@ void decoder_layer(Pool& pool, const Layer& layer, const Cache<Word>& cache, con
     add_to_residual(row, layer.out_bias, layer.attention_post_scale);
     rms_norm(y[row], layer.mlp_scale, in[row], width, layer.epsilon);
   });
-  project(layer.gate_up);
-  pool.for_each_row(rows, kSwigluCost * hidden, [&](int64_t row) {
-    add(out[row], layer.gate_up_bias, 2 * hidden);
-    swiglu(out[row], in[row], hidden, layer.gelu);
-  });
-  project(layer.down);
+  if (layer.router.matrix) {
+    mix_experts(pool, layer.router, layer.gate_up, layer.down, in, in, rows, out, layer.gelu, layer.in_bfloat16);
+  } else {
+    project(layer.gate_up);
+    pool.for_each_row(rows, kSwigluCost * hidden, [&](int64_t row) {
+      add(out[row], layer.gate_up_bias, 2 * hidden);
+      swiglu(out[row], in[row], hidden, layer.gelu);
+    });
+    project(layer.down);
+  }
   pool.for_each_row(rows, width, [&](int64_t row) {
     add_to_residual(row, layer.down_bias, layer.mlp_post_scale);
   });

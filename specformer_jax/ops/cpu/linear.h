@@ -10,6 +10,14 @@ struct Matrix {
   const float* scales;  // Only with bytes: each column's unit.
   int64_t inputs, outputs;
   LowRank update;
+  PanelRange range;  // Only of a `QuantizedPanels`.
+
+  // Without the update. `first` is the first column of a panel, and the last panel may come whole.
+  Matrix columns(int64_t first, int64_t count) const {
+    if (!per_word) return {panels, 0, nullptr, inputs, count, {}, {first / kPanel, ceil_div(count, kPanel)}};
+    const auto* words = static_cast<const uint32_t*>(panels) + first * (inputs / per_word);
+    return {words, per_word, scales ? scales + first : nullptr, inputs, count};
+  }
 };
 
 // `in_bfloat16` allows bfloat16 products.

@@ -13,7 +13,9 @@ void multiply_quads(Pool& pool, Rows<Quad> x, int64_t rows, const Quad* matrix, 
 #endif
 
 static void multiply_panels(Pool& pool, Rows<> x, int64_t rows, Matrix matrix, Rows<> y, bool in_bfloat16) {
-  if (!matrix.per_word) return multiply_quantized(pool, x, rows, *static_cast<const QuantizedPanels*>(matrix.panels), y);
+  if (!matrix.per_word) {
+    return multiply_quantized(pool, x, rows, *static_cast<const QuantizedPanels*>(matrix.panels), y, matrix.range);
+  }
   const int64_t depth = matrix.inputs / matrix.per_word;
   const auto over = [&](auto inputs, auto* panels) {
     matmul(pool, inputs, rows, panels, depth, y, matrix.outputs);

@@ -52,8 +52,9 @@ void multiply_widened(Rows<> x, int64_t rows, Panel panel, Rows<> y) {
 
 }  // namespace
 
-void multiply_quantized(Pool& pool, Rows<> x, int64_t rows, const QuantizedPanels& matrix, Rows<> y) {
-  const int64_t blocks = ceil_div(rows, kMostRows), panels = matrix.panel_count;
+void multiply_quantized(Pool& pool, Rows<> x, int64_t rows, const QuantizedPanels& matrix, Rows<> y,
+                        PanelRange range) {
+  const int64_t blocks = ceil_div(rows, kMostRows), panels = std::min(matrix.panel_count, range.count);
   const auto first_row = [&](int64_t block) { return rows * block / blocks; };
 #if defined(HAS_BYTE_PRODUCTS)
   const int64_t groups = matrix.inputs() / kGroup;
@@ -70,8 +71,8 @@ void multiply_quantized(Pool& pool, Rows<> x, int64_t rows, const QuantizedPanel
 #endif
   pool.for_each(blocks * panels, [&](int64_t item) {
     const int64_t first = first_row(item / panels), count = first_row(item / panels + 1) - first;
-    const Panel panel = matrix.panel(item % panels);
-    const Rows<> out = y.from(first, panel.column);
+    const Panel panel = matrix.panel(range.first + item % panels);
+    const Rows<> out = y.from(first, panel.column - range.first * kPanel);
 #if defined(HAS_BYTE_PRODUCTS)
     if (!panel.part.is_float8) return multiply_panel(rounded + first * groups, count, panel, out);
 #endif

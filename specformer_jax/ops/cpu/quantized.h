@@ -173,8 +173,13 @@ template <typename Body>
   }
 }
 
+struct PanelRange {
+  int64_t first = 0, count = INT64_MAX;
+};
+
 // These are in quantized.cc.
-void multiply_quantized(Pool& pool, Rows<> x, int64_t rows, const QuantizedPanels& matrix, Rows<> y);
+void multiply_quantized(Pool& pool, Rows<> x, int64_t rows, const QuantizedPanels& matrix, Rows<> y,
+                        PanelRange range);
 // The weights of one output, which is a token's embedding if the matrix is a table.
 void widen_column(const QuantizedPanels& matrix, int64_t column, float* y);
 

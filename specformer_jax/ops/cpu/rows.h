@@ -59,6 +59,10 @@ inline void widen(const uint16_t* bfloat16s, float* y, int64_t size) {
   along(size, [&](int64_t d, int n) { store(y + d, (Floats)(load_halves(bfloat16s + d, n) << 16), n); });
 }
 
+inline void add_scaled(float* to, const float* x, float scale, int64_t size) {
+  along(size, [&](int64_t d, int n) { store(to + d, load(to + d, n) + scale * load(x + d, n), n); });
+}
+
 inline void rms_norm(const float* x, const float* scale, float* y, int64_t dim, float epsilon) {
   Floats squares{};
   along(dim, [&](int64_t d, int n) { squares += load(x + d, n) * load(x + d, n); });

@@ -29,6 +29,7 @@ from specformer_jax.models.memory import (
     NARROWEST,
     count_bytes,
     matrix_itemsize,
+    matrix_weights,
     weight_bytes,
 )
 from specformer_jax.models.mesh import DATA, MODEL, parse_mesh
@@ -220,7 +221,7 @@ class CostModel:
 
     def _distilling_seconds(self, answers: int, rates: Rates) -> float:
         """A step reads the weights and a cache that is half full, or is bound by arithmetic."""
-        moved = self._target_weights * self.matrix_itemsize / self.shards
+        moved = matrix_weights(self.model, self._rows) * self.matrix_itemsize / self.shards
         moved += self._rows * self._sequence_bytes(self._longest // 2)
         flops = 2 * self._target_weights * self._rows * self.tokens_an_answer_token / self.shards
         step = max(moved / rates.bytes_read, flops / rates.target_flops)
@@ -231,10 +232,10 @@ class CostModel:
         size = weight_bytes(self.model, self.shards, self.matrix_itemsize)
         return {"raise the model axis of mesh, or use larger devices": size}
 
-    @property
+    @cached_property
     def _target_weights(self) -> int:
-        """Of its matrices."""
-        return weight_bytes(self.model, 1, 1) - weight_bytes(self.model, 1, 0)
+        """Those of its matrices that a token is multiplied by."""
+        return matrix_weights(self.model, 1)
 
     @cached_property
     def _head_shapes(self) -> PyTree[jax.ShapeDtypeStruct]:

@@ -114,7 +114,7 @@ def _head(config: TrainConfig, model: ModelConfig, hardware: Hardware) -> Values
     keys = {
         "kind": config.head.kind,
         "vocabulary": None if config.head.kind in WHOLE_VOCABULARY_KINDS else scale.vocabulary,
-        "mlp_width": min(model.layers[-1].mlp_width, scale.mlp_width),
+        "mlp_width": min(model.layers[-1].active_mlp_width, scale.mlp_width),
         "chooser_width": min(model.width, 1024),
         "max_drafts": 2 * min(config.head.depth, 16) if hardware.is_cpu else None,
     }
