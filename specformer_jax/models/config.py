@@ -37,6 +37,9 @@ class ExpertsSpec:
     width: int
     # Whether the weights of a token's experts add up to one.
     renormalises: bool = True
+    # As in Gemma 4: the router, the experts and the MLP beside them have norms of their own, and
+    # each expert a scale. Otherwise an MLP beside them has a gate.
+    has_own_norms: bool = False
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,16 @@ class LayerSpec:
     experts: ExpertsSpec | None = None
     # On what attention and the MLP add to the residual.
     residual_scale: float = 1.0
+    # A norm without a scale on the values.
+    value_norm: bool = False
+    # The values are the keys as they were before their norm and RoPE.
+    values_from_keys: bool = False
+    # The earlier layer whose cache it reads, if it has no keys and values of its own.
+    shares_cache_of: int | None = None
+    # Of its per-layer embedding, which gates a third branch. 0: it has none.
+    per_layer_width: int = 0
+    # Whether a stored number multiplies its output.
+    scales_output: bool = False
     # These two are folded into the norms' scales at load. Without `qk_norm`, see `scaled_rope`.
     zero_centred_norms: bool = False
     query_gain: float = 1.0
@@ -76,6 +89,12 @@ class LayerSpec:
         return replace(self.rope, attention_factor=self.rope.attention_factor * gain)
 
     @property
+    def kv_projections(self) -> tuple[str, ...]:
+        if self.shares_cache_of is not None:
+            return ()
+        return ("k",) if self.values_from_keys else ("k", "v")
+
+    @property
     def active_mlp_width(self) -> int:
         """That of a dense MLP with as much arithmetic for a token."""
         return self.mlp_width + (self.experts.per_token * self.experts.width if self.experts else 0)
@@ -83,7 +102,7 @@ class LayerSpec:
     def plain(self) -> "LayerSpec":
         """A Llama layer of the same sizes, as a draft head has."""
         sizes = self.width, self.active_mlp_width, self.heads, self.kv_heads, self.head_dim
-        rope = replace(self.rope, fraction=1.0)
+        rope = replace(self.rope, fraction=1.0, is_proportional=False)
         return LayerSpec(*sizes, self.norm_epsilon, rope, qk_norm=self.qk_norm)
 
 
@@ -97,6 +116,8 @@ class ModelConfig:
     embedding_scale: float = 1.0
     # Folded into the last norm, so all that borrows the norm and the LM head has it too.
     logit_scale: float = 1.0
+    # Logits are squashed into plus or minus this.
+    logit_cap: float | None = None
     # Tables, and matrices on the CPU kernels, stay bfloat16. Any other type becomes float32.
     stored_in_bfloat16: bool = True
     # Of a quantised model: the mean size of a weight in its matrices, scales included.

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-ROUTERS = ".mlp.gate.weight", ".shared_expert_gate.weight"
+ROUTERS = ".mlp.gate.weight", ".shared_expert_gate.weight", ".router.proj.weight"
 _RENAMED = {
     # Granite.
     r"\.block_sparse_moe\.input_linear\.weight$": ".mlp.experts.gate_up_proj",

@@ -37,8 +37,8 @@ class Fingerprint:
             return _PREFIX + _with_adapter(base, checkpoint)
         sizes = config.vocab_size, config.context, config.embedding_scale
         described = [*sizes, sorted(config.end_tokens), config.layers]
-        if config.logit_scale != 1:
-            described.append(config.logit_scale)
+        if config.logit_scale != 1 or config.logit_cap:
+            described += [config.logit_scale, config.logit_cap]
         digest = hashlib.sha256(json.dumps(described, default=_set_fields, sort_keys=True).encode())
         if isinstance(checkpoint, StoredCheckpoint):  # Random weights follow from the config.
             for sums in _sums(checkpoint, config):

@@ -42,7 +42,8 @@ _KEY = re.compile(
 )
 # The parts of a multimodal model that text never passes through.
 _NOT_TEXT = re.compile(
-    r"base_model\.model\.(model\.)?(vision_tower|visual|multi_modal_projector)\."
+    r"base_model\.model\.(model\.)?"
+    r"(vision_tower|audio_tower|visual|multi_modal_projector|embed_vision|embed_audio)\."
 )
 _EXPERTS = re.compile(r"\.(experts|input_linear|output_linear)\.")
 # What a wrapper calls the weights of the module inside it.

@@ -63,11 +63,15 @@ class Rope:
     # The part of each head that turns. 0 is a layer without RoPE.
     fraction: float = 1.0
     attention_factor: float = 1.0
+    # Whether that part is the fastest pairs of a whole head's RoPE, and not a RoPE of its own.
+    is_proportional: bool = False
 
     def at(self, positions: Int[Array, "*tokens"], head_dim: int) -> Rotation:
-        dim = int(head_dim * self.fraction)
+        dim = head_dim if self.is_proportional else int(head_dim * self.fraction)
         frequencies = self.theta ** -(np.arange(0, dim, 2) / max(dim, 1))
         if self.scaling and dim:
             frequencies = self.scaling.apply(frequencies)
+        if self.is_proportional:
+            frequencies[int(head_dim * self.fraction) // 2 :] = 0
         cos, sin = rotation_at(positions, frequencies.astype(np.float32))
         return Rotation(cos * self.attention_factor, sin * self.attention_factor)

@@ -1,5 +1,6 @@
 """The one decoder of every family."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -11,18 +12,24 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from specformer_jax.models.compute import Compute
 from specformer_jax.models.config import ModelConfig
-from specformer_jax.models.layers.decoder import LayerCache, apply_layer, new_layer_cache
+from specformer_jax.models.layers.decoder import (
+    LayerCache,
+    PerLayer,
+    States,
+    apply_layer,
+    new_layer_cache,
+)
 from specformer_jax.models.layers.delta_net import PendingState
 from specformer_jax.models.mesh import MODEL
 from specformer_jax.models.vocabulary import Logits
-from specformer_jax.ops import AttentionMetadata, KVCache
+from specformer_jax.ops import AttentionMetadata
 from specformer_jax.ops.cache import CacheShape, consecutive_pages, with_tables
 
 
 class ModelOutput(NamedTuple):
     final: Float[Array, "tokens width"]
     hidden_states: Float[Array, "tokens layers width"]
-    written: tuple[KVCache | PendingState, ...]
+    written: tuple[LayerCache | PendingState, ...]
 
     def caches(self, kept: Int[Array, " rows"]) -> tuple[LayerCache, ...]:
         """After each row's first `kept` tokens. In a KV cache the others merely go stale."""
@@ -49,17 +56,37 @@ class Transformer:
         positions = metadata.to_flat(metadata.index - metadata.first)
         rotation = cache(lambda rope, head_dim: rope.at(positions, head_dim))
         embedded = backend.embed(params["embedding"], tokens, self.compute.dtype)
-        states, written = [embedded * config.embedding_scale], []
+        states = [embedded * config.embedding_scale]
+        written: list[PyTree] = []
+        per_layer = self._per_layer_embeddings(params, tokens, states[0])
         for i, (spec, before) in enumerate(zip(config.layers, caches, strict=True)):
-            inputs = states[-1], rotation(spec.scaled_rope, spec.head_dim), before, metadata
+            read = before if spec.shares_cache_of is None else written[spec.shares_cache_of]
+            inputs = states[-1], rotation(spec.scaled_rope, spec.head_dim), read, metadata
             with jax.named_scope(f"layer_{i}"):
-                x, after = apply_layer(spec, self.compute, params[f"layer_{i}"], *inputs)
+                x, after = apply_layer(
+                    spec, self.compute, params[f"layer_{i}"], *inputs, per_layer[i]
+                )
             states.append(x)
-            written.append(after)
+            written.append(after if spec.shares_cache_of is None else before)
         final = backend.rms_norm(states.pop(), params["norm"]["scale"], config.norm_epsilon)
         chosen = [[*states, final][i] for i in aux_layers]
         hidden_states = jnp.stack(chosen, axis=1) if chosen else final[:, None][:, :0]
         return ModelOutput(final, hidden_states, tuple(written))
+
+    def _per_layer_embeddings(
+        self, params: PyTree[Array], tokens: Int[Array, " tokens"], embedded: States
+    ) -> Sequence[PerLayer]:
+        """For each layer, a row of a second table and a projection of the first."""
+        config, backend, dtype = self.config, self.compute.backend, self.compute.dtype
+        if not (width := config.layers[0].per_layer_width):
+            return [None] * len(config.layers)
+        own, shape = params["per_layer"], (len(tokens), len(config.layers), width)
+        looked_up = backend.embed(own["embedding"], tokens, dtype).reshape(shape) * width**0.5
+        projected = (
+            backend.linear(embedded, own["kernel"], dtype).reshape(shape) * config.width**-0.5
+        )
+        projected = backend.rms_norm(projected, own["norm"]["scale"], config.norm_epsilon)
+        return jnp.unstack((looked_up + projected) * 0.5**0.5, axis=1)
 
     @jax.named_scope("lm_head")
     def logits(
@@ -70,6 +97,8 @@ class Transformer:
     ) -> Logits:
         """Past the first `used` tokens, the logits may hold anything."""
         values = self.compute.backend.linear(final, params["lm_head"]["kernel"], jnp.float32, used)
+        if cap := self.config.logit_cap:
+            values = cap * jnp.tanh(values / cap)
         tokens = jnp.arange(values.shape[-1])
         if self.compute.shards == 1:
             return Logits(values, tokens)

@@ -39,6 +39,10 @@ def load_weights(
         shards = compute.shards if weight.split else 1
         if table is not None and shards == 1 and weight.tensors == embedding.tensors:
             matrix = table
+        elif weight.is_table and weight.is_quantized_in(checkpoint):
+            return load_packed_table(checkpoint, weight, compute, mesh) or _load_array(
+                checkpoint, weight, shards, mesh
+            )
         elif not weight.is_kernel:
             return _load_array(checkpoint, weight, shards, mesh)
         elif weight.experts:

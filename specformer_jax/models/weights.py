@@ -42,7 +42,7 @@ class Weight:
 
     @property
     def is_table(self) -> bool:
-        return self.path == "embedding"
+        return self.path.endswith("embedding")
 
     @property
     def stored_spec(self) -> P:
@@ -135,6 +135,7 @@ def weight_table(config: ModelConfig) -> list[Weight]:
     table_shape = (config.vocab_size, config.width)
     return [
         Weight("embedding", {EMBEDDING: table_shape}),
+        *_per_layer_embeddings(config),
         *(
             weight
             for i, spec in enumerate(config.layers)
@@ -151,7 +152,9 @@ def layer_weights(spec: LayerSpec, ours: str, theirs: str) -> Iterator[Weight]:
         yield from _delta_net(spec.delta_net, spec.width, ours, f"{theirs}.linear_attn")
     else:
         yield from _attention(spec, f"{ours}/attention", f"{theirs}.self_attn")
-    if spec.experts:
+    if spec.experts and spec.experts.has_own_norms:
+        yield from _experts_with_norms(spec, spec.experts, f"{ours}/experts", theirs)
+    elif spec.experts:
         yield from _experts(spec, spec.experts, f"{ours}/experts", f"{theirs}.mlp")
     else:
         yield from _mlp(spec, f"{ours}/mlp", [f"{theirs}.mlp"], spec.mlp_width)
@@ -161,6 +164,13 @@ def layer_weights(spec: LayerSpec, ours: str, theirs: str) -> Iterator[Weight]:
         norms |= {"mlp_post": "post_feedforward"}
     for path, name in norms.items():
         yield norm_weight(spec, f"{ours}/{path}_norm", f"{theirs}.{name}_layernorm")
+    if narrow := spec.per_layer_width:
+        gate, out = f"{theirs}.per_layer_input_gate.weight", f"{theirs}.per_layer_projection.weight"
+        yield Weight(f"{ours}/per_layer_gate/kernel", {gate: (narrow, spec.width)})
+        yield Weight(f"{ours}/per_layer_out/kernel", {out: (spec.width, narrow)})
+        yield norm_weight(spec, f"{ours}/per_layer_norm", f"{theirs}.post_per_layer_input_norm")
+    if spec.scales_output:
+        yield Weight(f"{ours}/output_scale", {f"{theirs}.layer_scalar": (1,)})
 
 
 def norm_weight(
@@ -170,15 +180,26 @@ def norm_weight(
     return Weight(f"{ours}/scale", tensors, offset=float(spec.zero_centred_norms), gain=gain)
 
 
+def _per_layer_embeddings(config: ModelConfig) -> Iterator[Weight]:
+    spec = config.layers[0]
+    if size := len(config.layers) * spec.per_layer_width:
+        table, kernel = "model.embed_tokens_per_layer", "model.per_layer_model_projection"
+        yield Weight("per_layer/embedding", {f"{table}.weight": (config.vocab_size, size)})
+        yield Weight("per_layer/kernel", {f"{kernel}.weight": (size, config.width)})
+        norm = "model.per_layer_projection_norm"
+        yield norm_weight(spec, "per_layer/norm", norm, spec.per_layer_width)
+
+
 def _attention(spec: LayerSpec, ours: str, theirs: str) -> Iterator[Weight]:
     dim = spec.head_dim
     q, kv = spec.heads * dim, spec.kv_heads * dim
-    sizes = {"q": q * (1 + spec.output_gate), "k": kv, "v": kv}
+    sizes = {"q": q * (1 + spec.output_gate), **dict.fromkeys(spec.kv_projections, kv)}
     qkv = {f"{theirs}.{name}_proj": size for name, size in sizes.items()}
     yield from _linear(f"{ours}/qkv", qkv, spec.width, "out", spec.qkv_bias)
     yield from _linear(f"{ours}/out", {f"{theirs}.o_proj": spec.width}, q, "in", spec.out_bias)
     if spec.qk_norm:
         yield norm_weight(spec, f"{ours}/query_norm", f"{theirs}.q_norm", dim, spec.query_gain)
+    if spec.qk_norm and spec.kv_projections:
         yield norm_weight(spec, f"{ours}/key_norm", f"{theirs}.k_norm", dim)
 
 
@@ -192,12 +213,30 @@ def _mlp(spec: LayerSpec, ours: str, theirs: list[str], hidden: int) -> Iterator
 def _experts(layer: LayerSpec, spec: ExpertsSpec, ours: str, theirs: str) -> Iterator[Weight]:
     """The router and the gate are no kernels, so they stay float32 and are never quantised."""
     yield Weight(f"{ours}/router", {f"{theirs}.gate.weight": (spec.count, layer.width)})
-    each = [f"{theirs}.experts.{i}" for i in range(spec.count)]
-    yield from (replace(weight, experts=spec) for weight in _mlp(layer, ours, each, spec.width))
+    yield from _expert_matrices(layer, spec, ours, theirs)
     if layer.mlp_width:
         gate: dict[str, Shape] = {f"{theirs}.shared_expert_gate.weight": (1, layer.width)}
         yield Weight(f"{ours}/shared_gate", gate)
         yield from _mlp(layer, f"{ours}/shared", [f"{theirs}.shared_expert"], layer.mlp_width)
+
+
+def _experts_with_norms(
+    layer: LayerSpec, spec: ExpertsSpec, ours: str, theirs: str
+) -> Iterator[Weight]:
+    router, width = f"{theirs}.router", layer.width
+    yield Weight(f"{ours}/router", {f"{router}.proj.weight": (spec.count, width)})
+    yield Weight(f"{ours}/router_norm/scale", {f"{router}.scale": (width,)}, gain=width**-0.5)
+    yield Weight(f"{ours}/scales", {f"{router}.per_expert_scale": (spec.count,)})
+    yield from _expert_matrices(layer, spec, ours, theirs)
+    yield from _mlp(layer, f"{ours}/shared", [f"{theirs}.mlp"], layer.mlp_width)
+    yield norm_weight(layer, f"{ours}/norm", f"{theirs}.pre_feedforward_layernorm_2")
+    yield norm_weight(layer, f"{ours}/post_norm", f"{theirs}.post_feedforward_layernorm_2")
+    yield norm_weight(layer, f"{ours}/shared_post_norm", f"{theirs}.post_feedforward_layernorm_1")
+
+
+def _expert_matrices(layer: LayerSpec, spec: ExpertsSpec, ours: str, theirs: str) -> list[Weight]:
+    each = [f"{theirs}.experts.{i}" for i in range(spec.count)]
+    return [replace(weight, experts=spec) for weight in _mlp(layer, ours, each, spec.width)]
 
 
 def _delta_net(spec: DeltaNetSpec, width: int, layer: str, theirs: str) -> Iterator[Weight]:

@@ -110,7 +110,7 @@ def test_on_the_cpu_logits_have_the_same_bits_in_any_batch_and_any_pieces(tmp_pa
     np.testing.assert_array_equal(alone, forward(model, TOKENS)[1][1:])
 
 
-@pytest.mark.parametrize("family", WITH_EXPERTS)
+@pytest.mark.parametrize("family", [*WITH_EXPERTS, "gemma4_text"])
 @pytest.mark.parametrize("is_original", [True, False])
 def test_each_layout_that_transformers_saves_is_the_same_model(family, is_original, tmp_path):
     """vllm 36997, mlxcel 519. The fingerprint covers the config and every row of every expert."""
@@ -247,4 +247,5 @@ def test_a_released_config_calls_for_as_many_weights_as_transformers_makes(path)
         reference = transformers.AutoModelForCausalLM.from_config(text)
     table = weight_table(parse_model_config(raw))
     shapes = {name: shape for weight in table for name, shape in weight.tensors.items()}
-    assert sum(map(math.prod, shapes.values())) == reference.num_parameters()
+    buffers = sum(name.endswith("layer_scalar") for name in shapes)
+    assert sum(map(math.prod, shapes.values())) == reference.num_parameters() + buffers

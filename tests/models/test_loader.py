@@ -55,6 +55,10 @@ def edit_tensors(folder, edit):
         ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate"),
         ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ("gemma3_text", {"text_config": {"use_bidirectional_attention": True}}, "bidirectional"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "bidirectional"),
+        ("gemma4_text", {"num_kv_shared_layers": 3}, "no cache to read"),
+        ("gemma4_text", {"per_layer_config": {"1": {"skip": ["mlp"]}}}, "skip in per_layer"),
+        ("gemma4_text", {"model_type": "gemma4_assistant", "architectures": None}, "assistant"),
         ("llama", {"hidden_size": "48"}, "hidden_size"),
         ("llama", {"num_hidden_layers": 0}, "num_hidden_layers"),
     ],
@@ -68,13 +72,23 @@ def test_what_cannot_run_exactly_is_refused_by_name(family, changes, named, tmp_
 
 @pytest.mark.parametrize(
     "family",
-    ["mistral", "ministral", "smollm3", "gemma3_text", "qwen3_5_text", "granite", *WITH_EXPERTS],
+    [
+        "mistral",
+        "ministral",
+        "smollm3",
+        "gemma3_text",
+        "qwen3_5_text",
+        "granite",
+        *WITH_EXPERTS,
+        "gemma4_text",
+        "gemma4_unified_text",
+    ],
 )
 def test_a_key_that_is_left_out_means_what_it_does_to_transformers(family):
     sizes = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"]
     sizes += ["num_attention_heads", "max_position_embeddings", "eos_token_id"]
     explicit = transformers.AutoConfig.for_model(family).to_dict()
-    kept = ["model_type"] if family == "gemma3_text" else ["model_type", *sizes]
+    kept = ["model_type"] if "gemma" in family else ["model_type", *sizes]
     sparse = {key: explicit[key] for key in kept if key in explicit}
     assert parse_model_config(sparse) == parse_model_config(explicit)
 

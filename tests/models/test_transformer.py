@@ -85,6 +85,13 @@ CHECKPOINTS = {
         "sliding_window": 20,
     },
     "gemma 3, tied": {"family": "gemma3_text", "tie_word_embeddings": True},
+    "gemma 4, with all that any release has": {"family": "gemma4_text"},
+    "gemma 4 unified, tied, fewer global heads of 512": {
+        "family": "gemma4_unified_text",
+        "tie_word_embeddings": True,
+        "global_head_dim": 512,
+        "num_global_key_value_heads": 3,
+    },
     "qwen3.5": {"family": "qwen3_5_text"},
     "granite, biases": {"family": "granite", "attention_bias": True, "mlp_bias": True},
     "granite with experts, tied": {"family": "granitemoe", "tie_word_embeddings": True},
@@ -150,6 +157,7 @@ QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 8, "out_hidde
 MULTIMODAL = {
     "gemma3": ("gemma3_text", {**SMALL, "image_size": 32}),
     "qwen3_5": ("qwen3_5_text", QWEN_VISION),
+    "gemma4": ("gemma4_text", None),
     "mistral3": ("mistral", {**SMALL, "image_size": 32}),
 }
 

@@ -26,6 +26,8 @@ ARCHITECTURES = {
     "smollm3": "SmolLM3ForCausalLM",
     "gemma3_text": "Gemma3ForCausalLM",
     "qwen3_5_text": "Qwen3_5ForCausalLM",
+    "gemma4_text": "Gemma4ForCausalLM",
+    "gemma4_unified_text": "Gemma4UnifiedForCausalLM",
     "granite": "GraniteForCausalLM",
     "granitemoe": "GraniteMoeForCausalLM",
     "mixtral": "MixtralForCausalLM",
@@ -63,6 +65,23 @@ FAMILY_CONFIG = {
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 11},
     # Some of these experts begin within a panel of the CPU kernels.
     "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 12},
+}
+FAMILY_CONFIG["gemma4_unified_text"] = {
+    "hidden_act": None,
+    "sliding_window": 11,
+    "layer_types": [SLIDING, FULL],
+    "global_head_dim": 16,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 6,
+    "final_logit_softcapping": 8.0,
+}
+# No release has all of this at once.
+FAMILY_CONFIG["gemma4_text"] = {
+    **FAMILY_CONFIG["gemma4_unified_text"],
+    **{"num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2, "num_kv_shared_layers": 2},
+    **{"use_double_wide_mlp": True, "hidden_size_per_layer_input": 8},
+    **{"vocab_size_per_layer_input": 259, "enable_moe_block": True},
+    **{"num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 12},
 }
 FAMILY_CONFIG["granitemoe"] = {
     **FAMILY_CONFIG["granite"],
@@ -139,12 +158,20 @@ def _random_tensors(config, rng):
         for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
             tensors[f"mtp.{name}.weight"] = rng.uniform(0.5, 1.5, width)
     for path, kind in layers.items():
-        layer = _random_layer(config, kind, rng)
+        if "gemma4" in family:
+            layer = _random_gemma4_layer(config, kind, int(path[-1]), rng)
+        else:
+            layer = _random_layer(config, kind, rng)
         if family in WITH_EXPERTS and int(path[-1]) not in config.get("mlp_only_layers", ()):
             layer = {k: x for k, x in layer.items() if "mlp." not in k}
             # Qwen3.5's releases fuse the experts of all layers but the multi-token one.
             layer |= _random_experts(config, "qwen3_5" in family and "mtp" not in path, rng)
         tensors |= {f"{path}.{name}": x for name, x in layer.items()}
+    if narrow := config.get("hidden_size_per_layer_input"):
+        size = narrow * len(kinds)
+        tensors["model.embed_tokens_per_layer.weight"] = rng.normal(0, 0.3, (table[0], size))
+        tensors["model.per_layer_model_projection.weight"] = rng.normal(size=(size, width))
+        tensors["model.per_layer_projection_norm.weight"] = rng.uniform(0.5, 1.5, narrow)
     if family.startswith(("gemma3", "qwen3_5")):  # They scale by one more than is stored.
         tensors |= {k: x - 1 for k, x in tensors.items() if "norm" in k and "linear_attn" not in k}
     return tensors
@@ -158,7 +185,7 @@ def _random_layer(config, kind, rng):
     out_bias, mlp_bias = config.get("attention_bias"), config.get("mlp_bias")
     qkv_bias, tensors = out_bias or family == "qwen2", {}
     norms = {"input_layernorm": width, "post_attention_layernorm": width}
-    if family == "gemma3_text":
+    if "gemma" in family:
         norms |= {"pre_feedforward_layernorm": width, "post_feedforward_layernorm": width}
     # Outputs, inputs, gain and bias. Sharp attention keeps greedy text from falling into loops.
     if kind == LINEAR:
@@ -192,6 +219,38 @@ def _random_layer(config, kind, rng):
         if has_bias:
             tensors[f"{name}.bias"] = rng.normal(0, 0.1, outputs)
     return tensors | {f"{name}.weight": rng.uniform(0.5, 1.5, n) for name, n in norms.items()}
+
+
+def _random_gemma4_layer(config, kind, index, rng):
+    width, sizes = config["hidden_size"], dict(config)
+    is_shared = index >= config["num_hidden_layers"] - config.get("num_kv_shared_layers", 0)
+    has_no_values = kind == FULL and config.get("attention_k_eq_v")
+    if kind == FULL:
+        sizes["head_dim"] = config["global_head_dim"]
+    if has_no_values:
+        sizes["num_key_value_heads"] = config["num_global_key_value_heads"]
+    if is_shared and config.get("use_double_wide_mlp"):
+        sizes["intermediate_size"] *= 2
+    absent = ("k_proj", "k_norm", "v_proj") if is_shared else ("v_proj",) if has_no_values else ()
+    layer = _random_layer(sizes, kind, rng)
+    tensors = {k: x for k, x in layer.items() if not any(name in k for name in absent)}
+    tensors["self_attn.q_norm.weight"] *= 2 / sizes["head_dim"] ** 0.5  # Its scores are not scaled.
+    scales = {"layer_scalar": 1}
+    if narrow := config.get("hidden_size_per_layer_input"):
+        tensors["per_layer_input_gate.weight"] = rng.normal(0, 0.2, (narrow, width))
+        tensors["per_layer_projection.weight"] = rng.normal(0, 0.2, (width, narrow))
+        scales["post_per_layer_input_norm.weight"] = width
+    if config.get("enable_moe_block"):
+        experts = {k.removeprefix("mlp."): x for k, x in _random_experts(config, True, rng).items()}
+        tensors |= {"router.proj.weight": experts.pop("gate.weight") * width**0.5, **experts}
+        scales |= {"router.scale": width, "router.per_expert_scale": config["num_experts"]}
+        for name in (
+            "post_feedforward_layernorm_1",
+            "post_feedforward_layernorm_2",
+            "pre_feedforward_layernorm_2",
+        ):
+            scales[f"{name}.weight"] = width
+    return tensors | {name: rng.uniform(0.5, 1.2, size) for name, size in scales.items()}
 
 
 def _random_experts(config, is_fused, rng):

@@ -18,7 +18,7 @@ LENGTH, PACK = 30, 64
 KEYS = "head.kind=medusa", "head.depth=2", "train.optimizer=adamw", f"train.pack_length={PACK}"
 # Between them they have every kind of layer.
 QUICK = [
-    (family, "data=1") for family in ("llama", "gemma3_text", "granitemoe", "qwen3_5_moe_text")
+    (family, "data=1") for family in ("llama", "gemma4_text", "granitemoe", "qwen3_5_moe_text")
 ]
 CASES = [
     pytest.param(*case, marks=[] if case in QUICK else pytest.mark.slow)

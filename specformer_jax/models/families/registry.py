@@ -28,6 +28,10 @@ class Family(NamedTuple):
 
 
 _GEMMA3 = Family("Gemma3", gemma.gemma3, gemma.DEFAULTS, scales_embedding=True)
+_GEMMA4 = Family("Gemma4", gemma.gemma4, gemma.GEMMA4_DEFAULTS, scales_embedding=True)
+_GEMMA4_UNIFIED = Family(
+    "Gemma4Unified", gemma.gemma4_unified, gemma.UNIFIED_DEFAULTS, scales_embedding=True
+)
 _QWEN3_5 = Family("Qwen3_5", qwen3_5.qwen3_5, qwen3_5.DEFAULTS)
 _QWEN3_5_MOE = Family("Qwen3_5Moe", qwen3_5.qwen3_5_moe, qwen3_5.MOE_DEFAULTS)
 _MINISTRAL3 = Family(
@@ -49,6 +53,10 @@ FAMILIES = {
     "smollm3": Family("SmolLM3", llama.smollm3, {"tie_word_embeddings": True}),
     "gemma3": _GEMMA3,
     "gemma3_text": _GEMMA3,
+    "gemma4": _GEMMA4,
+    "gemma4_text": _GEMMA4,
+    "gemma4_unified": _GEMMA4_UNIFIED,
+    "gemma4_unified_text": _GEMMA4_UNIFIED,
     "qwen3_5": _QWEN3_5,
     "qwen3_5_text": _QWEN3_5,
     "qwen3_5_moe": _QWEN3_5_MOE,
@@ -56,10 +64,11 @@ FAMILIES = {
     "granite": Family("Granite", granite.granite, granite.DEFAULTS),
     "granitemoe": Family("GraniteMoe", granite.granite_moe, granite.MOE_DEFAULTS),
 }
+_CAP = "final_logit_softcapping"
 # Keys that change the arithmetic in some model, each with the value at which it does not.
 NEUTRAL: dict[str, object] = {
     **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 0),
-    **dict.fromkeys(["attn_logit_softcapping", "final_logit_softcapping", "clip_qkv"], 0),
+    **dict.fromkeys(["attn_logit_softcapping", _CAP, "clip_qkv"], 0),
     **dict.fromkeys(["embedding_multiplier", "residual_multiplier", "scale_emb"], 1),
     **dict.fromkeys(["logits_scaling", "logit_scale"], 1),
     **dict.fromkeys(["attention_multiplier", "scale_depth", "llama_4_scaling"], None),
@@ -96,7 +105,7 @@ def parse_model_config(raw: Json) -> ModelConfig:
     _refuse_other_arithmetic(raw, family)
     layers = tuple(family.layer(raw, index) for index in range(count(raw, "num_hidden_layers")))
     if "partial_rotary_factor" not in family.defaults and any(
-        spec.rope.fraction not in (0, 1) for spec in layers
+        spec.rope.fraction not in (0, 1) and not spec.rope.is_proportional for spec in layers
     ):
         raise SpecformerError("partial_rotary_factor is not supported in this family. Remove it.")
     # Qwen's cards switch YaRN on, and leave the context as it was.
@@ -119,6 +128,7 @@ def parse_model_config(raw: Json) -> ModelConfig:
         end_tokens=tuple(map(int, [ends] if isinstance(ends, int) else ends or [])),
         embedding_scale=math.sqrt(layers[0].width) if family.scales_embedding else embedding_scale,
         logit_scale=1 / logit_divisor,
+        logit_cap=positive(raw, _CAP) if raw.get(_CAP) else None,
         stored_in_bfloat16=(raw.get("dtype") or raw.get("torch_dtype")) in ("bfloat16", None),
         bits_per_weight=scheme.bits + scheme.scale_bits if scheme else None,
         has_plain_tables=scheme is not None,

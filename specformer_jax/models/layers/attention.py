@@ -20,7 +20,7 @@ class Attention(nn.Module):
 
     def setup(self) -> None:
         spec, compute = self.spec, self.compute
-        heads = spec.heads * (1 + spec.output_gate) + 2 * spec.kv_heads
+        heads = spec.heads * (1 + spec.output_gate) + len(spec.kv_projections) * spec.kv_heads
         self.qkv = Dense(heads * spec.head_dim, compute, spec.qkv_bias)
         self.out = Dense(spec.width, compute, spec.out_bias, split_input=True)
         if spec.qk_norm:
@@ -36,8 +36,10 @@ class Attention(nn.Module):
     ) -> tuple[Float[Array, "tokens width"], KVCache]:
         """Only here is the batch laid out by rows, since the cost is reading each row's cache."""
         attention, (heads, gate) = self.compute.backend.attention, self._project(x, rotation)
-        queries, keys, values = map(metadata.to_rows, heads)
-        cache = attention.write(cache, keys, values, metadata)
+        queries, *keys_and_values = map(metadata.to_rows, heads)
+        if keys_and_values:
+            keys, values = keys_and_values
+            cache = attention.write(cache, keys, values, metadata)
         mixed = metadata.to_flat(attention.attend(queries, cache, metadata))
         return self.combine(mixed if gate is None else mixed * nn.sigmoid(gate)), cache
 
@@ -45,22 +47,31 @@ class Attention(nn.Module):
         self, x: Float[Array, "*tokens in"], rotation: Rotation | None
     ) -> tuple[Heads, Heads, Heads]:
         """Queries, keys and values, from one matrix product."""
-        return self._project(x, rotation)[0]
+        queries, keys, values = self._project(x, rotation)[0]
+        return queries, keys, values
 
     def _project(
         self, x: Float[Array, "*tokens in"], rotation: Rotation | None
-    ) -> tuple[tuple[Heads, Heads, Heads], Heads | None]:
-        spec, kv_heads = self.spec, self.spec.kv_heads // self.compute.shards
+    ) -> tuple[tuple[Heads, ...], Heads | None]:
+        """A layer that reads another's cache has only queries."""
+        spec, backend = self.spec, self.compute.backend
+        kv_heads = spec.kv_heads // self.compute.shards
         fused = self.qkv(x).reshape(*x.shape[:-1], -1, spec.head_dim)
-        heads, gate = fused.shape[-2] - 2 * kv_heads, None
-        queries, keys, values = jnp.split(fused, [heads, heads + kv_heads], axis=-2)
+        heads, gate = fused.shape[-2] - len(spec.kv_projections) * kv_heads, None
+        queries, *others = jnp.split(fused, [*range(heads, fused.shape[-2], kv_heads)], axis=-2)
         if spec.output_gate:
             queries, gate = queries[..., ::2, :], queries[..., 1::2, :]
-        if spec.qk_norm:
-            queries, keys = self.query_norm(queries), self.key_norm(keys)
-        if rotation is not None:
-            queries, keys = (self.compute.backend.rotate(x, rotation) for x in (queries, keys))
-        return (queries, keys, values), gate
+
+        def turned(x: Heads) -> Heads:
+            return x if rotation is None else backend.rotate(x, rotation)
+
+        queries = turned(self.query_norm(queries) if spec.qk_norm else queries)
+        if not others:
+            return (queries,), gate
+        keys, values = others[0], others[-1]  # One projection may give both.
+        if spec.value_norm:
+            values = backend.rms_norm(values, jnp.ones(spec.head_dim), spec.norm_epsilon)
+        return (queries, turned(self.key_norm(keys) if spec.qk_norm else keys), values), gate
 
     def combine(self, mixed: Heads) -> Float[Array, "*tokens width"]:
         return self.out(mixed.reshape(*mixed.shape[:-2], -1))

@@ -1,23 +1,26 @@
 """One layer of a decoder: fused where the back end can, and else op by op."""
 
-from collections.abc import Callable
 from functools import partial
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from specformer_jax.models.compute import Compute
 from specformer_jax.models.config import LayerSpec
 from specformer_jax.models.layers.attention import Attention, new_cache
-from specformer_jax.models.layers.basic import RMSNorm, SwiGLU
+from specformer_jax.models.layers.basic import Dense, RMSNorm, SwiGLU
 from specformer_jax.models.layers.delta_net import GatedDeltaNet, PendingState, RecurrentState
 from specformer_jax.models.layers.experts import Experts, router_of
 from specformer_jax.ops import AttentionMetadata, KVCache, LayerWeights, Rotation
 from specformer_jax.ops.cache import CacheShape
 
 States = Float[Array, "tokens width"]
-LayerCache = KVCache | RecurrentState
+# A layer's own embedding of the tokens, if it has one.
+PerLayer = Float[Array, "tokens per_layer_width"] | None
+# A layer that reads another's has an empty one.
+LayerCache = KVCache | RecurrentState | tuple[()]
 
 
 class DecoderLayer(nn.Module):
@@ -28,7 +31,12 @@ class DecoderLayer(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: States, rotation: Rotation, cache: PyTree, metadata: AttentionMetadata
+        self,
+        x: States,
+        rotation: Rotation,
+        cache: PyTree,
+        metadata: AttentionMetadata,
+        per_layer: PerLayer = None,
     ) -> tuple[States, KVCache | PendingState]:
         spec, compute = self.spec, self.compute
         norm = partial(RMSNorm, spec.norm_epsilon, compute)
@@ -40,11 +48,17 @@ class DecoderLayer(nn.Module):
         x += spec.residual_scale * (norm(name="attention_post_norm")(y) if spec.post_norms else y)
         y = norm(name="mlp_norm")(x)
         if spec.experts:
-            y = Experts(spec, spec.experts, compute, name="experts")(y, metadata.used)
+            y = Experts(spec, spec.experts, compute, name="experts")(y, x, metadata.used)
         else:
             sizes = spec.width, spec.mlp_width
             y = SwiGLU(*sizes, compute, spec.mlp_bias, spec.activation, name="mlp")(y)
         x += spec.residual_scale * (norm(name="mlp_post_norm")(y) if spec.post_norms else y)
+        if per_layer is not None:
+            gate = Dense(spec.per_layer_width, compute, name="per_layer_gate")(x)
+            y = compute.backend.swiglu(jnp.hstack([gate, per_layer]), spec.activation)
+            x += norm(name="per_layer_norm")(Dense(spec.width, compute, name="per_layer_out")(y))
+        if spec.scales_output:
+            x = (x * self.variables["params"]["output_scale"]).astype(x.dtype)
         return x, cache
 
 
@@ -58,17 +72,19 @@ def apply_layer(
     rotation: Rotation,
     cache: LayerCache,
     metadata: AttentionMetadata,
+    per_layer: PerLayer = None,
 ) -> tuple[States, KVCache | PendingState]:
-    layer: Callable[..., PyTree] | None = None
-    if not (spec.delta_net or spec.output_gate or (spec.experts and spec.mlp_width)):
-        layer = compute.backend.fused_layer(_as_weights(params, spec))
-    layer = layer or DecoderLayer(spec, compute, parent=None).bind({"params": params})
-    return layer(x, rotation, cache, metadata.within(spec.window))
+    inputs: tuple[PyTree, ...] = x, rotation, cache, metadata.within(spec.window)
+    if _can_be_fused(spec) and (fused := compute.backend.fused_layer(_as_weights(params, spec))):
+        return fused(*inputs)
+    return DecoderLayer(spec, compute, parent=None).bind({"params": params})(*inputs, per_layer)
 
 
 def new_layer_cache(
     spec: LayerSpec, compute: Compute, shape: CacheShape, is_scheduled: bool
 ) -> LayerCache:
+    if spec.shares_cache_of is not None:
+        return ()
     if spec.delta_net:
         return RecurrentState.new(spec.delta_net, compute, shape.slots)
     if not is_scheduled:
@@ -80,6 +96,13 @@ def new_layer_cache(
     new = compute.backend.attention.new_causal_cache
     cache = new(pages, heads, spec.head_dim, compute.dtype, spec.window)
     return cache.replace(is_windowed=bool(spec.window))
+
+
+def _can_be_fused(spec: LayerSpec) -> bool:
+    """Whether `LayerWeights` says all that there is to it."""
+    other_attention = spec.delta_net or spec.output_gate or spec.value_norm
+    other_branches = spec.per_layer_width or spec.scales_output or (spec.experts and spec.mlp_width)
+    return len(spec.kv_projections) == 2 and not (other_attention or other_branches)
 
 
 def _as_weights(params: PyTree, spec: LayerSpec) -> LayerWeights:

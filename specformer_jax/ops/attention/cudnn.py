@@ -18,6 +18,7 @@ from specformer_jax.ops.flat_batch import AttentionMetadata
 
 # cuDNN goes wrong where it subtracts two numbers near the type's lowest.
 MASKED = -(2.0**41)
+WIDEST_HEAD = 256
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class CudnnAttention(AttentionBackend):
 
     def attend(self, queries: Queries, cache: KVCache, metadata: AttentionMetadata) -> Queries:
         rows, time, heads, dim = queries.shape
+        if dim > WIDEST_HEAD:
+            return super().attend(queries, cache, metadata)
         kv_heads, counts = cache.keys.shape[2], jnp.maximum(metadata.counts, 1)
         group, metadata = heads // kv_heads, metadata.shortened()
         # cuDNN reads a table from its start, so each row's begins at its first visible page.
