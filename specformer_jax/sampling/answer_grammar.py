@@ -2,8 +2,7 @@
 
 from specformer_jax.sampling.grammar import Grammar, GrammarCompiler, GrammarError
 from specformer_jax.tokenizer.json_schema import Schema, SchemaError
-from specformer_jax.tokenizer.lark import ANY_TEXT, Lark, lenient
-from specformer_jax.tokenizer.marks import THINK_CLOSING, THINK_OPENING
+from specformer_jax.tokenizer.lark import ANY_TEXT, Lark, lenient, quoted
 from specformer_jax.tokenizer.thinking import Thinking
 from specformer_jax.tokenizer.tool_calls import Tools
 
@@ -25,8 +24,9 @@ def answer_grammar(
 def _thinking(lark: Lark, thinking: Thinking) -> str:
     if thinking is Thinking.NONE:
         return ""
-    rest = lark.text_up_to(THINK_CLOSING) + r" /\n{1,2}/?"
-    return rest if thinking is Thinking.BEGUN else f"({lark.literal(THINK_OPENING)} {rest})?"
+    opening, word, closing = thinking.marks
+    rest = lark.text_up_to(closing) + r" /\n{1,2}/?"
+    return rest if thinking.is_begun else f"({lark.literal(opening)} {quoted(word)} {rest})?"
 
 
 def _answer(lark: Lark, schema: Schema | None, tools: Tools | None) -> str:
@@ -39,7 +39,7 @@ def _answer(lark: Lark, schema: Schema | None, tools: Tools | None) -> str:
         return f"{_calls(lark, tools, lark.literal(opening))} | {lark.json(schema)}"
     if opening:
         return f"{_calls(lark, tools, lark.text_up_to(opening))} | {ANY_TEXT}"
-    return _calls(lark, tools, "") + r" | /\s*[^\s{](?s:.*)/"
+    return f"{_calls(lark, tools, '')} | {tools.form.other_answers}"
 
 
 def _calls(lark: Lark, tools: Tools, first_opening: str) -> str:
@@ -47,7 +47,7 @@ def _calls(lark: Lark, tools: Tools, first_opening: str) -> str:
     call = " | ".join(form.grammar(lark, name, schema) for name, schema in _schemas(tools).items())
     rest = lark.rule(f"({call}) {lark.literal(form.closing)}")
     more = f"({lark.literal(form.separator)} {lark.literal(form.opening)} {rest})*"
-    return f"{first_opening} {rest} {more if tools.is_parallel else ''}"
+    return form.grammar_of_all(lark, f"{first_opening} {rest} {more if tools.is_parallel else ''}")
 
 
 def _check_as_json(compiler: GrammarCompiler, tools: Tools) -> None:

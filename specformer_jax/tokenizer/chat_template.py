@@ -115,8 +115,8 @@ class ChatTemplate:
         """An assistant's turn as the model wrote it."""
         assert self.tool_format is not None
         functions = (call["function"] for call in turn.get("tool_calls", ()))
-        calls = (self.tool_format.render(Call(f["name"], f["arguments"])) for f in functions)
-        return "\n".join(filter(None, [turn["content"], self.tool_format.separator.join(calls)]))
+        calls = [Call(function["name"], function["arguments"]) for function in functions]
+        return "\n".join(filter(None, [turn["content"], self.tool_format.render_all(calls)]))
 
 
 def _as_turn(message: Message) -> dict[str, Any]:

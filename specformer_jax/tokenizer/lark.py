@@ -34,15 +34,26 @@ class Lark:
     def __init__(self, control_tokens: Mapping[str, int]) -> None:
         self._control_tokens = control_tokens
         self._names: dict[str, str] = {}  # By definition, so that equal pieces are written once.
+        self._declared: dict[str, str] = {}  # The bodies of rules that may refer to themselves.
         self._size = 0
         self.budget = Budget(MOST_STEPS)
 
     def source(self, start: str) -> str:
         lines = (name + definition for definition, name in self._names.items())
-        return "\n".join([f"start: {start}", *lines])
+        declared = (f"{name}: {body}" for name, body in self._declared.items())
+        return "\n".join([f"start: {start}", *lines, *declared])
 
     def rule(self, body: str) -> str:
         return self._define("rule", f": {body}")
+
+    def declare(self) -> str:
+        """The name of a rule whose body comes later, by `define`."""
+        name = f"declared_{len(self._declared)}"
+        self._declared[name] = ""
+        return name
+
+    def define(self, name: str, body: str) -> None:
+        self._declared[name] = self.rule(body)
 
     def terminal(self, body: str) -> str:
         """One lexeme, in which `&` and `~` may join regular expressions."""

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from specformer_jax.tokenizer.detokenizer import Detokenizer
-from specformer_jax.tokenizer.marks import THINK_CLOSING, THINK_OPENING
 from specformer_jax.tokenizer.thinking import Thinking, ThinkingParser
 from specformer_jax.tokenizer.tokenizer import Tokenizer
 
@@ -28,7 +27,8 @@ class OutputText:
         prompt: Sequence[int] = (),
         thinking: Thinking = Thinking.NONE,
     ) -> None:
-        if not stops or any(THINK_OPENING in stop or THINK_CLOSING in stop for stop in stops):
+        opening, _, closing = thinking.marks
+        if not stops or any(opening in stop or closing in stop for stop in stops):
             thinking = Thinking.NONE
         self._special_tokens, self._has_stops = tokenizer.special_tokens, bool(stops)
         self._detokenizer, self._thinking = Detokenizer(tokenizer, prompt), ThinkingParser(thinking)

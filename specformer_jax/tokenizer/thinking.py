@@ -4,15 +4,29 @@ import enum
 import itertools
 import re
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from specformer_jax.errors import SpecformerError
-from specformer_jax.tokenizer.marks import THINK_CLOSING, THINK_OPENING, split_at_mark
+from specformer_jax.tokenizer.marks import (
+    CHANNEL_CLOSING,
+    CHANNEL_NAME,
+    CHANNEL_OPENING,
+    THINK_CLOSING,
+    THINK_OPENING,
+    split_at_mark,
+)
 from specformer_jax.tokenizer.prompt import Prompt
 from specformer_jax.tokenizer.tokenizer import Tokenizer
 
 # A mark includes the line breaks around it.
 Part = tuple[Literal["mark", "thinking", "answer"], str]
+
+
+class Marks(NamedTuple):
+    opening: str
+    # Plain text that follows the opening.
+    word: str
+    closing: str
 
 
 class Thinking(enum.Enum):
@@ -21,6 +35,19 @@ class Thinking(enum.Enum):
     OPTIONAL = enum.auto()
     # The prompt has opened it.
     BEGUN = enum.auto()
+    # The same two, with Gemma 4's marks.
+    OPTIONAL_CHANNEL = enum.auto()
+    BEGUN_CHANNEL = enum.auto()
+
+    @property
+    def is_begun(self) -> bool:
+        return self in (Thinking.BEGUN, Thinking.BEGUN_CHANNEL)
+
+    @property
+    def marks(self) -> Marks:
+        if self in (Thinking.OPTIONAL_CHANNEL, Thinking.BEGUN_CHANNEL):
+            return Marks(CHANNEL_OPENING, CHANNEL_NAME, CHANNEL_CLOSING)
+        return Marks(THINK_OPENING, "", THINK_CLOSING)
 
     @staticmethod
     def after(prompt: Sequence[int], tokenizer: Tokenizer) -> "Thinking":
@@ -29,16 +56,21 @@ class Thinking(enum.Enum):
         borders = tokenizer.turn_borders
         last_turn = itertools.takewhile(lambda token: token not in borders, reversed(prompt))
         text = tokenizer.decode(reversed(list(last_turn)))
-        if text.rfind(THINK_OPENING) > text.rfind(THINK_CLOSING):
-            return Thinking.BEGUN
-        return Thinking.NONE if THINK_CLOSING in text else Thinking.OPTIONAL
+        optional, begun = Thinking.OPTIONAL, Thinking.BEGUN
+        if tokenizer.thinks_in_a_channel:
+            optional, begun = Thinking.OPTIONAL_CHANNEL, Thinking.BEGUN_CHANNEL
+        opening, _, closing = begun.marks
+        if text.rfind(opening) > text.rfind(closing):
+            return begun
+        return Thinking.NONE if closing in text else optional
 
 
 class ThinkingParser:
     """Parts a text as it comes. The parts add up to the text, however it is cut."""
 
     def __init__(self, thinking: Thinking) -> None:
-        self._is_begun = thinking is Thinking.BEGUN
+        opening, word, self._closing = thinking.marks
+        self._is_begun, self._opening = thinking.is_begun, opening + word
         self._read = self._answer if thinking is Thinking.NONE else self._start
         # Held back: whitespace that may lead to a mark, and what may be the mark's start.
         self._space: list[str] = []
@@ -65,11 +97,11 @@ class ThinkingParser:
     def _start(self, text: str, is_last: bool) -> Iterator[Part]:
         rest = text.lstrip()
         self._space.append(text[: len(text) - len(rest)])
-        if rest.startswith(THINK_OPENING):  # Some models repeat the prompt's.
-            yield "mark", self._take_space() + THINK_OPENING
+        if rest.startswith(self._opening):  # Some models repeat the prompt's.
+            yield "mark", self._take_space() + self._opening
             self._read, self._follows_mark = self._thinking, True
-            yield from self._read(rest.removeprefix(THINK_OPENING), is_last)
-        elif THINK_OPENING.startswith(rest) and not is_last:
+            yield from self._read(rest.removeprefix(self._opening), is_last)
+        elif self._opening.startswith(rest) and not is_last:
             self._partial_mark = rest
         else:
             self._read = self._thinking if self._is_begun else self._answer
@@ -78,12 +110,12 @@ class ThinkingParser:
     def _thinking(self, text: str, is_last: bool) -> Iterator[Part]:
         gap, text = self._split_gap(text)
         yield "mark", gap
-        before, is_closed, rest = split_at_mark(text, THINK_CLOSING, is_last)
+        before, is_closed, rest = split_at_mark(text, self._closing, is_last)
         if thought := before.rstrip("\n"):
             yield "thinking", self._take_space() + thought
         self._space.append(before[len(thought) :])
         if is_closed:
-            yield "mark", self._take_space() + THINK_CLOSING
+            yield "mark", self._take_space() + self._closing
             self._read, self._follows_mark = self._answer, True
             yield from self._read(rest, is_last)
         elif is_last:

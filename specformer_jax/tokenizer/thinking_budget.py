@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Sequence
 
 from specformer_jax.tokenizer.detokenizer import Detokenizer
-from specformer_jax.tokenizer.marks import THINK_CLOSING
+from specformer_jax.tokenizer.marks import CHANNEL_CLOSING, THINK_CLOSING
 from specformer_jax.tokenizer.thinking import Thinking, ThinkingParser
 from specformer_jax.tokenizer.tokenizer import Tokenizer
 
@@ -16,7 +16,7 @@ class ThinkingBudget:
         self, tokenizer: Tokenizer, thinking: Thinking, budget: int, answer: Sequence[int]
     ) -> None:
         self._budget, self._answer, self._read = budget, answer, 0
-        self._closing = tokenizer.encode(f"\n{THINK_CLOSING}", add_special_tokens=False)
+        self._closing = tokenizer.encode(f"\n{thinking.marks.closing}", add_special_tokens=False)
         self._detokenizer, self._parser = Detokenizer(tokenizer), ThinkingParser(thinking)
 
     def next_check(self) -> int | None:
@@ -39,8 +39,9 @@ class ThinkingBudget:
 
 def count_thinking_tokens(answer: Sequence[int], tokenizer: Tokenizer) -> int:
     """Of an answer that begins with thinking. The marks count too."""
+    closing = CHANNEL_CLOSING if tokenizer.thinks_in_a_channel else THINK_CLOSING
 
     def is_closed(length: int) -> bool:
-        return THINK_CLOSING in tokenizer.decode(answer[:length])
+        return closing in tokenizer.decode(answer[:length])
 
     return bisect.bisect_left(range(len(answer)), True, key=is_closed)

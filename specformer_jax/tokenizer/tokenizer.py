@@ -18,7 +18,7 @@ import tokenizers
 from specformer_jax.errors import SpecformerError
 from specformer_jax.tokenizer.chat_template import ChatTemplate
 from specformer_jax.tokenizer.control_tokens import ControlTokens, unescape
-from specformer_jax.tokenizer.marks import MARKS, THINK_CLOSING, THINK_OPENING
+from specformer_jax.tokenizer.marks import CHANNEL_CLOSING, MARKS, THINK_CLOSING, THINK_OPENING
 from specformer_jax.tokenizer.prompt import ChatOptions, Message, Prompt
 from specformer_jax.tokenizer.tokenizer_files import Description, read_tokenizer
 from specformer_jax.tokenizer.tool_calls import Tools, check_choice
@@ -86,7 +86,11 @@ class Tokenizer:
     @functools.cached_property
     def can_think(self) -> bool:
         template = self._description.template or ""
-        return THINK_OPENING in template or THINK_CLOSING in template
+        return THINK_OPENING in template or THINK_CLOSING in template or self.thinks_in_a_channel
+
+    @functools.cached_property
+    def thinks_in_a_channel(self) -> bool:
+        return CHANNEL_CLOSING in (self._description.template or "")
 
     @functools.cached_property
     def special_tokens(self) -> dict[int, str]:

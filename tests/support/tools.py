@@ -80,6 +80,24 @@ QWEN3_5_TEMPLATE = _chat(
 )
 
 
+# It drops the calls of earlier turns.
+GRANITE_TEMPLATE = (
+    "{% if tools %}<|im_start|>system\nCall after <|tool_call|>: {{ tools | tojson }}<|im_end|>"
+    "{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+GEMMA4_TEMPLATE = (
+    '{% macro show(x) %}{% if x is string %}<|"|>{{ x }}<|"|>{% elif x is mapping %}{{ "{" }}'
+    "{% for k, y in x | dictsort %}{{ ',' if not loop.first }}{{ k }}:{{ show(y) }}{% endfor %}}"
+    "{% elif x is sequence %}[{% for y in x %}{{ ',' if not loop.first }}{{ show(y) }}{% endfor %}]"
+    "{% else %}{{ x | tojson if x is boolean else x }}{% endif %}{% endmacro %}"
+) + (
+    _chat("Call: ", "<|tool_call>call:{{ f.name }}{{ show(f.arguments) }}<tool_call|>")
+    .replace("<think>", "<|channel>thought")
+    .replace("</think>\n\n", "<channel|>")
+)
+
+
 def with_marks(tokenizer, are_special):
     """With a token for each mark of thinking and of calls."""
     backend = tokenizers.Tokenizer.from_str(tokenizer.as_json())

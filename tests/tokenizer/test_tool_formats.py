@@ -22,10 +22,12 @@ from specformer_jax.tokenizer.prompt import ChatOptions, Message, Prompt
 from specformer_jax.tokenizer.thinking import Thinking
 from specformer_jax.tokenizer.tokenizer import Tokenizer
 from specformer_jax.tokenizer.tool_calls import ToolChoice, Tools
-from specformer_jax.tokenizer.tool_formats import HERMES, LLAMA3, QWEN3_5
+from specformer_jax.tokenizer.tool_formats import GEMMA4, GRANITE, HERMES, LLAMA3, QWEN3_5
 from specformer_jax.tokenizer.tool_formats.base import Call
 from tests.support.checkpoints import TURN_END
 from tests.support.tools import (
+    GEMMA4_TEMPLATE,
+    GRANITE_TEMPLATE,
     HERMES_TEMPLATE,
     LLAMA3_TEMPLATE,
     QWEN3_5_TEMPLATE,
@@ -36,6 +38,7 @@ from tests.support.tools import (
 )
 
 TEMPLATES = {"hermes": HERMES_TEMPLATE, "llama3": LLAMA3_TEMPLATE, "qwen3_5": QWEN3_5_TEMPLATE}
+TEMPLATES |= {"granite": GRANITE_TEMPLATE, "gemma4": GEMMA4_TEMPLATE}
 ASK = Message("user", "Why?")
 STRING, NULL = {"type": "string"}, {"type": "null"}
 DEFINITIONS = {"ten": {"enum": ["10", "true", ""]}, "place": WEATHER}
@@ -107,6 +110,8 @@ def compiler(plain):
         ("qwen3_5", "text"),
         ("qwen3_5", "added"),
         ("qwen3_5", "special"),
+        ("granite", "special"),
+        ("gemma4", "special"),
         pytest.param(
             ("HuggingFaceTB/SmolLM3-3B", ""), marks=[pytest.mark.slow, pytest.mark.network]
         ),
@@ -154,6 +159,8 @@ def test_a_rendered_call_is_accepted_and_parsed_back(model, example, is_required
     assert accepts(answer_grammar(compiler, thinking, None, tools), tokens)
     output = OutputText(tokenizer, (), ids)
     pieces = [output.push(token) or output.release(False) for token in tokens]
+    if tools.form is GEMMA4:  # Its template sorts the keys.
+        arguments = json.loads(json.dumps(arguments, sort_keys=True))
     expected = (
         "Hm." if thinks else "",
         "",
@@ -218,7 +225,9 @@ def test_whatever_the_grammar_of_tags_allows_fits_the_schema(plain, compiler, sc
         ),
     ],
 )
-@pytest.mark.parametrize("form", [HERMES, LLAMA3, QWEN3_5], ids=TEMPLATES)
+@pytest.mark.parametrize(
+    "form", [HERMES, LLAMA3, QWEN3_5, GEMMA4], ids=lambda form: type(form).__name__
+)
 def test_every_form_enforces_a_schema_alike(plain, compiler, form, parameters, good, bad):
     tools = Tools(form, {"f": parameters}, True)
     grammar = answer_grammar(compiler, Thinking.NONE, None, tools)
@@ -285,3 +294,54 @@ def test_alternatives_that_multiply_are_refused_and_do_not_hold_up_the_parser():
         "",
         [("f", '{"x": "a"}')],
     )
+
+
+def gemma(arguments):
+    return f"<|tool_call>call:f{{{arguments}}}<tool_call|>".replace("`", '<|"|>')
+
+
+@pytest.mark.parametrize(
+    ("form", "text", "calls"),
+    [
+        # Rapid-MLX 1102, ollama 15255, vllm 51284, omlx 1854 and sglang 39240.
+        (GEMMA4, gemma("a:{b:[`}`,{}]}, c: 2"), [{"a": {"b": ["}", {}]}, "c": 2}]),
+        (GEMMA4, gemma('a:`ls "x" \\n`,b:null'), [{"a": 'ls "x" \\n', "b": None}]),
+        (GEMMA4, gemma('a:["x"],"b":{"c": "}"}'), [{"a": ["x"], "b": {"c": "}"}}]),
+        (GEMMA4, gemma("a:Paris, France`,b:5"), [{"a": "Paris, France", "b": 5}]),
+        # Which quote is amiss cannot be known (vllm 48678), so these stay text.
+        (GEMMA4, gemma("a:`sql(```x```)`,b:1"), []),
+        (GEMMA4, gemma("a:`x,b:`y`"), []),
+        (GEMMA4, gemma("a:x,b:`,`"), []),
+        (GRANITE, '<tool_call>[{"arguments": {"a": 1}, "name": "f"}]', [{"a": 1}]),
+        (GRANITE, ' [{"name": "f", "arguments": {}},\n{"name": "f"}]', [{}, {}]),
+        (GRANITE, '<|tool_call|>[{"name": "f", "arguments": {}}', []),
+        (GRANITE, '[{"name": "Ada"}]', []),
+    ],
+)
+def test_calls_as_models_really_write_them(form, text, calls):
+    expected = "", "" if calls else text, [("f", json.dumps(call)) for call in calls]
+    assert parse_message([text], Tools(form, {"f": {}})) == expected
+    assert parse_message(list(text), Tools(form, {"f": {}})) == expected
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "array", "minItems": 2, "maxItems": 3}, ["[1,`a`]"], ["[1]", "[1,2,3,4]"]),
+        (
+            WEATHER,
+            ["{city:`Oslo`,days:2}"],
+            ["{days:2}", "{city:`Rom`,days:2}", "{city:`Oslo`,days:0}"],
+        ),
+        (object_of({"a": NULL, "b": NULL}, []), ["{}", "{b:null}"], ["{,b:null}", "{c:null}"]),
+        ({"type": "array", "items": {"$ref": "#/properties/x"}}, ["[[[[[],[]]]]]"], ["[[1]]"]),
+        ({}, ["{a:{b c:[true,-1.5,``]}}"], ["{a:}", "`a"]),
+    ],
+)
+def test_the_grammar_of_gemma_4_holds_nested_values_to_their_schema(plain, schema, good, bad):
+    tokenizer = with_marks(plain, are_special=True)
+    tools = Tools(GEMMA4, {"f": object_of({"x": schema}, ["x"])}, True, False, ["f"])
+    compiler = GrammarCompiler(tokenizer, 320, [TURN_END])
+    grammar = answer_grammar(compiler, Thinking.NONE, None, tools)
+    for value in [*good, *bad]:
+        assert accepts(grammar, tokenizer.encode(gemma(f"x:{value}"))) == (value in good), value

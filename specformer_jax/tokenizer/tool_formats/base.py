@@ -2,7 +2,7 @@
 
 import abc
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from specformer_jax.tokenizer.json_schema import Schema
@@ -36,6 +36,8 @@ class ToolFormat(abc.ABC):
     separator: str
     # How such an answer begins, leaving out whitespace.
     starts: tuple[str, ...] = ()
+    # The grammar of an answer that is none.
+    other_answers = r"/\s*[^\s{](?s:.*)/"
     # Whether the arguments are written one by one, and not as a JSON object.
     has_bare_values = False
 
@@ -57,6 +59,14 @@ class ToolFormat(abc.ABC):
     @abc.abstractmethod
     def stream(self, text: str, tools: Mapping[str, Schema]) -> tuple[ArgumentStream, int] | None:
         """For a call that has come as far as its arguments, with the place where they begin."""
+
+    def render_all(self, calls: Sequence[Call]) -> str:
+        """Those of one turn."""
+        return self.separator.join(map(self.render, calls))
+
+    def grammar_of_all(self, lark: Lark, calls: str) -> str:
+        """With whatever stands around all the calls of a turn."""
+        return calls
 
     def end_of_call(self, text: str, place: int) -> int:
         """After the closing mark that must come next."""

@@ -24,10 +24,10 @@ def object_grammar(lark: Lark, name: str, parameters: Schema, arguments_key: str
     return f'{quoted(start)} {lark.json({"type": "object", **parameters})} "}}"'
 
 
-def parse_objects(text: str) -> tuple[list[Call], int]:
-    """The calls that the text begins with, and where they end."""
+def parse_objects(text: str, start: int = 0) -> tuple[list[Call], int]:
+    """The calls that stand at `start`, and where they end."""
     calls: list[Call] = []
-    place = skip_space(text, 0)
+    place = skip_space(text, start)
     while not calls or text.startswith("{", place):
         try:
             members, place = _DECODER.raw_decode(text, place)
@@ -63,8 +63,8 @@ class ObjectStream:
         return "" if self._is_over else letter
 
 
-def stream_object(text: str) -> tuple[ObjectStream, int] | None:
-    start = _UP_TO_ARGUMENTS.match(text)
+def stream_object(text: str, place: int = 0) -> tuple[ObjectStream, int] | None:
+    start = _UP_TO_ARGUMENTS.match(text, place)
     return (ObjectStream(start[1]), start.end()) if start else None
 
 

@@ -1,0 +1,59 @@
+"""The form of Granite 3: an answer that is only a mark and a JSON list.
+
+<|tool_call|>[{"name": "weather", "arguments": {"city": "Oslo"}}]
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from specformer_jax.tokenizer.json_schema import Schema
+from specformer_jax.tokenizer.lark import ANY_TEXT, Lark
+from specformer_jax.tokenizer.marks import CALL_OPENING, GRANITE_CALLS
+from specformer_jax.tokenizer.tool_formats.base import ArgumentStream, Call, ToolFormat
+from specformer_jax.tokenizer.tool_formats.json_calls import (
+    object_grammar,
+    parse_objects,
+    render_object,
+    stream_object,
+)
+
+# The models do not always write the mark that their template asks for.
+_MARKS = GRANITE_CALLS, CALL_OPENING
+_START = re.compile(rf"\s*(?:{'|'.join(map(re.escape, _MARKS))})?\s*\[")
+_NEXT, _END = re.compile(r"\s*,"), re.compile(r"\s*\]")
+
+
+class Granite(ToolFormat):
+    sign = GRANITE_CALLS
+    opening, closing, separator = "", "", ", "
+    starts = (*_MARKS, '[{"name":', '[{"arguments":')
+    other_answers = ANY_TEXT
+
+    def render(self, call: Call) -> str:
+        return render_object(call, "arguments")
+
+    def render_all(self, calls: Sequence[Call]) -> str:
+        return f"{GRANITE_CALLS}[{super().render_all(calls)}]" if calls else ""
+
+    def grammar(self, lark: Lark, name: str, parameters: Schema) -> str:
+        return object_grammar(lark, name, parameters, "arguments")
+
+    def grammar_of_all(self, lark: Lark, calls: str) -> str:
+        return f'{lark.literal(GRANITE_CALLS)} "[" {calls} "]"'
+
+    def parse(self, text: str, tools: Mapping[str, Schema]) -> tuple[list[Call], int]:
+        calls, place, gap = list[Call](), 0, _START.match(text)
+        while gap:
+            more, place = parse_objects(text, gap.end())
+            calls += more
+            gap = _NEXT.match(text, place)
+        if not (calls and (end := _END.match(text, place))):
+            raise ValueError("Calls stand in a list.")
+        return calls, self.end_of_call(text, end.end())
+
+    def stream(self, text: str, tools: Mapping[str, Schema]) -> tuple[ArgumentStream, int] | None:
+        start = _START.match(text)
+        return stream_object(text, start.end()) if start else None
+
+
+GRANITE = Granite()
