@@ -90,3 +90,10 @@ def test_smollm3_thinking_and_not():
     engine = Engine.load(name, k=3, batch_size=1, dtype="float32")
     assert tokens_of(engine.generate(prompts, SAMPLING)) == expected
     assert expected[0] != expected[1]
+
+
+@pytest.mark.slow
+def test_granite_with_its_experts():
+    """transformers needs 6 GB for it in float32."""
+    name = "ibm-granite/granite-3.1-1b-a400m-instruct"
+    assert assert_lossless(name, head="lookup", k=3, batch_size=3).tokens_per_step > 1
