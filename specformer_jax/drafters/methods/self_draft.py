@@ -75,6 +75,10 @@ class SelfDraftSource:
 def drafts_well_for_itself(model: ModelSource) -> bool:
     """Where it is measured to pay: a large dense model of 16 bits or more, on integer kernels."""
     config = model.config
-    if config.is_recurrent or config.has_experts or not is_faster_in_four_bits(config, model.compute.backend):
+    if (
+        config.is_recurrent
+        or config.has_experts
+        or not is_faster_in_four_bits(config, model.compute.backend)
+    ):
         return False
     return weight_bytes(config, 1, NARROWEST) >= LEAST_BYTES

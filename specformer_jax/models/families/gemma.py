@@ -54,7 +54,7 @@ GEMMA4_DEFAULTS = {
     "vocab_size_per_layer_input": 262_144,
     "num_experts": None,
 }
-_GEMMA4_ROPE = {
+_GEMMA4_ROPE: Json = {
     SLIDING: {"rope_theta": 1e4},
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }

@@ -74,7 +74,7 @@ def apply_layer(
     metadata: AttentionMetadata,
     per_layer: PerLayer = None,
 ) -> tuple[States, KVCache | PendingState]:
-    inputs: tuple[PyTree, ...] = x, rotation, cache, metadata.within(spec.window)
+    inputs = x, rotation, cache, metadata.within(spec.window)
     if _can_be_fused(spec) and (fused := compute.backend.fused_layer(_as_weights(params, spec))):
         return fused(*inputs)
     return DecoderLayer(spec, compute, parent=None).bind({"params": params})(*inputs, per_layer)
