@@ -18,7 +18,6 @@ from specformer_jax.tokenizer.json_schema import (
     properties_of,
     property_schema,
     required_of,
-    standalone,
     types_of,
 )
 from specformer_jax.tokenizer.lark import Lark, quoted
@@ -40,6 +39,15 @@ _UNOPENED = re.compile(rf"([^<{{}}]*[^<{{}}:,\[\s]){re.escape(GEMMA_QUOTE)}(?=[,
 _ANY_KEY = r'/[^\s:{}\[\],<"][^:{}\[\],<"]*/'
 # No text holds the middle of the quote. Written with `~`, a `maxLength` would exhaust llguidance.
 _WITHOUT_QUOTE = r'/([^|]|\|+[^|"]|\|+"[^|])*(\|+"?)?/'
+_OF_NUMBERS = (
+    "minimum",
+    "maximum",
+    "exclusiveMinimum",
+    "exclusiveMaximum",
+    "multipleOf",
+    "enum",
+    "const",
+)
 # The grammar here leaves these to the model, so a strict tool may not have them.
 _NOT_ENFORCED = "minProperties", "maxProperties", "patternProperties", "prefixItems"
 
@@ -148,9 +156,12 @@ class _Grammar:
             raise SchemaError(f"{keys[0]} cannot be enforced in this model's form of call")
         if "string" in types:
             text = lark.terminal(f"{bare_string(branch)} & {lark.terminal(_WITHOUT_QUOTE)}")
-            yield f"{quote} {text} {quote}"
+            rest = f"{text} {quote}"
+            # Where the quote is no token, the lexer would take its start for more of the text.
+            yield f"{quote} {lark.terminal(rest) if quote == quoted(GEMMA_QUOTE) else rest}"
         if numbers := sorted(types & {"integer", "number"}):
-            own = standalone({"allOf": branch, "type": numbers}, self._root)
+            limits = [{key: part[key] for key in _OF_NUMBERS if key in part} for part in branch]
+            own = {"type": numbers, "allOf": limits}
             yield lark.json({"x-guidance": {"lenient": not self._is_strict}, **own})
         if admits(branch, None):
             yield '"null" | "None"'
