@@ -71,7 +71,12 @@ class _OutputConfig(Part):
 
 
 class MessagesBody(Adapter):
-    UNSUPPORTED: ClassVar = {"container": Unsupported(), "mcp_servers": Unsupported(([],), "tools")}
+    UNSUPPORTED: ClassVar = {
+        "compaction": Unsupported(),
+        "container": Unsupported(),
+        "mcp_servers": Unsupported(([],), "tools"),
+        "thread": Unsupported((), "messages"),
+    }
     NAMES: ClassVar = {
         "continue_final_message": "messages",
         "reasoning_effort": "output_config.effort",

@@ -15,6 +15,8 @@ class Content(Part):
 
     type: str
     text: str | None = Field(None, validation_alias=AliasChoices("text", "refusal"))
+    # Of a tool that a search has found. Claude Code then offers it too.
+    tool_name: str | None = None
 
 
 Contents = Annotated[list[Content], Field(fail_fast=True), BeforeValidator(as_parts)]
@@ -28,11 +30,14 @@ def text_of(parts: list[Content], place: str) -> str:
 
 
 def result_text(parts: list[Content]) -> str:
-    """An agent cannot take back what a tool gave, so refusing an image would end its session."""
-    return "\n".join(
-        f"[{part.type}: left out, since you read only text]" if part.text is None else part.text
-        for part in parts
-    )
+    return "\n".join(_in_words(part) if part.text is None else part.text for part in parts)
+
+
+def _in_words(part: Content) -> str:
+    """An agent cannot take back what a tool gave, so refusing an image would end its work."""
+    if part.tool_name:
+        return f"You can now call {part.tool_name}."
+    return f"[{part.type}: left out, since you read only text]"
 
 
 @dataclass

@@ -20,7 +20,7 @@ class ApiError(Exception):
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(message)
-        self.status, self.code = status, code
+        self.status, self.param, self.code = status, param, code
         kind = _TYPES.get(status, "invalid_request_error")
         self.body: dict[str, Any] = {
             "error": {"message": message, "type": kind, "param": param, "code": code}
@@ -31,4 +31,7 @@ class ApiError(Exception):
         kind, message = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error"), str(self)
         if self.code == "context_length_exceeded":  # Claude Code knows it by these words.
             message = f"prompt is too long: {message}"
-        return {"type": "error", "error": {"type": kind, "message": message}}
+        error: dict[str, Any] = {"type": kind, "message": message}
+        if self.param == "thread":  # The client's tool runner then sends whole conversations.
+            error["details"] = {"error_code": "thread_unsupported_request", "unsupported": []}
+        return {"type": "error", "error": error}

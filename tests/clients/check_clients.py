@@ -3,6 +3,7 @@
 It runs in an environment of its own, and starts the server from the one that SPECFORMER names.
 """
 
+import asyncio
 import contextlib
 import itertools
 import json
@@ -24,6 +25,13 @@ SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM3-3B"
 QUESTION = "Find the city where Ada lives. After that, get the temperature in that city."
 SYSTEM = "Call one tool at a time, and wait for its result. Never guess a city or a temperature."
 SETTINGS = {"temperature": 0, "max_tokens": 120}
+# Over 4,000 tokens. All the loops under it share one server, so it is prefilled once.
+HANDBOOK = "".join(
+    f"Note {n}: shelf {n * 7 % 31} of the archive holds the letters of {1700 + n}.\n"
+    for n in range(222)
+)
+LONG_SYSTEM = f"{HANDBOOK}\n{SYSTEM}"
+PATIENCE = {"api_key": "none", "timeout": 3600, "max_retries": 0}
 
 
 class Report(pydantic.BaseModel):
@@ -51,6 +59,12 @@ def large():
         "--model", LARGE, *flags.split(), "--template-option", "enable_thinking=false"
     ) as url:
         yield f"{url}/v1"
+
+
+@pytest.fixture(scope="class")
+def large_by_default():
+    with serve("--model", LARGE) as url:
+        yield url
 
 
 @pytest.fixture(scope="class")
@@ -134,6 +148,91 @@ class TestToolLoops:
         )
         result = agent.run_sync(QUESTION, usage_limits=UsageLimits(request_limit=5))
         assert result.output == Report(city="Bergen", celsius=7)
+
+
+def check_caching(turns):
+    """Each is a turn's prompt tokens, and how many of them were cached."""
+    print("Prompt and cached tokens:", turns)
+    assert len(turns) >= 3 and turns[0][0] > 4000
+    assert all(cached >= 0.9 * prompt for prompt, cached in turns[1:])
+
+
+def run_agent(url, tools, instructions, streams, **settings):
+    import agents
+    from openai.types.responses import ResponseStreamEvent
+
+    agents.set_tracing_disabled(True)
+    event_type = pydantic.TypeAdapter(ResponseStreamEvent)
+    agent = agents.Agent(
+        name="Clerk",
+        instructions=instructions,
+        model=LARGE,
+        tools=list(map(agents.function_tool, tools)),
+        model_settings=agents.ModelSettings(parallel_tool_calls=False, **SETTINGS | settings),
+    )
+
+    async def run():
+        async with openai.AsyncOpenAI(base_url=f"{url}/v1", **PATIENCE) as client:
+            provider = agents.OpenAIProvider(openai_client=client)
+            options = {"max_turns": 5, "run_config": agents.RunConfig(model_provider=provider)}
+            if not streams:
+                return await agents.Runner.run(agent, QUESTION, **options)
+            result = agents.Runner.run_streamed(agent, QUESTION, **options)
+            async for event in result.stream_events():
+                if event.type == "raw_response_event":
+                    event_type.validate_json(event.data.to_json(), strict=True)
+            return result
+
+    result = asyncio.run(run())
+    assert "7" in result.final_output
+    return [response.usage for response in result.raw_responses]
+
+
+class TestAgents:
+    @pytest.mark.parametrize("streams", [True, False])
+    def test_the_agents_sdk(self, large_by_default, tools, streams):
+        usages = run_agent(
+            large_by_default, tools, LONG_SYSTEM, streams, reasoning={"effort": "none"}
+        )
+        check_caching([(u.input_tokens, u.input_tokens_details.cached_tokens) for u in usages])
+
+    @pytest.mark.parametrize("streams", [True, False])
+    def test_anthropics_client(self, large_by_default, tools, streams):
+        import anthropic
+
+        event_type = pydantic.TypeAdapter(anthropic.types.RawMessageStreamEvent)
+        runner = anthropic.Anthropic(
+            base_url=large_by_default, **PATIENCE
+        ).beta.messages.tool_runner(
+            model=LARGE,
+            system=LONG_SYSTEM,
+            messages=[{"role": "user", "content": QUESTION}],
+            tools=list(map(anthropic.beta_tool, tools)),
+            tool_choice={"type": "auto", "disable_parallel_tool_use": True},
+            max_tokens=SETTINGS["max_tokens"],
+            max_iterations=5,
+            stream=streams,
+            extra_body={"temperature": 0},
+        )
+        turns = []
+        for reply in runner:
+            for event in reply if streams else ():
+                if event.type.startswith(("message_", "content_")):
+                    event_type.validate_json(event.to_json(warnings=False), strict=True)
+            message = reply.get_final_message() if streams else reply
+            anthropic.types.Message.model_validate_json(
+                message.to_json(warnings=False), strict=True
+            )
+            cached = message.usage.cache_read_input_tokens
+            turns.append((message.usage.input_tokens + cached, cached))
+        assert message.stop_reason == "end_turn" and "7" in message.content[0].text
+        check_caching(turns)
+
+    def test_an_agent_that_thinks_finishes_under_a_cap(self, large_by_default, tools):
+        usages = run_agent(large_by_default, tools, SYSTEM, streams=True, max_tokens=200)
+        thought = [usage.output_tokens_details.reasoning_tokens for usage in usages]
+        print("Tokens of thinking:", thought)
+        assert thought[0] > 0
 
 
 def run_tool(name, *arguments):

@@ -143,9 +143,11 @@ def test_claude_codes_requests_grow_only_at_their_end():
     start = [*HELLO, {"role": "system", "content": "Skills."}]
     call = {"type": "tool_use", "id": "1", "name": "Read", "input": {}}
     result = {"type": "tool_result", "tool_use_id": "1", "is_error": True, "content": "No file."}
+    reference = {"type": "tool_reference", "tool_name": "Grep"}
+    found = {"type": "tool_result", "tool_use_id": "2", "content": [reference]}
     more = [
         {"role": "assistant", "content": [{"type": "redacted_thinking", "data": "x"}, call]},
-        {"role": "user", "content": [result, {"type": "text", "text": "Go on."}]},
+        {"role": "user", "content": [result, found, {"type": "text", "text": "Go on."}]},
         {"role": "system", "content": "9 tokens left."},
     ]
     first, second = request(1, start), request(2, start + more)
@@ -155,6 +157,7 @@ def test_claude_codes_requests_grow_only_at_their_end():
         ("user", "Hi\n\nSkills."),
         ("assistant", ""),
         ("tool", "Error: No file."),
+        ("tool", "You can now call Grep."),
         ("user", "Go on.\n\n9 tokens left."),
     ]
 
@@ -178,6 +181,18 @@ def test_a_refusal_has_this_apis_form(messages, knows_tools, body, words):
         streamed(messages, extra_body=body)
     error = ErrorResponse.model_validate(refusal.value.body, strict=True).error
     assert error.type == "invalid_request_error" and words in error.message
+
+
+def test_the_tool_runner_learns_that_no_thread_is_kept(client, script):
+    @anthropic.beta_tool
+    def weather(city: str, days: int) -> str:
+        return "wet"
+
+    script.answers += [CALL, "Rain."]
+    with connect_anthropic(client) as own:
+        body = {"model": "a", "messages": HELLO, "max_tokens": 99, "tools": [weather]}
+        assert own.beta.messages.tool_runner(**body).until_done().content[0].text == "Rain."
+    assert "user\nHi" in script.prompt and "tool\nwet" in script.prompt
 
 
 def test_the_key_may_come_in_either_header(client):

@@ -8,8 +8,11 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from specformer_jax import Sampling
 from specformer_jax.protocol.unsupported import UNSUPPORTED
+from specformer_jax.serve.access import Access
+from specformer_jax.serve.engine_thread import EngineThread
+from specformer_jax.serve.replies import ReplyOptions
 from tests.support.checkpoints import TURN_END
-from tests.support.server import fetch, read_metrics
+from tests.support.server import connect, fetch, read_metrics, running
 
 HELLO = [{"role": "user", "content": "Hello there"}]
 
@@ -127,6 +130,16 @@ def test_an_unknown_field_is_ignored_and_logged_once(client, caplog):
     replies = [chat(client, seed=2, max_tokens=9, extra_body=e) for e in ({}, extras, extras)]
     assert replies[0].choices == replies[1].choices == replies[2].choices
     assert caplog.messages == [f"Fields that were not used: {', '.join(extras)}."]
+
+
+def test_a_served_name_is_in_every_reply_and_any_other_is_accepted(offline, monkeypatch):
+    monkeypatch.setattr(offline.core, "warm_up_for_serving", lambda: None)
+    thread, options = EngineThread(offline, 0), ReplyOptions("mine")
+    with running(thread, Access(), options) as server, connect(f"{server.url}/v1") as own:
+        (card,) = own.models.list()
+        assert (card.id, card.root) == ("mine", offline.model.public_name)
+        assert chat(own, max_tokens=1).model == "mine"
+        assert own.responses.create(model="other", input="Hi", max_output_tokens=1).model == "mine"
 
 
 def test_a_batch_line_and_a_record_get_the_servers_answer(client, offline):

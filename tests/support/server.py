@@ -19,9 +19,9 @@ API_KEY = "test-key"
 
 
 @contextlib.contextmanager
-def running(engine_thread, access):
+def running(engine_thread, access, options=None):
     with bind("127.0.0.1", 0) as listener:
-        server = Server(engine_thread, listener, access)
+        server = Server(engine_thread, listener, access, options)
         thread = threading.Thread(target=server.run)
         thread.start()
         try:
