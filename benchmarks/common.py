@@ -12,6 +12,7 @@ from specformer_jax.datasets.reader import read_prompts
 from specformer_jax.distill.corpus import Sequences
 from specformer_jax.engine.config import DraftLength, EngineConfig
 from specformer_jax.engine.engine import Engine
+from specformer_jax.engine.speculation.memory import Sharing
 from specformer_jax.engine.stats import Stats
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.platform.machine import thread_count
@@ -70,7 +71,14 @@ class Setup:
 
     def engine(self, k: DraftLength, batch_size: int = 1, endless: bool = False) -> Engine:
         model, tokenizer = self.endless() if endless else (self.model, self.tokenizer)
-        return Engine(model, tokenizer, EngineConfig(self.drafter, k, batch_size=batch_size))
+        config = EngineConfig(self.drafter, k, batch_size=batch_size)
+        return forgetful(Engine(model, tokenizer, config))
+
+
+def forgetful(engine: Engine) -> Engine:
+    """It starts each prompt with nothing remembered, or a second round would copy the first."""
+    engine.core.sharing = Sharing.NONE
+    return engine
 
 
 def as_requests(prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Request]:

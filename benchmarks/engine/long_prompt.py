@@ -13,7 +13,7 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks.common import Setup, as_requests, make_parser
+from benchmarks.common import Setup, as_requests, forgetful, make_parser
 from specformer_jax.bench.timing import Spread, ratio, repeat
 from specformer_jax.engine.config import EngineConfig
 from specformer_jax.engine.engine import Engine
@@ -26,7 +26,7 @@ def random_tokens(count: int, seed: int) -> list[int]:
 
 def waits(setup: Setup, options: argparse.Namespace) -> None:
     config = EngineConfig(setup.drafter, batch_size=4, max_length=options.long + 64)
-    engine = Engine(*setup.endless(), config)
+    engine = forgetful(Engine(*setup.endless(), config))
     engine.core.warm_up(engine.batch_size)
     shares, gaps = [], []
     for seed in range(0, 3 * options.rounds, 3):
@@ -61,7 +61,8 @@ def after(setup: Setup, options: argparse.Namespace) -> None:
     long = {"input_ids": random_tokens(options.long, 0), "max_new_tokens": 2}
     jobs = {"alone": shorts, "after": [long, *shorts]}
     engines = {
-        name: Engine(setup.model, setup.tokenizer, EngineConfig(setup.drafter)) for name in jobs
+        name: forgetful(Engine(setup.model, setup.tokenizer, EngineConfig(setup.drafter)))
+        for name in jobs
     }
 
     def speed(name: str) -> float:

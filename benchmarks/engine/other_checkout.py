@@ -4,6 +4,7 @@
     python -m benchmarks.engine.other_checkout ../release [--k 0 auto] [--batch-size 16]
 
 Each side is a process of its own, which uses the public interface alone, with its default limits.
+Every prompt has a cache key of its own, so that none is drafted from an earlier answer.
 """
 
 import argparse
@@ -21,12 +22,13 @@ from specformer_jax.bench.markdown import table
 from specformer_jax.bench.timing import Spread, interleave, ratio
 
 ANSWERER = """
-import json, resource, sys
+import json, resource, sys, uuid
 from specformer_jax import Engine, Sampling
 settings, tokens = json.loads(sys.argv[1])
 engine = Engine.load(**settings)
 for line in sys.stdin:
-    answers = [done.token_ids for done in engine.generate(json.loads(line), Sampling(tokens))]
+    records = [{"input_ids": ids, "prompt_cache_key": uuid.uuid4().hex} for ids in json.loads(line)]
+    answers = [done.token_ids for done in engine.generate(records, Sampling(tokens))]
     stats, peak = engine.stats, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     computed = stats.prompt_tokens - stats.reused_prompt_tokens
     counts = stats.tokens, stats.decode_seconds, computed, stats.prompt_seconds

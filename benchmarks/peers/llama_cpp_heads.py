@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from tokenizers import Tokenizer
@@ -62,7 +63,8 @@ def compare(name: str, prompts: list[Prompt], work: Path, options: argparse.Name
     export_head(name, str(export))
     answers = []
     for head in (name, export):
-        engine = Engine.load(head=head, k=settings.depth, batch_size=4)
+        loaded = Engine.load(head=head, k=settings.depth, batch_size=4)
+        engine = Engine(loaded.model, loaded.tokenizer, replace(loaded.config, drafts_alone=True))
         answers.append(engine.generate(prompts, Sampling(options.tokens)))
     target = work / f"{engine.model.fingerprint}.gguf"
     if not target.exists():

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks.common import parse_k
+from benchmarks.common import forgetful, parse_k
 from specformer_jax import Engine
 from specformer_jax.engine.config import DraftLength
 
@@ -55,7 +55,7 @@ def load_offline(options: argparse.Namespace, k: DraftLength) -> Engine:
         options.model, options.head, k=k, batch_size=BATCH_SIZE, max_length=MAX_LENGTH
     )
     engine.core.warm_up(BATCH_SIZE)
-    return engine
+    return forgetful(engine)
 
 
 @dataclass(frozen=True)

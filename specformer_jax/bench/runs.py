@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields
 
 from specformer_jax.engine.engine import Engine
 from specformer_jax.engine.sequence import Sequence
+from specformer_jax.engine.speculation.memory import Sharing
 from specformer_jax.engine.stats import Stats
 from specformer_jax.protocol.request import Request
 
@@ -33,7 +34,9 @@ def time_run(engine: Engine, requests: abc.Sequence[Request]) -> Run:
     """Keeps a batch of requests in flight, sending the next whenever one ends.
 
     Nothing is left in the cache from earlier runs, and compilation comes before the clock starts.
+    Each request starts with no answer remembered.
     """
+    engine.core.sharing = Sharing.NONE
     engine.core.warm_up(len(requests))
     engine.core.reset_prefix_cache()
     engine.core.reset_stats()

@@ -32,6 +32,12 @@ def serve(
     served_model_name: Annotated[
         str, flag("NAME", "The model's name in replies. Requests may give any.")
     ] = "",
+    share_answers: Annotated[
+        bool,
+        typer.Option(
+            "--share-answers", help="Requests without a cache key draft from each other's answers."
+        ),
+    ] = False,
 ) -> None:
     """Serve the model to any OpenAI or Anthropic client."""
     if not is_installed():
@@ -47,6 +53,6 @@ def serve(
     def start_engine() -> EngineThread:
         engine = model_flags.load()
         with explain_wait(COMPILING):
-            return EngineThread(engine, max_queue)
+            return EngineThread(engine, max_queue, share_answers)
 
     run_server(start_engine, port, access, ReplyOptions(served_model_name, reasoning))

@@ -59,6 +59,7 @@ def explain_correction(prompt: Prompt, cause: str) -> str:
 
 def own_sampling(shared: Sampling, own: Sampling) -> dict[str, object]:
     """What a record sets to some effect, beyond its seed and cap. Filters need a temperature."""
-    idle = ("seed", "max_new_tokens", *(() if own.temperature else ("top_k", "top_p", "min_p")))
+    filters = () if own.temperature else ("top_k", "top_p", "min_p")
+    idle = ("seed", "max_new_tokens", "prediction", *filters)
     changed = ((name, value) for name, value in vars(own).items() if name not in idle)
     return {name: value for name, value in changed if value != getattr(shared, name)}

@@ -25,6 +25,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "functions": as_tools,
     "documents": as_objects,
     "chat_template_kwargs": as_mapping,
+    "prediction": lambda value: value if "content" in (as_mapping(value) or ()) else None,
     "logprobs": lambda value: None if isinstance(as_structure(value), list | dict) else value,
 }
 
@@ -67,7 +68,7 @@ def _as_setting(name: str, value: Any) -> Any:
         return as_whole_number(name, value, least=1, most=2**63 - 1)
     if name == "seed":
         return as_whole_number(name, value, least=-(2**63), most=2**64 - 1)
-    if name == "cache_salt":
+    if name in ("cache_salt", "prompt_cache_key"):
         return value
     if name in _FRACTIONS and re.fullmatch(r"\s*-?\d?[.,]\d+\s*", str(value)):
         return float(str(value).replace(",", "."))

@@ -1,5 +1,6 @@
 """What the engine and the trainer ask of a drafter. They know none by name."""
 
+from collections.abc import Callable
 from typing import ClassVar, NamedTuple, Protocol, cast
 
 import flax.linen as nn
@@ -66,6 +67,9 @@ class DraftStep(NamedTuple):
     # The draft before it, or the text's last token.
     previous: Int[Array, " rows"]
     sample: DraftSampler
+    # For a count: what this draft and the next ones would be if they were copied. -1 from where
+    # that is unlikely.
+    guess: Callable[[int], Int[Array, "#rows count"]] = lambda count: jnp.full((1, count), -1)
 
 
 class DrafterSettings(Settings):
@@ -89,6 +93,8 @@ class Drafter(nn.Module):
     Settings: ClassVar[type[DrafterSettings]] = DrafterSettings
     # Whether it is close enough to the target, and dear enough, to be worth every sampling filter.
     uses_filters: ClassVar[bool] = False
+    # A copied token replaces another of its own only at so many times the odds of its confidence.
+    odds_to_overrule: ClassVar[float] = 1.0
     # Whether `begin` and `draft` get the target's caches as their state. Its parameters are then
     # sharded as the target's are.
     shares_cache: ClassVar[bool] = False

@@ -27,6 +27,8 @@ class EngineConfig:
     # Whether the drafter reads along even at `k = 0`.
     always_observes: bool = False
     kv_cache_gb: float | None = None
+    # To measure a drafter: nothing is copied or recalled beside it.
+    drafts_alone: bool = False
 
     def __post_init__(self) -> None:
         k, budget = self.k, self.draft_budget
@@ -52,9 +54,14 @@ class EngineConfig:
     def longest_chain(self) -> int:
         if self.drafter is None or self.draft_budget == 0:
             return 0
-        if self.k == "auto":
-            return min(self.drafter.settings.longest_chain, LONGEST_AUTO_CHAIN)
-        return self.k
+        if self.k != "auto":
+            return self.k
+        return self.depth if self.drafts_alone else LONGEST_AUTO_CHAIN
+
+    @property
+    def depth(self) -> int:
+        """How much of an automatic chain the drafter can give. Only copies go further."""
+        return min(self.drafter.settings.longest_chain, LONGEST_AUTO_CHAIN) if self.drafter else 0
 
     def check_length(self, context: int) -> None:
         length = self.max_length

@@ -18,6 +18,7 @@ from specformer_jax.engine.schedule import Decode, Prefill, Running
 from specformer_jax.engine.scheduler import Scheduler
 from specformer_jax.engine.sequence import Sequence, SequenceError
 from specformer_jax.engine.speculation.auto_policy import AutoPolicy
+from specformer_jax.engine.speculation.memory import Sharing, empty_table
 from specformer_jax.engine.speculation.policy import FixedPolicy, Policy
 from specformer_jax.engine.state import Weights
 from specformer_jax.engine.stats import Stats
@@ -49,6 +50,7 @@ class EngineCore:
         is_ragged = model.compute.backend.skips_padding and not self.pool.is_recurrent
         self.scheduler = Scheduler(self.pool, self._policy, is_ragged)
         self._outputs = OutputProcessor(lambda token: self.grammars.token_text(token))
+        self.sharing = Sharing.ALL
         self._failed: list[Sequence] = []
         self._latest: list[Running] = []
 
@@ -58,8 +60,8 @@ class EngineCore:
         """Sequences of one `group`, such as the `n` samples of a request, take turns as one."""
         if request.limit > self.pool.max_length:
             raise ValueError(f"{request.limit} tokens exceed the limit of {self.pool.max_length}.")
-        ends = self.model.config.end_tokens
-        sequence = Sequence(request, self.tokenizer, ends, is_streamed, group)
+        ends, scope = self.model.config.end_tokens, self.sharing.scope_for(request)
+        sequence = Sequence(request, self.tokenizer, ends, is_streamed, group, scope)
         self.scheduler.waiting.append(sequence)
         return sequence
 
@@ -142,6 +144,7 @@ class EngineCore:
         for manager in self.scheduler.managers:
             manager.reset_prefix_cache()
         self._policy.restart()
+        self._runner.forget()
 
     def reset_stats(self) -> None:
         self._outputs.stats = Stats()
@@ -174,7 +177,10 @@ class EngineCore:
                 self.scheduler.advance(running, computed, has_new_tokens)
             if has_new_tokens:
                 gained.append(sequence)
-                self.stats.rows += sequence.finish_reason is not None
+            if has_new_tokens and sequence.finish_reason:
+                self.stats.rows += 1
+                tokens, prompt = sequence.all_tokens.ids, sequence.request.prompt
+                self._runner.remember(sequence.scope, tokens, len(prompt))
         return gained
 
 
@@ -188,7 +194,9 @@ def _load_runner(model: TargetModel, config: EngineConfig) -> tuple[EngineConfig
     """A default drafter gives way to its fallback if the pool is too small with it."""
     source = config.drafter if config.longest_chain or config.always_observes else None
     drafter, variables = source.bind(model) if source else (None, {})
-    functions, weights = StepFunctions(model.module, drafter), Weights(model.params, variables)
+    memory = empty_table(model.mesh) if config.longest_chain and not config.drafts_alone else None
+    functions = StepFunctions(model.module, drafter)
+    weights = Weights(model.params, variables, memory)
     try:
         size = plan_pool(functions, model.mesh, config)
     except SpecformerError:
@@ -210,4 +218,4 @@ def _make_policy(model: TargetModel, config: EngineConfig, runner: ModelRunner) 
         return FixedPolicy(runner, k, config.draft_budget)
     machine = machine_key(), thread_count(), model.describe_devices()
     setup = repr((machine, model.config, config.drafter.settings))
-    return AutoPolicy(runner, k, model.compute.backend.skips_padding, setup)
+    return AutoPolicy(runner, k, model.compute.backend.skips_padding, setup, config.depth)

@@ -25,6 +25,13 @@ from specformer_jax.engine.schedule import (
     unpublished_blocks,
 )
 from specformer_jax.engine.speculation.budget import DraftBudget, StepShape
+from specformer_jax.engine.speculation.memory import (
+    NO_SCOPE,
+    AnswerMemory,
+    Scope,
+    Update,
+    empty_table,
+)
 from specformer_jax.engine.state import (
     NO_TOKEN,
     BatchState,
@@ -59,6 +66,7 @@ class ModelRunner:
         self._vocab_size = programs.functions.model.config.vocab_size
         self._compiled: dict[Hashable, Compiled] = {}
         self._cache: CacheState | None = None
+        self._memory = AnswerMemory()
 
     def prefill(self, schedule: Prefill) -> PrefillOutput:
         rows, has_processors = len(schedule.rows) // self.size.shards, schedule.has_processors
@@ -102,6 +110,19 @@ class ModelRunner:
     def clear(self, running: Running) -> None:
         """Zeroes what it alone holds. Only a damaged model needs this compiled."""
         self._cache = self._programs.clear(self._cache, unpublished_blocks(self.size, running))
+
+    def remember(self, scope: Scope, tokens: Sequence[int], answer_start: int) -> None:
+        """Later answers in its scope may then draft from this one."""
+        if self._weights.memory is None or scope == NO_SCOPE:
+            return
+        for update in self._memory.add(scope, tokens, answer_start):
+            table = self._compiled["remember"](update, self._weights.memory)
+            self._weights = self._weights._replace(memory=table)
+
+    def forget(self) -> None:
+        if not self._memory.is_empty:
+            self._memory = AnswerMemory()
+            self._weights = self._weights._replace(memory=empty_table(self._programs.mesh))
 
     def drafter_entries(self, running: Running) -> PyTree[np.ndarray]:
         """[position, ...] of a drafter whose state is a `TokenCache`."""
@@ -197,6 +218,8 @@ class ModelRunner:
         if self.size.is_recurrent:
             pairs = np.zeros((self.size.shards, 2), np.int32)
             wanted["copy state"] = lambda: self._programs.copy_state.lower(self._layout, pairs)
+        if (table := self._weights.memory) is not None:
+            wanted["remember"] = lambda: self._programs.remember.lower(Update.blank(), table)
         if not (missing := [key for key in wanted if key not in self._compiled]):
             return
         compile_ = self._programs.functions.model.compute.backend.compile

@@ -12,6 +12,7 @@ from jaxtyping import PyTree
 
 from specformer_jax.drafters.placement import drafter_specs
 from specformer_jax.engine.speculation.budget import StepShape
+from specformer_jax.engine.speculation.memory import Update
 from specformer_jax.engine.state import BatchState, CacheState, Weights
 from specformer_jax.engine.step import StepFunctions
 from specformer_jax.models.mesh import DATA, MODEL
@@ -52,6 +53,10 @@ class Programs:
         return self._over_batch(partial(self.functions.verify, shape=shape), ROWS)
 
     @cached_property
+    def remember(self) -> Wrapped:
+        return jax.jit(self._map(Update.apply, P(), P()), donate_argnums=1)
+
+    @cached_property
     def copy_state(self) -> Wrapped:
         return jax.jit(self._map(CacheState.copy_state, (CACHE, ROWS), CACHE), donate_argnums=0)
 
@@ -67,9 +72,8 @@ class Programs:
         ) -> PyTree:
             model, drafter = weight_specs(self.functions.model.config), self.functions.drafter
             is_sharded_alike = drafter is not None and drafter.shares_cache
-            specs = Weights(
-                model, {"params": model} if is_sharded_alike else drafter_specs(weights.drafter)
-            )
+            own = {"params": model} if is_sharded_alike else drafter_specs(weights.drafter)
+            specs = Weights(model, own, memory=P())
             inputs = specs, CACHE, ROWS, *[P()] * shared, *[ROWS] * (len(rest) - shared)
             return self._map(function, inputs, (CACHE, result))(weights, cache, batch, *rest)
 

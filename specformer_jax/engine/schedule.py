@@ -8,7 +8,8 @@ from specformer_jax.engine.kv_cache.block_manager import BlockTable
 from specformer_jax.engine.kv_cache.pool_size import PoolSize
 from specformer_jax.engine.sequence import Sequence
 from specformer_jax.engine.speculation.budget import Plan, StepShape
-from specformer_jax.engine.state import BatchState, Blocks
+from specformer_jax.engine.speculation.memory import LONGEST_NGRAM
+from specformer_jax.engine.state import BatchState, Blocks, Sources
 from specformer_jax.sampling.metadata import SamplingMetadata
 from specformer_jax.sampling.params import Sampling
 
@@ -61,6 +62,7 @@ class Schedule:
         for row, running in self.live.items():
             ids = running.sequence.all_tokens.ids
             _fill(batch.blocks, row, running.blocks)
+            _fill_sources(batch, row, running.sequence)
             batch.tokens[row, : len(ids)] = ids
             batch.length[row], batch.live[row] = len(ids), True
             batch.limit[row] = running.blocks.computed + running.until_checkpoint + 1
@@ -96,6 +98,7 @@ def idle_batch(size: PoolSize, rows: int) -> BatchState:
         limit=np.zeros(rows, np.int32),
         live=np.zeros(rows, bool),
         sampling=SamplingMetadata.of([_IDLE] * rows),
+        sources=Sources.none(rows),
     )
 
 
@@ -113,6 +116,17 @@ def unpublished_blocks(size: PoolSize, running: Running) -> Blocks:
     _fill(blocks, running.shard, running.blocks)
     blocks.pages[:, :published] = blocks.window_pages[:, :published] = 0
     return blocks
+
+
+def _fill_sources(batch: BatchState, row: int, sequence: Sequence) -> None:
+    """The text may overwrite a long prediction, but only where it has passed it."""
+    prompt, prediction = sequence.request.prompt, sequence.request.prediction
+    batch.sources.scope[row], batch.sources.prompt_length[row] = sequence.scope, len(prompt)
+    if prediction:
+        batch.sources.prediction_length[row] = len(prediction)
+        # After the prompt's end, so that its first tokens match as surely as the later ones.
+        predicted = [*prompt[-LONGEST_NGRAM:], *prediction]
+        batch.tokens[row, -len(predicted) :] = predicted
 
 
 def _fill(blocks: Blocks, row: int, table: BlockTable) -> None:

@@ -6,6 +6,8 @@ from functools import cached_property
 from typing import Literal, Self
 
 from specformer_jax.engine.kv_cache.block_manager import HashedTokens
+from specformer_jax.engine.prediction import count_accepted
+from specformer_jax.engine.speculation.memory import NO_SCOPE, Scope
 from specformer_jax.errors import SpecformerError
 from specformer_jax.protocol.request import Request
 from specformer_jax.sampling.grammar import Matcher
@@ -46,6 +48,9 @@ class Completion:
     rejected_drafts: int
     # One for each of `token_ids`, if `Sampling.logprobs` asks for them.
     logprobs: list[TokenLogprob] | None = None
+    # The tokens of `Sampling.prediction` that the answer has, and the others.
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -69,7 +74,9 @@ class Sequence:
         end_tokens: abc.Collection[int],
         is_streamed: bool,
         group: abc.Hashable = None,
+        scope: Scope = NO_SCOPE,
     ) -> None:
+        self.scope = scope
         self.group = object() if group is None else group
         self.all_tokens = HashedTokens(request.prompt, request.cache_salt)
         self.request, self.is_streamed, self.end_tokens = request, is_streamed, end_tokens
@@ -169,6 +176,7 @@ class Sequence:
             self._released_logprobs = len(self.logprobs)
         if self.finish_reason is None:
             return Delta(request.index, text, None, logprobs)
+        predicted = count_accepted(request.prediction, self.tokens) if request.prediction else 0
         completion = Completion(
             id=request.id,
             text=self._output.text,
@@ -179,6 +187,8 @@ class Sequence:
             accepted_drafts=self._accepted,
             rejected_drafts=self._drafted - self._accepted,
             logprobs=None if request.sampling.logprobs is None else self.logprobs,
+            accepted_prediction_tokens=predicted,
+            rejected_prediction_tokens=len(request.prediction) - predicted,
         )
         return Delta(request.index, text, completion, logprobs)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 
 from specformer_jax.drafters.base import Text
 from specformer_jax.models.layers.decoder import LayerCache
@@ -23,6 +23,8 @@ Host = Any
 class Weights(NamedTuple):
     model: PyTree[Array]
     drafter: PyTree[Array]
+    # Of earlier answers. None: nothing is copied or recalled, and the drafter drafts alone.
+    memory: PyTree[UInt32[Array, "slots 4"]] = None
 
 
 class Blocks(NamedTuple):
@@ -32,6 +34,20 @@ class Blocks(NamedTuple):
     pages: Int[Host, "rows width"]
     # Of no width where no layer has a window.
     window_pages: Int[Host, "rows width"]
+
+
+class Sources(NamedTuple):
+    """What each row may draft from, beside its own text."""
+
+    # Its part of the memory.
+    scope: UInt32[Host, "rows 2"]
+    prompt_length: Int[Host, " rows"]
+    # The prediction fills the end of the row's tokens.
+    prediction_length: Int[Host, " rows"]
+
+    @classmethod
+    def none(cls, rows: int) -> "Sources":
+        return cls(np.zeros((rows, 2), np.uint32), *np.zeros((2, rows), np.int32))
 
 
 class BatchState(NamedTuple):
@@ -44,6 +60,7 @@ class BatchState(NamedTuple):
     limit: Int[Host, " rows"]
     live: Bool[Host, " rows"]
     sampling: SamplingMetadata
+    sources: Sources
 
     @property
     def text(self) -> Text:

@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from specformer_jax.drafters.base import Drafter, Observation
 from specformer_jax.engine.speculation.budget import DraftBudget, StepShape
-from specformer_jax.engine.speculation.drafting import Chains, propose
+from specformer_jax.engine.speculation.drafting import Chains, Drafting
 from specformer_jax.engine.speculation.verification import verify
 from specformer_jax.engine.state import (
     NO_TOKEN,
@@ -188,9 +188,9 @@ class StepFunctions:
         chains, state = Chains.empty(shape.rows, 0), getattr(cache, owner)
         if self.drafter is not None and shape.k:
             limits = None if shape.drafts is None else budget
-            chains, state = propose(
-                self.drafter, weights.drafter, state, batch, shape.k, limits, forced
-            )
+            chains, state = Drafting(
+                self.drafter, weights.drafter, weights.memory, batch, shape.k, limits, forced
+            ).propose(state)
         if shape.drafts is None:
             verified = batch.live * shape.k
         else:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from specformer_jax.engine.engine import Engine
 from specformer_jax.engine.sequence import Delta
+from specformer_jax.engine.speculation.memory import Sharing
 from specformer_jax.jobs.answer_file import AnswerFile
 from specformer_jax.jobs.compare import Comparison, compare_with_plain
 from specformer_jax.jobs.journal import JobSettings, holds_answers, with_digests
@@ -23,6 +24,8 @@ class Job:
         self._engine, self._tasks, self._compares = engine, tasks, compares
         # Both include the rows that an earlier run finished.
         self.done, self.truncations = 0, Truncations()
+        if compares:  # Else the speed would depend on which prompts came before.
+            engine.core.sharing = Sharing.NONE
         self._requests: list[Request] = []
         self._tokens: dict[int, list[int]] = {}
 

@@ -114,6 +114,7 @@ JOURNAL_FORMAT = Format(JobSettings, 2, upgrade, "Copy it again, or start again 
 def as_recorded(sampling: Sampling) -> dict[str, Any]:
     """As JSON reads it back."""
     values = dict(vars(sampling))
+    del values["prediction"]  # It changes no answer.
     if sampling.json_schema is not None:  # The order of its keys shapes the answers too.
         schema = json.dumps(sampling.json_schema).encode()
         values["json_schema"] = hashlib.sha256(schema).hexdigest()[:16]

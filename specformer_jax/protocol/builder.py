@@ -59,6 +59,8 @@ class RequestBuilder:
             thinking=Thinking.after(ids, self.tokenizer) if is_chat else Thinking.NONE,
             scores_prompt=prompt.scores_prompt,
             cache_salt=prompt.cache_salt,
+            prompt_cache_key=prompt.prompt_cache_key,
+            prediction=self._prediction(sampling.prediction, room=self.max_length - len(ids)),
         )
 
     def constrain(self, request: Request) -> Request:
@@ -108,6 +110,13 @@ class RequestBuilder:
             with blaming("logprobs"):
                 self.grammars()  # It gives each token's text, and cannot read every tokenizer.
         return sampling
+
+    def _prediction(self, text: str | None, room: int) -> list[int]:
+        """What no answer has room for is left out."""
+        if not text:
+            return []
+        with blaming("prediction"):
+            return self.tokenizer.encode_start(text, room)
 
     def _tools(self, prompt: Prompt) -> Tools | None:
         """Refuses tools, calls and results that the model would not see."""

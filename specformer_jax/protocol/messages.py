@@ -70,6 +70,15 @@ class ChatMessage(Part, extra="allow"):
         )
 
 
+class Prediction(Part):
+    type: Literal["content"] = "content"
+    content: Annotated[list[_Text], Field(fail_fast=True), BeforeValidator(as_parts)]
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.content)
+
+
 def tool_name(tool: Json) -> str:
     """As in transformers, a function may come without OpenAI's wrapper."""
     function = tool.get("function", tool)

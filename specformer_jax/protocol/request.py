@@ -25,6 +25,10 @@ class Request:
     scores_prompt: bool = False
     # Requests share cached prefixes only with those of the same salt.
     cache_salt: str | None = None
+    # With the salt, it names the earlier answers that this one may draft from.
+    prompt_cache_key: str | None = None
+    # What the answer is expected to be, as far as that fits the context.
+    prediction: abc.Sequence[int] = ()
 
     @property
     def logit_bias(self) -> abc.Mapping[int, float]:

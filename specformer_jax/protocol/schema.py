@@ -12,7 +12,14 @@ import pydantic
 from pydantic import BeforeValidator, Field
 
 from specformer_jax.protocol.errors import RequestError
-from specformer_jax.protocol.messages import ChatMessage, Json, ToolList, ToolSelection, tool_name
+from specformer_jax.protocol.messages import (
+    ChatMessage,
+    Json,
+    Prediction,
+    ToolList,
+    ToolSelection,
+    tool_name,
+)
 from specformer_jax.protocol.unsupported import UNSUPPORTED, Unsupported, check_neutral
 from specformer_jax.protocol.validation import Part, TokenIds
 from specformer_jax.sampling.params import MOST_BIASES, MOST_LOGPROBS
@@ -105,6 +112,8 @@ class SamplingFields(Part, extra="allow"):
     top_logprobs: TopCount = 0
     response_format: _ResponseFormat | None = None
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
+    prompt_cache_key: Annotated[str, Field(max_length=1024)] | None = None
+    prediction: Prediction | None = None
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -136,6 +145,8 @@ class SamplingFields(Part, extra="allow"):
             values["top_k"] = max(self.top_k, 0)
         if self.stop:
             values["stop"] = [stop for stop in self.stop if stop] or None
+        if self.prediction:
+            values["prediction"] = self.prediction.text
         if self.logprobs is not False:
             values["logprobs"] = self.top_logprobs if self.logprobs is True else self.logprobs
         values = {name: value for name, value in values.items() if value is not None}
@@ -152,6 +163,7 @@ class SamplingFields(Part, extra="allow"):
             max_new_tokens=None if self.cap is None else max(self.cap, 1),
             sampling=self.sampling,
             cache_salt=self.cache_salt,
+            prompt_cache_key=self.prompt_cache_key or None,
         )
 
 

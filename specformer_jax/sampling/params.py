@@ -26,6 +26,9 @@ class Sampling:
     `logit_bias` maps token ids to what is added to their logits. Before `min_tokens`, neither an
     end token nor a stop string ends an answer, and with `ignore_eos` no end token ever does.
     A chat's thinking that is still open after `thinking_token_budget` tokens is closed.
+
+    `prediction` is a text that much of the answer is expected to repeat, such as a file that it
+    edits. It is only a source of drafts, and changes no token.
     """
 
     max_new_tokens: int = 256
@@ -44,6 +47,7 @@ class Sampling:
     min_tokens: int = 0
     ignore_eos: bool = False
     thinking_token_budget: int | None = None
+    prediction: str | None = None
 
     def __post_init__(self) -> None:
         rules = [
@@ -83,6 +87,8 @@ class Sampling:
             )
         if not isinstance(self.ignore_eos, bool):
             raise SpecformerError(f"ignore_eos is {self.ignore_eos!r:.60}. Give True or False.")
+        if not isinstance(self.prediction, str | None):
+            raise SpecformerError(f"prediction is {self.prediction!r:.60}. Give a string.")
 
 
 def _is_between(value: Any, kind: type, lowest: float, highest: float) -> bool:

@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 
 from specformer_jax.engine.engine import Engine
 from specformer_jax.engine.sequence import Delta, Sequence, SequenceError
+from specformer_jax.engine.speculation.memory import Sharing
 from specformer_jax.errors import SpecformerError
 from specformer_jax.protocol.model_defaults import serving_defaults
 from specformer_jax.protocol.request import Request
@@ -66,7 +67,9 @@ class Ticket:
 class EngineThread:
     """Making one compiles everything. `submit` and `cancel` are for the event loop."""
 
-    def __init__(self, engine: Engine, max_queue: int) -> None:
+    def __init__(self, engine: Engine, max_queue: int, shares_answers: bool = False) -> None:
+        # Accepted drafts would let one client probe another's answers.
+        engine.core.sharing = Sharing.ALL if shares_answers else Sharing.BY_KEY
         self.defaults = serving_defaults(engine.model.folder, engine.model.config.context)
         self.metrics = Metrics(engine.core)  # Early, so that it counts the compilations.
         engine.core.warm_up_for_serving()

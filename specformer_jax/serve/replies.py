@@ -80,14 +80,19 @@ class Reply:
         answers = self._answers
         prompt = sum(answer.prompt_tokens for answer in answers) // self._body.n
         written = sum(len(answer.token_ids) for answer in answers)
+        accepted = sum(answer.accepted_prediction_tokens for answer in answers)
+        rejected = sum(answer.rejected_prediction_tokens for answer in answers)
+        if self._body.prediction is None:  # Then they count the engine's own drafts.
+            accepted = sum(answer.accepted_drafts for answer in answers)
+            rejected = sum(answer.rejected_drafts for answer in answers)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": written,
             "total_tokens": prompt + written,
             "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
             "completion_tokens_details": {
-                "accepted_prediction_tokens": sum(answer.accepted_drafts for answer in answers),
-                "rejected_prediction_tokens": sum(answer.rejected_drafts for answer in answers),
+                "accepted_prediction_tokens": accepted,
+                "rejected_prediction_tokens": rejected,
             },
         }
 

@@ -53,6 +53,7 @@ class Prompt:
     # Whether the prompt's tokens get log probabilities too.
     scores_prompt: bool = False
     cache_salt: str | None = None
+    prompt_cache_key: str | None = None
     # The record's own answer, which only training without self-distillation reads.
     answer: Message | tuple[int, ...] | None = field(default=None, compare=False)
     # The record's keys that were read, and those that were not.

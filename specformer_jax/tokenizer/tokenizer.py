@@ -155,6 +155,13 @@ class Tokenizer:
         start_was_added = len(ids) > 1 and encoding.special_tokens_mask[0]
         return ids[1:] if start_was_added and ids[0] == ids[1] else ids
 
+    def encode_start(self, text: str, count: int) -> list[int]:
+        """Its first tokens, at a cost that follows their count and not the text's length."""
+        size = _PIECE_CHARS
+        while len(ids := self.encode(text[:size], False)) <= count and size < len(text):
+            size *= 2
+        return ids[:count]
+
     def render(
         self,
         messages: Sequence[Message],

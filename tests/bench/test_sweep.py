@@ -5,6 +5,7 @@ from specformer_jax.bench import candidate
 from specformer_jax.bench.limits import Limits
 from specformer_jax.bench.runs import time_run
 from specformer_jax.bench.sweep import Sweep, split
+from specformer_jax.engine.speculation.memory import Sharing
 from tests.support.engines import ragged_prompts, tokens_of, watch_compiler
 
 
@@ -19,7 +20,9 @@ def requests(engine):
 
 
 def test_a_timed_run_does_the_work_of_generate_afresh(engine, requests):
+    engine.core.sharing = Sharing.NONE
     expected = list(engine.complete(requests))
+    engine.core.sharing = Sharing.ALL
     tokens, steps = engine.stats.tokens, engine.stats.steps
     with watch_compiler() as events:
         run = time_run(engine, requests)

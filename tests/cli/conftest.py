@@ -6,6 +6,7 @@ import pytest
 
 from specformer_jax import Engine
 from specformer_jax.cli import main
+from specformer_jax.engine.speculation.memory import Sharing
 
 
 class Outcome(NamedTuple):
@@ -46,6 +47,7 @@ def on_tiny_model(specformer, tiny_model, loaded_engines, monkeypatch):
         key = repr((arguments, options))
         if key not in loaded_engines:
             loaded_engines[key] = load(*arguments, **options)
+            loaded_engines[key].core.sharing = Sharing.NONE  # So no test sees another's answers.
         return loaded_engines[key]
 
     monkeypatch.setattr(Engine, "load", load_once)

@@ -8,6 +8,7 @@ from specformer_jax import Engine, Sampling, SpecformerError
 from specformer_jax.bench import candidate, limits
 from specformer_jax.bench.sweep import Sweep
 from specformer_jax.drafters.methods.mtp import MTP
+from specformer_jax.engine.speculation.memory import Sharing
 from specformer_jax.models.families.registry import read_model_config
 from specformer_jax.models.presets import PRESETS
 
@@ -53,6 +54,7 @@ def test_acceptance_alone_equals_the_engines_own_count(bench, tiny_model):
     assert not Path("out/speedup.png").exists()
     (result,) = read_results()
     engine = Engine.load(tiny_model, "lookup", k=2, batch_size=1)
+    engine.core.sharing = Sharing.NONE
     for name, prompts in SETS.items():
         engine.generate(prompts, Sampling(40))
         assert result["sets"][name]["all"]["tokens_per_step"] == engine.stats.tokens_per_step

@@ -12,6 +12,7 @@ import pytest
 
 from specformer_jax import Engine, Sampling
 from specformer_jax.engine.sequence import Sequence
+from specformer_jax.engine.speculation.memory import Sharing
 from specformer_jax.tokenizer.tokenizer import Tokenizer
 from tests.support.dates import DATED, TODAY, TOMORROW, on
 
@@ -20,6 +21,17 @@ ROOT = Path(__file__).parents[2]
 
 def read_rows(name="out.jsonl"):
     return [json.loads(line) for line in Path(name).read_text().splitlines()]
+
+
+def test_rows_draft_from_earlier_ones_but_not_in_a_comparison(decode, loaded_engines, monkeypatch):
+    flags = ["--prompt", "Tides", "--max-new-tokens", 30, "--output", "-"]
+    decode(*flags)
+    for engine in loaded_engines.values():
+        monkeypatch.setattr(engine.core, "sharing", Sharing.ALL)
+    first, again, compared = (
+        json.loads(decode(*flags, *more).stdout)["steps"] for more in ([], [], ["--compare"])
+    )
+    assert again < first == compared
 
 
 def test_rows_and_stats_are_those_of_the_python_api(decode, engine, prompts):

@@ -19,8 +19,10 @@ def propose(tokens, length):
         Lookup(LOOKUP.settings, None, None).bind({}),
     )
     chain, (state, carry) = [], lookup.begin((), text, 4)
+    previous = text.tail(1)[:, 0]
     for j in range(4):
-        draft, state, carry = lookup.draft(state, carry, DraftStep(text, j, None, None))
+        draft, state, carry = lookup.draft(state, carry, DraftStep(text, j, previous, None))
+        previous = draft.token
         chain.append(draft)
     return jax.tree.map(lambda *x: jax.numpy.concatenate(x), *chain)
 

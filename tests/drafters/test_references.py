@@ -1,6 +1,7 @@
 """Public heads against the code that wrote them. `make references` records it anew."""
 
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -60,6 +61,7 @@ def decode(case, monkeypatch, others=(), **options):
     with unrounded_heads():
         rows = len(others) + 1
         engine = Engine.load("target", case, k=DRAFTS, batch_size=rows, max_length=96, **options)
+        engine = Engine(engine.model, engine.tokenizer, replace(engine.config, drafts_alone=True))
         *_, done = engine.generate(
             [*others, stored["text"][:PROMPT].tolist()], Sampling(NEW_TOKENS)
         )

@@ -32,7 +32,7 @@ class Machine:
     def __init__(self, idle_tokens, backend, k=K):
         (chunk, self.skips_padding), self.idle_tokens, self.timed = backend, idle_tokens, 0
         self.size = PoolSize(1, CacheShape(2, 1, 1), 32, WIDTH, max_length=8, prefill_chunk=chunk)
-        self.policy = AutoPolicy(self, k, self.skips_padding, "simulated")
+        self.policy = AutoPolicy(self, k, self.skips_padding, "simulated", depth=k)
         self.policy.prepare(WIDTH)
 
     def compile_decode(self, shapes):

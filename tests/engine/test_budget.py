@@ -54,5 +54,5 @@ def test_fractions_of_a_draft_add_up_over_the_steps(per_row, running):
 
 def test_chains_grow_only_while_some_row_is_sure_enough():
     budget = DraftBudget.of(SHAPE, chain_cost=0.2, cost=0.1 * np.arange(ROOM + 1))
-    assert budget.pays_to_go_on(np.array([0.1, 0.6, 0]))
-    assert not budget.pays_to_go_on(np.array([0.1, 0.3, 0]))
+    assert budget.pays_to_go_on(np.array([0.1, 0.6, 0]), budget.chain_cost)
+    assert not budget.pays_to_go_on(np.array([0.1, 0.3, 0]), budget.chain_cost)

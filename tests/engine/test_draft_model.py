@@ -1,6 +1,7 @@
 """Draft models and the default drafter. test_lossless.py holds them to the others' tests too."""
 
 import json
+from dataclasses import replace
 
 import jax
 import pytest
@@ -11,6 +12,7 @@ from specformer_jax.drafters.methods import draft_model
 from specformer_jax.drafters.methods.lookup import LOOKUP
 from specformer_jax.engine.config import EngineConfig
 from specformer_jax.engine.speculation.budget import StepShape
+from specformer_jax.engine.speculation.memory import Sharing
 from specformer_jax.engine.speculation.step_costs import ProfilingRun
 from specformer_jax.models.loader import TargetModel
 from tests.support.checkpoints import write_tiny_model
@@ -38,7 +40,11 @@ def own_drafter(tiny_model, plain):
         model = TargetModel.open(str(tiny_model), "float32")
         config = EngineConfig(draft_model.DraftModelSource(model), 3, None, 1, 160)
         patch.setattr("specformer_jax.engine.core.FixedPolicy", ScriptedPolicy)
-        return Engine(model, plain.tokenizer, config)
+        patch.setattr(draft_model.DraftModel, "odds_to_overrule", 1e9)  # Copies are only guesses.
+        engine = Engine(model, plain.tokenizer, config)
+        engine.core.warm_up(1)
+    engine.core.sharing = Sharing.NONE
+    return engine
 
 
 @pytest.mark.parametrize("script", [(3,), (0,) * 20 + (2, 1), (1, 0, 3, 0, 0)], ids=str)
@@ -74,6 +80,14 @@ def test_a_profiling_run_costs_its_drafts_and_no_catching_up(model, plain, monke
     ProfilingRun(StepShape(1, 1, 1), running=1, chain=1).seconds(runner, context=100)
     jax.effects_barrier()
     assert len(passes) == 1
+
+
+def test_it_catches_up_with_the_steps_that_a_prediction_drafted(own_drafter, plain):
+    own_drafter.core._policy.follow(3)
+    [request] = plain.requests(PROMPTS[2:3], Sampling(80, 3.0, seed=0, ignore_eos=True))
+    [answer] = tokens_of(plain.complete([request]))
+    [done] = own_drafter.complete([replace(request, prediction=answer[:50])])
+    assert (done.token_ids, done.rejected_drafts) == (answer, 0)
 
 
 @pytest.mark.parametrize(("target_size", "draft_size"), [(259, 320), (320, 259)])

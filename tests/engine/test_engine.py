@@ -151,7 +151,7 @@ def test_one_call_at_a_time_and_a_closed_stream_frees_the_engine(lookup):
     with pytest.raises(SpecformerError, match="another call"):
         lookup.generate(PROMPTS)
     stream.close()
-    assert lookup.generate(PROMPTS) == expected
+    assert tokens_of(lookup.generate(PROMPTS)) == tokens_of(expected)
 
 
 @pytest.mark.parametrize("finish", [list, lambda stream: stream.close()])

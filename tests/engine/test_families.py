@@ -48,7 +48,9 @@ def setups(tmp_path_factory):
     def setup(family, mesh):
         folder = write_tiny_model(tmp_path_factory.mktemp(family), family)
         model = TargetModel.open(str(folder), "float32", mesh, jax.devices("cpu"))
-        config = EngineConfig(SpoiltSource(model), K, 2.5, batch_size=4, max_length=200)
+        config = EngineConfig(
+            SpoiltSource(model), K, 2.5, batch_size=4, max_length=200, drafts_alone=True
+        )
         with unrounded_heads():
             engine = Engine(model, Tokenizer.load(folder), config)
         engine.core.warm_up(4)

@@ -6,6 +6,7 @@ import pytest
 from specformer_jax import Sampling
 from specformer_jax.drafters.registry import DEFAULT_KIND
 from specformer_jax.engine.compare import next_logits
+from specformer_jax.engine.speculation.memory import Sharing
 from specformer_jax.models.loader import TargetModel
 from tests.support.engines import DRAFT_MODEL, make_engine, ragged_prompts, tokens_of
 
@@ -27,10 +28,12 @@ SAMPLINGS = [
     ],
 )
 def test_a_mesh_gives_the_tokens_of_one_device(
-    mesh, drafter, budget, tiny_model, model, wide_engine
+    mesh, drafter, budget, tiny_model, model, wide_engine, monkeypatch
 ):
     sharded = TargetModel.open(str(tiny_model), "float32", mesh, jax.devices("cpu"))
     engine = make_engine(sharded, drafter, k=4, batch_size=4, draft_budget=budget)
+    for each in (engine, wide_engine(drafter)):  # Which answers come first depends on the batch.
+        monkeypatch.setattr(each.core, "sharing", Sharing.NONE)
     for sampling in SAMPLINGS:
         expected = wide_engine(drafter).generate(PROMPTS, sampling)
         completions = engine.generate(PROMPTS, sampling)
@@ -42,6 +45,12 @@ def test_a_mesh_gives_the_tokens_of_one_device(
             assert [done.steps for done in completions] == [done.steps for done in expected]
         assert engine.stats.reused_prompt_tokens >= 32
     assert next_logits(sharded, PREFIX) == pytest.approx(next_logits(model, PREFIX), abs=1e-4)
+
+    # Every part of the data axis has every answer.
+    engine.core.sharing = Sharing.ALL
+    first, again = (engine.generate(PROMPTS[:4], SAMPLINGS[1]) for _ in range(2))
+    assert tokens_of(again) == tokens_of(first)
+    assert engine.stats.tokens_per_step > (2.2 if budget else 4)
 
     # Beside a running sequence on its shard, a prompt still goes to where its pages are.
     engine.core.reset_prefix_cache()

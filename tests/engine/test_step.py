@@ -13,7 +13,7 @@ from specformer_jax import Sampling
 from specformer_jax.drafters.base import Drafter, DrafterSettings
 from specformer_jax.engine.programs import Programs
 from specformer_jax.engine.speculation.budget import DraftBudget, StepShape
-from specformer_jax.engine.state import NO_TOKEN, BatchState, Blocks, Weights
+from specformer_jax.engine.state import NO_TOKEN, BatchState, Blocks, Sources, Weights
 from specformer_jax.engine.step import MOST_STEPS, StepFunctions
 from specformer_jax.models.transformer import Transformer
 from specformer_jax.ops.cache import consecutive_pages
@@ -80,7 +80,9 @@ class Machine:
         limit = np.array([request.limit for request in requests], np.int32)
         live = (length < limit) & [not set(answer) & set(END_TOKENS) for answer in answers]
         sampling = SamplingMetadata.of([request.sampling for request in requests])
-        return BatchState(self._blocks, self._padded(texts), length, limit, live, sampling)
+        return BatchState(
+            self._blocks, self._padded(texts), length, limit, live, sampling, Sources.none(BATCH)
+        )
 
     def _padded(self, texts):
         return np.array([[*text, *[0] * (self.capacity - len(text))] for text in texts], np.int32)

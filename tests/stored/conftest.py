@@ -45,3 +45,9 @@ def on_xla(monkeypatch):
 
     monkeypatch.setattr(jax.stages.Lowered, "compile", compile_quickly)
     monkeypatch.setenv("SPECFORMER_BACKEND", "xla")
+
+
+@pytest.fixture(autouse=True)
+def drafters_alone(monkeypatch):
+    """The releases copied nothing beside a drafter, and equal steps show that a head is whole."""
+    monkeypatch.setattr("specformer_jax.engine.core.empty_table", lambda mesh: None)

@@ -68,9 +68,8 @@ def decode(model):
         # Only a copy can draft the rare letter.
         head = replace(head, vocabulary=np.array([A, B]))
         with unrounded_heads():
-            engine = Engine(
-                model, Tokenizer.load(model.folder), EngineConfig(head, DEPTH, None, 1, 80)
-            )
+            config = EngineConfig(head, DEPTH, None, 1, 80, drafts_alone=True)
+            engine = Engine(model, Tokenizer.load(model.folder), config)
         answers = tokens_of(engine.generate(prompts, Sampling(max_new_tokens=24)))
         rows = [
             (prompt + answer, [False] * len(prompt) + [True] * len(answer))

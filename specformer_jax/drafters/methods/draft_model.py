@@ -64,6 +64,8 @@ class DraftModel(Drafter):
     config: ModelConfig
 
     uses_filters: ClassVar[bool] = True
+    # It has read the text, so its dissent is evidence against a copy.
+    odds_to_overrule: ClassVar[float] = 10.0
 
     @property
     def is_recurrent(self) -> bool:
@@ -112,7 +114,7 @@ class DraftModel(Drafter):
     def _first_carry(self, state: DraftModelState, text: Text) -> Lookahead | RecurrentPart:
         # A pass is saved only if every row's guess is right, so guesses pay for one row alone.
         if len(text.live) == 1 and self.compute.shards == 1 and not self.config.is_recurrent:
-            return Lookahead.begin(text, min(self.config.vocab_size, self.target.vocab_size))
+            return Lookahead.begin(min(self.config.vocab_size, self.target.vocab_size))
         return state.recurrent_part()
 
     def draft(self, state: PyTree, carry: PyTree, step: DraftStep) -> tuple[Draft, PyTree, PyTree]:
@@ -128,7 +130,7 @@ class DraftModel(Drafter):
         pending, due = _pending(state.computed, step)
 
         def read(_: Array, loop: tuple[PyTree, Lookahead]) -> tuple[PyTree, Lookahead]:
-            new = loop[1].guessed_anew(step.text)
+            new = loop[1].guessed_anew(step)
             guesses, size = (new.guesses >= 0).sum(), 2 + GUESSES
             tokens = jnp.concatenate([pending[0], jnp.zeros(GUESSES, jnp.int32)])
             tokens = lax.dynamic_update_slice(tokens, new.guesses[:GUESSES].clip(min=0), due)

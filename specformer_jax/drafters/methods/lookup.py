@@ -18,9 +18,10 @@ class Lookup(Drafter):
 
     def draft(self, state: PyTree, carry: PyTree, step: DraftStep) -> tuple[Draft, PyTree, PyTree]:
         tokens = step.text.tokens
-        source, length = search(tokens, carry, step.text.length - 1)  # The last has no successor.
+        tail = jnp.where(step.number > 0, followed_by(carry, step.previous), carry)
+        source, length = search(tokens, tail, step.text.length - 1)  # The last has no successor.
         draft = Draft(tokens[jnp.arange(len(source)), source + 1], jnp.array(CONFIDENCE)[length])
-        return draft, state, followed_by(carry, draft.token)
+        return draft, state, tail
 
 
 class _LookupSource:

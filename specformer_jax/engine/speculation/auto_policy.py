@@ -31,12 +31,14 @@ class AutoPolicy(Policy):
     """The host chooses whether to draft, and the device which drafts are worth their cost.
 
     A second of a step is valued at the tokens that it gives on average. `setup` names all that
-    the costs depend on, beside the programs' shapes.
+    the costs depend on, beside the programs' shapes. Past the drafter's `depth`, drafts are free.
     """
 
-    def __init__(self, runner: ModelRunner, k: int, skips_padding: bool, setup: str) -> None:
+    def __init__(
+        self, runner: ModelRunner, k: int, skips_padding: bool, setup: str, depth: int
+    ) -> None:
         super().__init__(runner)
-        self._k, self._skips_padding, self._setup = k, skips_padding, setup
+        self._k, self._depth, self._skips_padding, self._setup = k, depth, skips_padding, setup
         self._acceptance = AcceptanceEstimator(k)
         self._gains = self._acceptance.gains()
         # For a count of rows: the plain plan, the best that drafts, and its gain over the former.
@@ -67,7 +69,9 @@ class AutoPolicy(Policy):
         record = cache_dir("step-costs") / f"{hashlib.sha256(key).hexdigest()[:24]}.json"
         runner.compile_decode(shapes)
         with runner.compiling():
-            self._costs = StepCosts.measure(runner, shapes, self._skips_padding, record)
+            self._costs = StepCosts.measure(
+                runner, shapes, self._skips_padding, self._depth, record
+            )
         self._plans.clear()
         super().prepare(width)
 

@@ -59,13 +59,12 @@ class DraftBudget(NamedTuple):
             for name in cls._fields
         )
 
-    def pays_to_go_on(self, cumulative_acceptance: Float[Array, " rows"]) -> Bool[Array, ""]:
-        """Whether chains with these chances of being right so far should grow."""
+    def pays_to_go_on(
+        self, cumulative_acceptance: Float[Array, " rows"], cost: Float[Array, ""] | float
+    ) -> Bool[Array, ""]:
+        """Whether chains with these chances of being right so far should grow, at that cost."""
         cost_of_one = self.cost[-1] / max(len(self.cost) - 1, 1)
-        return (
-            jnp.maximum(cumulative_acceptance * NEXT_CONFIDENCE - cost_of_one, 0).sum()
-            > self.chain_cost
-        )
+        return jnp.maximum(cumulative_acceptance * NEXT_CONFIDENCE - cost_of_one, 0).sum() > cost
 
     def share(
         self, cumulative_acceptance: Float[Array, "rows k"], running: Int[Array, ""]

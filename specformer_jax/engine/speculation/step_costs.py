@@ -19,7 +19,7 @@ from specformer_jax.engine.speculation.policy import batch_sizes
 from specformer_jax.engine.state import NO_TOKEN, StepOutput
 from specformer_jax.files.cache import read_cached, write_cached
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 CONTEXT = 256
 DRAFTS_A_ROW = (0.5, 1, 2, 3, 4, 6, 8, 11)
 # The rounds are spread over the first few starts, so that one busy moment cannot decide them.
@@ -47,9 +47,11 @@ class ProfilingRun(NamedTuple):
 class StepCosts:
     """Each program is timed with full rows. Idle rows save what they save in a plain step."""
 
-    def __init__(self, seconds: dict[ProfilingRun, float], position_cost: float) -> None:
+    def __init__(
+        self, seconds: dict[ProfilingRun, float], position_cost: float, depth: int
+    ) -> None:
         """`position_cost` is the bytes of a cached position, as a share of the weights'."""
-        self._seconds = seconds
+        self._seconds, self._depth = seconds, depth
         self._excess: deque[float] = deque(maxlen=CALLS_KEPT)
         widest = max(run.shape for run in seconds if not run.shape.k)
         rows, plain = np.array(
@@ -60,7 +62,12 @@ class StepCosts:
 
     @classmethod
     def measure(
-        cls, runner: ModelRunner, shapes: Sequence[StepShape], skips_padding: bool, record: Path
+        cls,
+        runner: ModelRunner,
+        shapes: Sequence[StepShape],
+        skips_padding: bool,
+        depth: int,
+        record: Path,
     ) -> "StepCosts":
         runs = list(
             dict.fromkeys(
@@ -79,13 +86,13 @@ class StepCosts:
                 break
         # Whatever else the machine does only adds time, and often more than a step takes.
         least = np.min(rounds, axis=0).tolist()
-        return cls(dict(zip(runs, least, strict=True)), runner.position_cost)
+        return cls(dict(zip(runs, least, strict=True)), runner.position_cost, depth)
 
     def step(self, shape: StepShape, running: int, chain: float = 0) -> float:
         """With chains of this length, of which nothing is verified."""
         full = self._seconds[ProfilingRun(shape, shape.rows, shape.k)]
         saved = self._plain(shape.rows) - self._plain(running)
-        cost = full - saved - (shape.k - chain) * self.longer_chains(shape)
+        cost = full - saved - max(min(shape.k, self._depth) - chain, 0) * self.longer_chains(shape)
         return float(max(cost, self._plain(running) if shape.k else self._plain(1) / 2))
 
     def observe(
@@ -109,12 +116,12 @@ class StepCosts:
 
     def longer_chains(self, shape: StepShape) -> float:
         """What one more draft for every row costs the drafter."""
-        if shape.k < 2:
+        if (depth := min(shape.k, self._depth)) < 2:
             return 0.0
         longest, shortest = (
             self._seconds[ProfilingRun(shape, shape.rows, n)] for n in (shape.k, 1)
         )
-        return max(longest - shortest, 0) / (shape.k - 1)
+        return max(longest - shortest, 0) / (depth - 1)
 
     def verifying(
         self, shape: StepShape, running: int, drafts: Float[np.ndarray, " points"]
@@ -123,7 +130,7 @@ class StepCosts:
         drafting = self.longer_chains(shape)
         # Of the two runs that verify nothing, the later one, with the whole chain, is kept.
         points = {
-            run.drafts: seconds - run.chain * drafting
+            run.drafts: seconds - min(run.chain, self._depth) * drafting
             for run, seconds in self._seconds.items()
             if run.shape == shape
         }
