@@ -13,10 +13,12 @@ import safetensors.numpy
 from gguf import GGMLQuantizationType as Type
 
 from specformer_jax import Engine, Sampling, SpecformerError
+from specformer_jax.drafters.methods import mtp
 from specformer_jax.models.checkpoint import EMBEDDING
 from specformer_jax.models.files import fetch_model
 from specformer_jax.models.loader import ModelSource
 from specformer_jax.models.quantization.gguf.blocks import PACKED_TYPES, unpack
+from specformer_jax.models.weights import weight_table
 from specformer_jax.protocol.model_defaults import serving_defaults
 from tests.references.convert_gguf import MODELS
 from tests.support.checkpoints import END_OF_TEXT, TURN_END
@@ -29,6 +31,14 @@ QUERIES = "model.layers.0.self_attn.q_proj.weight"
 
 def opened(name, **options):
     return fetch_model(str(name), None, weights=True, **options).open()
+
+
+def tensors_of(config, original):
+    """Those of the model, and of its multi-token layer."""
+    weights = weight_table(config)
+    if "mtp.fc.weight" in original:
+        weights += mtp._weights(mtp._spec(config))
+    return {name: shape for weight in weights for name, shape in weight.tensors.items()}
 
 
 @pytest.fixture
@@ -58,9 +68,8 @@ def test_a_converted_model_has_the_config_and_the_tensors_of_its_original(conver
         opened, [converted / f"{name}.gguf", converted / name]
     )
     assert config == replace(expected, end_tokens=(TURN_END, END_OF_TEXT))
-    assert found.shapes.keys() == original.shapes.keys()
-    for tensor, shape in original.shapes.items():
-        for part in ALL, (slice(3, 6),):
+    for tensor, shape in tensors_of(config, original).items():
+        for part in ALL, (slice(shape[0] // 3, shape[0] // 2 + 1),):
             ours, theirs = (x.read(tensor, shape, part).astype(float) for x in (found, original))
             np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-6 * ("A_log" in tensor))
 
@@ -106,8 +115,9 @@ def test_a_split_file_opens_from_any_part_and_only_whole(changed, tmp_path):
 
 def test_a_file_needs_no_suffix_and_a_folder_points_to_its_file(changed, tmp_path):
     assert opened(changed(to="sha256-0a1b"))[1].vocab_size == 259
-    changed(to="mmproj-F16.gguf"), changed(to="z.gguf")
-    with pytest.raises(SpecformerError, match=r"Did you mean .*/z\.gguf"):
+    assert opened(changed(to="z-00001-of-00001.gguf"))[1].vocab_size == 259
+    changed(to="mmproj-F16.gguf")
+    with pytest.raises(SpecformerError, match=r"Did you mean .*/z-00001"):
         opened(tmp_path)
 
 

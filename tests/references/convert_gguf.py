@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.support.checkpoints import write_tiny_model
+from tests.support.checkpoints import FULL, SLIDING, write_tiny_model
 
 SIZES = {
     "hidden_size": 8,
@@ -20,6 +20,22 @@ SIZES = {
 YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 64}
 LLAMA3 = {**YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 TIED = {"tie_word_embeddings": True}
+QWEN3_5 = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_value_head_dim": 16,
+    "linear_conv_kernel_dim": 4,
+    "mtp_num_hidden_layers": 1,
+    **TIED,
+}
+GEMMA4 = {
+    "num_global_key_value_heads": 1,
+    "rope_parameters": {
+        SLIDING: {"rope_type": "default", "rope_theta": 100.0},
+        FULL: {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.5},
+    },
+    **TIED,
+}
 MODELS = {
     # Wide enough to be quantised.
     "llama": ("llama", {"hidden_size": 32, "intermediate_size": 64}),
@@ -53,17 +69,16 @@ MODELS = {
             **TIED,
         },
     ),
-    "qwen35": (
-        "qwen3_5_text",
-        {
-            "linear_num_key_heads": 2,
-            "linear_num_value_heads": 6,
-            "linear_value_head_dim": 16,
-            "linear_conv_kernel_dim": 4,
-            "mtp_num_hidden_layers": 1,
-            **TIED,
-        },
+    "qwen35": ("qwen3_5_text", QWEN3_5),
+    "granite": ("granite", {"head_dim": None, **TIED}),
+    "granitemoe": (
+        "granitemoe",
+        {"head_dim": None, "num_local_experts": 4, "intermediate_size": 32, **TIED},
     ),
+    "mixtral": ("mixtral", {"sliding_window": None, **TIED}),
+    "qwen3moe": ("qwen3_moe", {"norm_topk_prob": True, "num_experts": 4, **TIED}),
+    "qwen35moe": ("qwen3_5_moe_text", {**QWEN3_5, "num_experts": 4, "linear_value_head_dim": 4}),
+    "gemma4": ("gemma4_text", {**GEMMA4, "num_experts": 4}),
 }
 
 
@@ -74,6 +89,10 @@ def main(source):
 
     # It knows a tokenizer by the ids of a text, and so knows no tiny one.
     conversion.base.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
+    # Gemma 4's would want a vocabulary like SentencePiece's.
+    conversion.get_model_class(
+        "Gemma4ForCausalLM"
+    ).set_vocab = conversion.base.TextModel._set_vocab_gpt2
     with tempfile.TemporaryDirectory() as work:
         for name, (family, config) in MODELS.items():
             folder = write_tiny_model(Path(work, name), family, **(SIZES | config))
@@ -83,6 +102,7 @@ def main(source):
                 gguf.LlamaFileType.MOSTLY_BF16,
                 Path(work, f"{name}.gguf"),
                 fuse_qkv=name == "fused",
+                fuse_gate_up_exps=name in ("qwen35moe", "gemma4"),
             ).write()
         shutil.make_archive(str(Path(__file__).with_name("gguf")), "zip", work)
 

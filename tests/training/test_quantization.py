@@ -5,8 +5,9 @@ import shutil
 
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType
 
-from specformer_jax import SpecformerError
+from specformer_jax import Engine, Sampling, SpecformerError
 from specformer_jax.distill.config import DistillConfig
 from specformer_jax.drafters.formats.head import Head
 from specformer_jax.models.loader import ModelSource
@@ -16,6 +17,7 @@ from specformer_jax.training.batch_source import BatchSource
 from specformer_jax.training.packing import Packs
 from specformer_jax.training.quantization import quantised
 from specformer_jax.training.run import train
+from tests.support.gguf_files import rewrite
 from tests.support.runs import head_bytes
 
 
@@ -81,3 +83,13 @@ def test_a_run_on_rounded_weights_records_them_and_takes_no_other_corpus(configu
     shutil.rmtree(tmp_path / "head")
     with pytest.raises(SpecformerError, match="written with quantization=q8_0, not null"):
         train(configure())
+
+
+@pytest.mark.slow
+def test_a_head_trains_on_a_gguf_file_and_drafts_for_it(configure, converted, tmp_path):
+    file = rewrite(converted / "llama.gguf", tmp_path / "a.gguf", kind=GGMLQuantizationType.Q4_0)
+    train(configure(f"model={file}"))
+    engine = Engine.load(head=tmp_path / "head", k=2, max_length=128)
+    assert engine.model.name == str(file)
+    assert engine.model.has_fingerprint(Head.load(tmp_path / "head").base_fingerprint)
+    assert engine.generate(["Why?"], Sampling(8, ignore_eos=True))[0].finish_reason == "length"

@@ -82,12 +82,12 @@ def _half(blocks: Blocks, at: int) -> Float16[np.ndarray, "blocks 1"]:
 
 def _codes(packed: Blocks, bits: int, run: int) -> UInt8[np.ndarray, "blocks codes"]:
     """Each `run` bytes hold a run of codes in their lowest bits, and the next in those above."""
-    packed, shifts = np.ascontiguousarray(packed), range(0, 8, bits)
+    words, shifts = np.ascontiguousarray(packed).view(np.uint64), range(0, 8, bits)
     # As items of their own, runs are moved many times faster than as rows of bytes.
     runs = np.empty((len(packed), packed.shape[1] // run, len(shifts)), f"V{run}")
     for i, shift in enumerate(shifts):
-        plane = packed >> shift
-        plane &= 2**bits - 1
+        plane = words >> shift
+        plane &= (2**bits - 1) * 0x0101010101010101  # Eight bytes at a time.
         runs[:, :, i] = plane.view(runs.dtype)
     return runs.view(np.uint8).reshape(len(packed), packed.shape[1] * len(shifts))
 

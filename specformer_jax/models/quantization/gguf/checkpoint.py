@@ -34,10 +34,13 @@ class GgufCheckpoint(StoredCheckpoint):
             self._place(name, shape)
         used = {x.tensor.name for name, x in self._places.items() if name in needed}
         used.add(ROPE_FACTORS)
-        # A multi-token layer, which only drafts, comes after the model's own.
-        later = (f"blk.{len(config.layers)}.",) if "mtp.fc.weight" in self else ()
+        # A layer that reads another's cache may still have weights for keys and values.
+        sharing = [i for i, spec in enumerate(config.layers) if not spec.kv_projections]
+        spare = [f"blk.{i}.attn_{x}" for i in sharing for x in "kv"]
+        if "mtp.fc.weight" in self:  # That layer only drafts.
+            spare.append(f"blk.{len(config.layers)}.")
         for name, tensor in file.tensors.items():
-            if name not in used and not name.startswith(later):
+            if name not in used and not name.startswith(tuple(spare)):
                 raise SpecformerError(
                     f"it has the tensor {name}, which no {config.family} model has. "
                     f"{CHOOSE_ANOTHER}"
@@ -113,11 +116,10 @@ class GgufCheckpoint(StoredCheckpoint):
 
 
 def _read_rows(place: Place, rows: slice) -> UInt8[np.ndarray, "rows bytes"]:
-    if place.rows is None:
-        start, stop, _ = rows.indices(place.tensor.rows)
-        return place.tensor.read(start, max(start, stop))
     if not len(wanted := place.rows[rows]):
         return place.tensor.read(0, 0)
+    if isinstance(wanted, range):
+        return place.tensor.read(wanted.start, wanted.stop)
     first = int(wanted.min())
     return place.tensor.read(first, int(wanted.max()) + 1)[wanted - first]
 

@@ -1,5 +1,7 @@
 """Where each tensor of the original checkpoint lies in a GGUF file, and what was done to it."""
 
+import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -7,13 +9,13 @@ import numpy as np
 from jaxtyping import Int
 
 from specformer_jax.models.checkpoint import EMBEDDING, LM_HEAD
-from specformer_jax.models.config import DeltaNetSpec, LayerSpec, ModelConfig
+from specformer_jax.models.config import DeltaNetSpec, ExpertsSpec, LayerSpec, ModelConfig
 from specformer_jax.models.quantization.gguf.file import GgufFile, Tensor
 
 Index = Int[np.ndarray, " count"]
 
 # These pair neighbours for RoPE, where transformers pairs the halves of a head.
-_INTERLEAVED_ROPE = ("llama", "mistral3", "smollm3")
+_INTERLEAVED_ROPE = ("llama", "mistral3", "smollm3", "granite", "granitemoe")
 _MODULES = {
     "attn_norm": "input_layernorm",
     "attn_q": "self_attn.q_proj",
@@ -28,6 +30,30 @@ _MODULES = {
     "ffn_gate": "mlp.gate_proj",
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
+    "ffn_gate_shexp": "mlp.shared_expert.gate_proj",
+    "ffn_up_shexp": "mlp.shared_expert.up_proj",
+    "ffn_down_shexp": "mlp.shared_expert.down_proj",
+    # Gemma 4's.
+    "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+    "post_ffw_norm_1": "post_feedforward_layernorm_1",
+    "post_ffw_norm_2": "post_feedforward_layernorm_2",
+    "inp_gate": "per_layer_input_gate",
+    "proj": "per_layer_projection",
+    "post_norm": "post_per_layer_input_norm",
+}
+_OUTSIDE_THE_LAYERS = {
+    "token_embd": EMBEDDING,
+    "output": LM_HEAD,
+    "output_norm": "model.norm.weight",
+    "per_layer_token_embd": "model.embed_tokens_per_layer.weight",
+    "per_layer_model_proj": "model.per_layer_model_projection.weight",
+    "per_layer_proj_norm": "model.per_layer_projection_norm.weight",
+}
+_ROUTER = {"ffn_gate_inp.weight": "mlp.gate.weight"}
+_GEMMA4_ROUTER = {
+    "ffn_gate_inp.weight": "router.proj.weight",
+    "ffn_gate_inp.scale": "router.scale",
+    "ffn_down_exps.scale": "router.per_expert_scale",
 }
 _MULTI_TOKEN_MODULES = {
     "eh_proj": "fc",
@@ -40,8 +66,8 @@ _MULTI_TOKEN_MODULES = {
 @dataclass(frozen=True)
 class Place:
     tensor: Tensor
-    # The stored row for each original one. None: all, in order.
-    rows: Index | None = None
+    # The stored row for each original one.
+    rows: range | Index
     # The original column for each stored one.
     columns: Index | None = None
     # From the stored values to the original ones.
@@ -49,27 +75,27 @@ class Place:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        stored = self.tensor.shape
-        return stored if self.rows is None else (len(self.rows), *stored[1:][-1:])
+        return len(self.rows), *self.tensor.shape[1:][-1:]
 
-    def take(self, rows: Index) -> "Place":
-        """An index that is past the tensor's end is left out, so that its shape is refused."""
-        rows = rows[rows < self.shape[0]]
-        return replace(self, rows=rows if self.rows is None else self.rows[rows])
+    def reordered(self, order: Index) -> "Place":
+        """One of another length stays as it is, to be refused by its shape."""
+        if len(order) != len(self.rows):
+            return self
+        return replace(self, rows=np.asarray(self.rows)[order])
 
 
 def find_places(file: GgufFile, config: ModelConfig) -> dict[str, Place]:
     """By the names that transformers gives them."""
-    stored = {name: Place(tensor) for name, tensor in file.tensors.items()}
-    names = {EMBEDDING: "token_embd", LM_HEAD: "output", "model.norm.weight": "output_norm"}
+    stored = {name: Place(tensor, range(tensor.rows)) for name, tensor in file.tensors.items()}
+    names = dict(_OUTSIDE_THE_LAYERS)
     layers = {f"model.layers.{i}": spec for i, spec in enumerate(config.layers)}
     if config.is_recurrent:  # Qwen3.5's multi-token layer is stored after the others.
         for theirs, ours in _MULTI_TOKEN_MODULES.items():
-            names[f"mtp.{ours}.weight"] = f"blk.{len(layers)}.nextn.{theirs}"
+            names[f"blk.{len(layers)}.nextn.{theirs}"] = f"mtp.{ours}.weight"
         layers["mtp.layers.0"] = replace(config.layers[-1], delta_net=None)
     places = {
         ours: stored[f"{theirs}.weight"]
-        for ours, theirs in names.items()
+        for theirs, ours in names.items()
         if f"{theirs}.weight" in stored
     }
     is_interleaved = file.metadata["general.architecture"] in _INTERLEAVED_ROPE
@@ -92,6 +118,10 @@ def _layer(
     modules = _MODULES | ({"ffn_norm": "pre_feedforward_layernorm"} if spec.post_norms else {})
     queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
     sizes = {"attn_q": queries * (1 + spec.output_gate), "attn_k": keys, "attn_v": keys}
+    if spec.experts:
+        yield from _experts(stored, spec.experts)
+    if scale := stored.get("layer_output_scale.weight"):
+        yield "layer_scalar", scale
     for kind in ("weight", "bias"):
         own = {name: stored[f"{name}.{kind}"] for name in modules if f"{name}.{kind}" in stored}
         if not spec.delta_net:
@@ -99,7 +129,7 @@ def _layer(
         for name, place in own.items():
             if is_interleaved and name in ("attn_q", "attn_k"):
                 pairs = np.arange(place.shape[0]).reshape(-1, spec.head_dim // 2, 2)
-                yield f"{modules[name]}.{kind}", place.take(pairs.swapaxes(1, 2).ravel())
+                yield f"{modules[name]}.{kind}", place.reordered(pairs.swapaxes(1, 2).ravel())
             else:
                 yield f"{modules[name]}.{kind}", place
 
@@ -117,20 +147,39 @@ def _delta_net(stored: Mapping[str, Place], spec: DeltaNetSpec) -> Iterator[tupl
         **_cut(stored.get("attn_qkv_gate.weight"), inputs),
         **_cut(stored.get("ssm_beta_alpha.weight"), gates),
     }
-    yield "in_proj_qkv.weight", stored["attn_qkv.weight"].take(channels)
-    yield "in_proj_z.weight", stored["attn_gate.weight"].take(values)
-    yield "in_proj_b.weight", stored["ssm_beta.weight"].take(heads)
-    yield "in_proj_a.weight", stored["ssm_alpha.weight"].take(heads)
-    yield "conv1d.weight", stored["ssm_conv1d.weight"].take(channels)
-    yield "dt_bias", stored["ssm_dt.bias"].take(heads)
-    yield "A_log", replace(stored["ssm_a"].take(heads), undo=lambda rate: np.log(-rate))
+    yield "in_proj_qkv.weight", stored["attn_qkv.weight"].reordered(channels)
+    yield "in_proj_z.weight", stored["attn_gate.weight"].reordered(values)
+    yield "in_proj_b.weight", stored["ssm_beta.weight"].reordered(heads)
+    yield "in_proj_a.weight", stored["ssm_alpha.weight"].reordered(heads)
+    yield "conv1d.weight", stored["ssm_conv1d.weight"].reordered(channels)
+    yield "dt_bias", stored["ssm_dt.bias"].reordered(heads)
+    yield "A_log", replace(stored["ssm_a"].reordered(heads), undo=lambda rate: np.log(-rate))
     yield "norm.weight", stored["ssm_norm.weight"]
     columns = np.argsort(values) if spec.value_heads > spec.key_heads > 1 else None
     yield "out_proj.weight", replace(stored["ssm_out.weight"], columns=columns)
 
 
+def _experts(stored: Mapping[str, Place], spec: ExpertsSpec) -> Iterator[tuple[str, Place]]:
+    """A tensor holds one matrix of every expert."""
+    for name, theirs in (_GEMMA4_ROUTER if spec.has_own_norms else _ROUTER).items():
+        if place := stored.get(name):
+            yield theirs, place
+    if gate := stored.get("ffn_gate_inp_shexp.weight"):  # It is stored as a vector.
+        row = replace(gate.tensor, shape=(1, math.prod(gate.tensor.shape)))
+        yield "mlp.shared_expert_gate.weight", Place(row, range(1))
+    module = "experts" if spec.has_own_norms else "mlp.experts"
+    for stack in ("gate", "up", "down", "gate_up"):
+        if place := stored.get(f"ffn_{stack}_exps.weight"):
+            names = [
+                f"{module}.{i}.{x}_proj.weight" for i in range(spec.count) for x in stack.split("_")
+            ]
+            yield from _cut(place, dict.fromkeys(names, len(place.rows) // len(names))).items()
+
+
 def _cut(fused: Place | None, sizes: Mapping[str, int]) -> dict[str, Place]:
+    """The last part takes what is left, so that a wrong size is refused."""
     if fused is None:
         return {}
-    parts = np.split(np.arange(fused.shape[0]), np.cumsum([*sizes.values()])[:-1])
-    return {name: fused.take(rows) for name, rows in zip(sizes, parts, strict=True)}
+    *starts, _ = itertools.accumulate(sizes.values(), initial=0)
+    parts = zip(sizes, starts, [*starts[1:], None], strict=True)
+    return {name: replace(fused, rows=fused.rows[start:stop]) for name, start, stop in parts}

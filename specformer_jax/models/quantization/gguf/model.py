@@ -16,7 +16,7 @@ from specformer_jax.models.quantization.gguf.file import GgufFile
 from specformer_jax.models.quantization.gguf.tokenizer import end_tokens, tokenizer_files
 
 # Raise it when a file is to give another folder than before.
-_FORMAT_VERSION = 2
+_FORMAT_VERSION = 3
 
 
 def open_gguf(parts: GgufParts, *, with_tokenizer: bool) -> tuple[GgufCheckpoint, Path]:

@@ -12,13 +12,15 @@ from tokenizers.processors import TemplateProcessing
 from specformer_jax.errors import SpecformerError, setting
 from specformer_jax.models.quantization.gguf.file import GgufFile
 
+Merges = list[tuple[str, str]]
+
 _SPACE = "▁"  # SentencePiece's.
 _MARK = re.compile(r"<[|/]?\w+\|?>")
 _ADDED = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # A file names one end token, where its model's generation_config.json may have listed these too.
 _END_TOKENS = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>"}
-_END_TOKENS |= {"<end_of_turn>"}
+_END_TOKENS |= {"<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"}  # Gemma's.
 
 
 class _Splitting(NamedTuple):
@@ -121,13 +123,19 @@ def _build(
     file: GgufFile, tokens: list[str], types: list[int], special: dict[str, str]
 ) -> Tokenizer:
     kind, pre = file.metadata["tokenizer.ggml.model"], file.metadata.get("tokenizer.ggml.pre")
-    if kind == "llama":  # The converter writes the spaces of added tokens as they are typed.
+    has_pieces = kind in ("llama", "gemma4")
+    if has_pieces:  # The converter writes the spaces of added tokens as they are typed.
         tokens = [token.replace(" ", _SPACE) for token in tokens]
     # As in the original, the added tokens at the end are no part of the vocabulary proper.
     size = max(i for i, token_type in enumerate(types) if token_type not in _ADDED) + 1
     vocabulary = {token: i for i, token in enumerate(tokens[:size])}
-    if kind == "llama":
-        tokenizer, adds_start = _sentencepiece(file, vocabulary, types), True
+    if has_pieces:
+        merges = (
+            _merges(file, vocabulary)
+            if kind == "gemma4"
+            else _merges_by_score(file, vocabulary, types)
+        )
+        tokenizer, adds_start = _sentencepiece(file, vocabulary, types, merges), True
     elif kind == "gpt2" and pre in _SPLITTINGS:
         tokenizer = _byte_level(file, vocabulary, _SPLITTINGS[pre])
         adds_start = _SPLITTINGS[pre].adds_start
@@ -139,7 +147,7 @@ def _build(
             AddedToken(
                 token,
                 special=types[i] != TokenType.USER_DEFINED,
-                normalized=kind == "llama" and _SPACE in token,
+                normalized=has_pieces and _SPACE in token,
             )
             for i, token in added.items()
         ]
@@ -159,11 +167,7 @@ def _build(
 
 
 def _byte_level(file: GgufFile, vocabulary: dict[str, int], splitting: _Splitting) -> Tokenizer:
-    merges = [merge.partition(" ")[::2] for merge in file.strings("tokenizer.ggml.merges")]
-    if not merges and any(len(token) == 2 for token in vocabulary):
-        raise _unusable("has no merges")
-    if any(x not in vocabulary for left, right in merges for x in (left, right, left + right)):
-        raise _unusable("merges tokens that it does not have")
+    merges = _merges(file, vocabulary)
     tokenizer = Tokenizer(BPE(vocabulary, merges, ignore_merges=splitting.ignore_merges))
     steps: list[pre_tokenizers.PreTokenizer] = []
     if splitting.digits_first:
@@ -178,17 +182,9 @@ def _byte_level(file: GgufFile, vocabulary: dict[str, int], splitting: _Splittin
     return tokenizer
 
 
-def _sentencepiece(file: GgufFile, vocabulary: dict[str, int], types: list[int]) -> Tokenizer:
-    """SentencePiece joins any two neighbours that make a token, the one of the best score first."""
-    scores = file.metadata["tokenizer.ggml.scores"]
-    pieces = {token: i for token, i in vocabulary.items() if types[i] == TokenType.NORMAL}
-    ranked = sorted(pieces, key=lambda token: -scores[pieces[token]])
-    merges = [
-        (token[:cut], token[cut:])
-        for token in ranked
-        for cut in range(1, len(token))
-        if token[:cut] in vocabulary and token[cut:] in vocabulary
-    ]
+def _sentencepiece(
+    file: GgufFile, vocabulary: dict[str, int], types: list[int], merges: Merges
+) -> Tokenizer:
     unknown = next((x for x, i in vocabulary.items() if types[i] == TokenType.UNKNOWN), None)
     model = BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     tokenizer = Tokenizer(model)
@@ -200,6 +196,28 @@ def _sentencepiece(file: GgufFile, vocabulary: dict[str, int], types: list[int])
         tokenizer.normalizer = normalizers.Replace(" ", _SPACE)
     tokenizer.decoder = decoders.Sequence(steps)
     return tokenizer
+
+
+def _merges(file: GgufFile, vocabulary: dict[str, int]) -> Merges:
+    merges = [merge.partition(" ")[::2] for merge in file.strings("tokenizer.ggml.merges")]
+    if not merges and any(len(token) == 2 for token in vocabulary):
+        raise _unusable("has no merges")
+    if any(x not in vocabulary for left, right in merges for x in (left, right, left + right)):
+        raise _unusable("merges tokens that it does not have")
+    return merges
+
+
+def _merges_by_score(file: GgufFile, vocabulary: dict[str, int], types: list[int]) -> Merges:
+    """SentencePiece joins any two neighbours that make a token, the one of the best score first."""
+    scores = file.metadata["tokenizer.ggml.scores"]
+    pieces = {token: i for token, i in vocabulary.items() if types[i] == TokenType.NORMAL}
+    ranked = sorted(pieces, key=lambda token: -scores[pieces[token]])
+    return [
+        (token[:cut], token[cut:])
+        for token in ranked
+        for cut in range(1, len(token))
+        if token[:cut] in vocabulary and token[cut:] in vocabulary
+    ]
 
 
 def _unusable(fault: str) -> SpecformerError:
