@@ -8,12 +8,14 @@ batch     plain decoding with full batches, at a short context
 prompt    prompt processing, one prompt at a time
 answers   whole answers at batch 1, plainly and with every kind of drafts
 
-llama.cpp has a row with flash attention on (fa=1) and one with it off: compare with the faster.
+If --model is a GGUF file, llama.cpp runs the same file. Any other model it runs in F16 and Q8_0.
+It has a row with flash attention on (fa=1) and one with it off: compare with the faster.
 --draft-model drafts for both engines. With --k, answers also gives the tokens a step of lookup.
 """
 
 import argparse
 import dataclasses
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,7 +24,7 @@ from pathlib import Path
 
 from benchmarks.common import Setup, as_requests, as_sequences, make_parser, time_full_batch
 from benchmarks.peers import llama_cpp_peer
-from benchmarks.peers.gguf_file import gguf_file
+from benchmarks.peers.gguf_file import GIVEN, gguf_file, kinds_for
 from specformer_jax.bench.limits import measure_limits
 from specformer_jax.bench.markdown import table
 from specformer_jax.bench.metrics import Rounds, answers_of
@@ -30,7 +32,7 @@ from specformer_jax.bench.runs import Run, time_run, total
 from specformer_jax.bench.timing import Spread, interleave, ratio
 from specformer_jax.engine.stats import Stats
 from specformer_jax.files.storage import write_atomically
-from specformer_jax.models.loader import TargetModel
+from specformer_jax.models.loader import ModelSource
 from specformer_jax.protocol.request import Request
 from specformer_jax.sampling.params import Sampling
 from specformer_jax.training.acceptance import replay_lookup
@@ -46,7 +48,6 @@ SPEEDS: dict[str, Callable[[Stats], float]] = {
     "Tokens/s": lambda stats: stats.decode_tokens_per_second,
     "Prompt tokens/s": lambda stats: stats.prompt_tokens / stats.prompt_seconds,
 }
-LLAMA_SETTINGS = [(kind, flash) for kind in ("F16", "Q8_0") for flash in (False, True)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,6 +119,11 @@ def longest(workloads: Sequence[Work]) -> int:
     return max(request.limit for work in workloads for request in work)
 
 
+def llama_settings(model: ModelSource) -> Iterator[tuple[str, str, bool]]:
+    for kind, flash in itertools.product(kinds_for(model), (False, True)):
+        yield f"llama.cpp {kind} fa={flash:d}", kind, flash
+
+
 def full_batch_rows(setup: Setup, workloads: Sequence[Work]) -> Rows:
     size = len(workloads[0])
 
@@ -128,26 +134,36 @@ def full_batch_rows(setup: Setup, workloads: Sequence[Work]) -> Rows:
 
     return {
         PLAIN: lambda: partial(time_full_batch, setup.engine(0, size, endless=True)),
-        **{f"llama.cpp {kind} fa={fa:d}": partial(llama, kind, fa) for kind, fa in LLAMA_SETTINGS},
+        **{name: partial(llama, kind, fa) for name, kind, fa in llama_settings(setup.model)},
     }
 
 
 def single_rows(
     setup: Setup, options: argparse.Namespace, workloads: Sequence[Work], depths: Sequence[int]
 ) -> Rows:
+    # A long system prompt is read only once where it is not what is timed.
+    keeps = workloads[0][0].sampling.max_new_tokens > 1
+
     def ours(k: int | str) -> Trial:
         engine = setup.engine(k)
         engine.core.warm_up(1)
-        return partial(time_run, engine)
+        return partial(time_run, engine, keeps_prefixes=keeps)
 
     def llama(kind: str, flash: bool, k: int, draft_model: str | None = None) -> Trial:
         new = partial(
             llama_cpp_peer.Context, rows=1, length=longest(workloads), flash_attention=flash
         )
         # A drafter's rounding changes no answer, so it may as well be quantised.
-        drafter = new(gguf_file(TargetModel.open(draft_model), "Q8_0")) if draft_model else None
+        drafter = new(gguf_file(ModelSource.open(draft_model), "Q8_0")) if draft_model else None
         context, ends = new(gguf_file(setup.model, kind)), setup.model.config.end_tokens
-        return partial(llama_cpp_peer.decode_one, context, end_tokens=ends, k=k, drafter=drafter)
+        return partial(
+            llama_cpp_peer.decode_one,
+            context,
+            end_tokens=ends,
+            k=k,
+            drafter=drafter,
+            keeps_prefixes=keeps,
+        )
 
     def transformers(k: int) -> Trial:
         from benchmarks.peers import transformers_peer
@@ -156,13 +172,12 @@ def single_rows(
 
     drafting = f"ours k={options.k}" if options.k else "ours default"
     rows: Rows = {PLAIN: partial(ours, 0), drafting: partial(ours, options.k or "auto")}
-    for kind, flash in LLAMA_SETTINGS:
-        name = f"llama.cpp {kind} fa={flash:d}"
+    for name, kind, flash in llama_settings(setup.model):
         rows[name] = partial(llama, kind, flash, 0)
-        for k in depths[1:] if kind == "F16" else ():
+        for k in depths[1:] if kind in ("F16", GIVEN) else ():
             rows[f"{name} n-gram k={k}"] = partial(llama, kind, flash, k)
-            if options.draft_model:
-                rows[f"{name} drafter k={k}"] = partial(llama, kind, flash, k, options.draft_model)
+            if drafter := options.peer_draft_model or options.draft_model:
+                rows[f"{name} drafter k={k}"] = partial(llama, kind, flash, k, drafter)
     for k in depths:
         rows[f"transformers lookup k={k}" if k else "transformers"] = partial(transformers, k)
     return rows
@@ -231,6 +246,7 @@ def main() -> None:
     parser.add_argument("--batch-tokens", type=int, default=32, help="tokens a row in batch")
     parser.add_argument("--k", type=int, help="ours in answers, in place of auto")
     parser.add_argument("--peer-drafts", type=int, nargs="+", default=[3, 7], help="the peers' k")
+    parser.add_argument("--peer-draft-model", help="for llama.cpp alone")
     parser.add_argument("--pause", type=float, default=0.1, help="seconds between turns")
     parser.add_argument("--output", type=Path, default=Path("runs/peers.json"))
     options = parser.parse_args()

@@ -11,13 +11,21 @@ import numpy as np
 
 from specformer_jax.files.cache import cache_dir
 from specformer_jax.models.checkpoint import read_merged
-from specformer_jax.models.loader import TargetModel
+from specformer_jax.models.loader import ModelSource
 from specformer_jax.models.rope import Rope
 from specformer_jax.models.weights import weight_table
 
+GIVEN = "same file"
 
-def gguf_file(model: TargetModel, kind: str) -> Path:
-    """`kind` is F16 or Q8_0. The file has no tokenizer: prompts are given as token ids."""
+
+def kinds_for(model: ModelSource) -> tuple[str, ...]:
+    return (GIVEN,) if Path(model.name).is_file() else ("F16", "Q8_0")
+
+
+def gguf_file(model: ModelSource, kind: str) -> Path:
+    """A converted file has no tokenizer: prompts are given as token ids."""
+    if Path(model.name).is_file():
+        return Path(model.name)
     path = cache_dir("gguf") / f"{model.fingerprint}-{kind}.gguf"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -26,7 +34,7 @@ def gguf_file(model: TargetModel, kind: str) -> Path:
     return path
 
 
-def _architecture(model: TargetModel) -> str:
+def _architecture(model: ModelSource) -> str:
     first = model.config.layers[0]
     llama = replace(first.plain(), qk_norm=False, rope=Rope(first.rope.theta))
     without_rope = replace(llama, rope=Rope(first.rope.theta, fraction=0.0))
@@ -36,7 +44,7 @@ def _architecture(model: TargetModel) -> str:
     raise SystemExit(f"Only plain Llama and SmolLM3 models are converted, and not {model.name}.")
 
 
-def _write(model: TargetModel, kind: gguf.GGMLQuantizationType, path: Path) -> None:
+def _write(model: ModelSource, kind: gguf.GGMLQuantizationType, path: Path) -> None:
     config, writer = model.config, gguf.GGUFWriter(path, _architecture(model))
     writer.add_tokenizer_model("no_vocab")
     writer.add_vocab_size(config.vocab_size)
@@ -60,7 +68,7 @@ def _write(model: TargetModel, kind: gguf.GGMLQuantizationType, path: Path) -> N
     writer.close()
 
 
-def _tensors(model: TargetModel) -> Iterator[tuple[str, np.ndarray]]:
+def _tensors(model: ModelSource) -> Iterator[tuple[str, np.ndarray]]:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(model.config.layers))
     shapes = {name: shape for w in weight_table(model.config) for name, shape in w.tensors.items()}
     for name, shape in shapes.items():

@@ -89,6 +89,9 @@ class Context:
         shape = (len(texts) * last, self._columns)
         return np.ctypeslib.as_array(c.llama_get_logits(self._context), shape)
 
+    def last_logits(self, text: list[int], count: int) -> Float[np.ndarray, "count ids"]:
+        return self.logits({0: text}, count)
+
 
 def decode_full_batch(context: Context, requests: Sequence[Request]) -> Run:
     """Every row runs to the cap, whatever end tokens it writes."""
@@ -110,11 +113,12 @@ def decode_one(
     end_tokens: Collection[int],
     k: int = 0,
     drafter: Context | None = None,
+    keeps_prefixes: bool = False,
 ) -> Run:
     """With up to `k` drafts a step, from the model `drafter` or else from n-grams."""
     (request,) = requests
     contexts, text = [context, drafter] if drafter else [context], list(request.prompt)
-    for each in contexts:
+    for each in () if keeps_prefixes else contexts:
         each.forget()
     first, *_ = (int(each.logits({0: text}).argmax()) for each in contexts)
     stats = Stats(prompt_tokens=len(text), prompt_seconds=sum(map(Context.take_seconds, contexts)))

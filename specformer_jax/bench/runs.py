@@ -30,15 +30,16 @@ class Run:
     seconds: float
 
 
-def time_run(engine: Engine, requests: abc.Sequence[Request]) -> Run:
+def time_run(engine: Engine, requests: abc.Sequence[Request], keeps_prefixes: bool = False) -> Run:
     """Keeps a batch of requests in flight, sending the next whenever one ends.
 
-    Nothing is left in the cache from earlier runs, and compilation comes before the clock starts.
+    Compilation comes before the clock starts. The cache is emptied, unless it `keeps_prefixes`.
     Each request starts with no answer remembered.
     """
     engine.core.sharing = Sharing.NONE
     engine.core.warm_up(len(requests))
-    engine.core.reset_prefix_cache()
+    if not keeps_prefixes:
+        engine.core.reset_prefix_cache()
     engine.core.reset_stats()
     sent: dict[Sequence, float] = {}
     started: dict[Sequence, float] = {}
