@@ -26,7 +26,7 @@ from specformer_jax.engine.config import EngineConfig
 from specformer_jax.engine.engine import Engine
 from specformer_jax.models.checkpoint import Checkpoint, Shape
 from specformer_jax.models.files import fetch_model
-from specformer_jax.models.loader import ModelSource, TargetModel
+from specformer_jax.models.loader import ModelSource, TargetModel, choose_compute
 from specformer_jax.ops import AttentionMetadata
 from specformer_jax.sampling.params import Sampling
 from specformer_jax.tokenizer.tokenizer import Tokenizer
@@ -95,9 +95,13 @@ def main() -> None:
         faults.append("answers")
 
     length = options.context + options.tokens
-    widened = ModelSource.load(replace(setup.model, checkpoint=Widened(setup.model.checkpoint)))
+    model = setup.model
+    compute = choose_compute(replace(model.config, bits_per_weight=None), model.mesh)
+    widened = ModelSource.load(
+        replace(model, checkpoint=Widened(model.checkpoint), compute=compute)
+    )
     reference = our_logits(widened, length, options.tokens)
-    engines = {"ours": our_logits(setup.model, length, options.tokens)}
+    engines = {"ours": our_logits(model, length, options.tokens)}
     for flash in False, True:
         context = Context(Path(setup.model.name), 1, length, flash)
         engines[f"llama.cpp fa={flash:d}"] = partial(context.last_logits, count=options.tokens)

@@ -222,4 +222,6 @@ def choose_compute(config: ModelConfig, mesh: Mesh, dtype: str | None = None) ->
         raise SpecformerError(f"The dtype {dtype!r} is not supported. Use {' or '.join(DTYPES)}.")
     head_dims = sorted({spec.head_dim for spec in config.layers})
     backend = select_backend(mesh, dtype, *head_dims, has_experts=config.has_experts)
+    if config.bits_per_weight:
+        backend = backend.for_quantized_model()
     return Compute(backend, jnp.dtype(dtype), mesh.shape[MODEL])

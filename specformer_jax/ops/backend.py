@@ -115,6 +115,9 @@ class Backend:
         """With whatever rounding saves time, since a drafter's can never change a token."""
         return self
 
+    def for_quantized_model(self) -> "Backend":
+        return self
+
     def activation_dtype(self, precision: DTypeLike) -> np.dtype:
         return jnp.dtype(precision)
 

@@ -187,16 +187,17 @@ def test_attention(backend, time, heads, kv_heads, dim, window, sequences):
 
 @pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize(("time", "dim", "window"), [(1, 64, None), (6, 42, 8)])
-def test_asked_for_bfloat16_the_kernels_round_the_cache_to_the_nearest(time, dim, window):
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_a_cache_of_16_bits_is_rounded_to_the_nearest(time, dim, window, dtype):
     start, queries = np.array([0, 127, LENGTH - time], np.int32), normal(3, time, 4, dim) * 3
     stored = normal(2, 3, LENGTH, 2, dim)
     found = attention(
-        CpuBackend(in_bfloat16=True),
+        CpuBackend(in_bfloat16=dtype == jnp.bfloat16, caches_float16=dtype == jnp.float16),
         queries,
         *stored,
         AttentionMetadata.causal(start, time, window),
     )
-    rounded = stored.astype(jnp.bfloat16).astype(np.float32)
+    rounded = stored.astype(dtype).astype(np.float32)
     expected = exact_attention(queries, *rounded, start, window, range(3))
     np.testing.assert_allclose(found, expected, **CLOSE)
 

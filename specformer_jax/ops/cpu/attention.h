@@ -11,6 +11,11 @@ inline void put(Pair* line, int64_t column, int64_t index, float x) {
   (index % 2 ? line[column].second : line[column].first) = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
+inline void put(Float16s* line, int64_t column, int64_t index, float x) {
+  const int64_t place = index % 2 * kPanel + column;
+  line[place / 2].halves[place % 2] = to_float16(x);
+}
+
 constexpr int kPageSize = 32;  // As `AttentionBackend.page_size`.
 constexpr int kNullPage = 0;  // It holds zeros, and is never written.
 
@@ -25,7 +30,7 @@ struct Pages {
 // [page][head][dim / kPanel][kPageSize / kPer][kPanel].
 template <typename Word>
 struct Cache {
-  static constexpr int kPer = std::is_same_v<Word, Pair> ? 2 : 1;
+  static constexpr int kPer = std::is_same_v<Word, float> ? 1 : 2;
   Word *keys, *values;
   int64_t heads, dim;
 
@@ -243,6 +248,7 @@ void attend(Pool& pool, const Cache<Word>& cache, const Runs& runs, int64_t head
   pool.for_each(count, [&](int64_t i) { attend_alone(blocks[i]); });
 }
 
-// See products.cc.
+// See products.cc and quantized.cc.
 extern template void attend(Pool&, const Cache<float>&, const Runs&, int64_t, Rows<>, Rows<>);
 extern template void attend(Pool&, const Cache<Pair>&, const Runs&, int64_t, Rows<>, Rows<>);
+extern template void attend(Pool&, const Cache<Float16s>&, const Runs&, int64_t, Rows<>, Rows<>);

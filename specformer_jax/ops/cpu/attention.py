@@ -1,7 +1,7 @@
 """The Python side of attention.h."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,16 +12,19 @@ from specformer_jax.ops.cache import KVCache
 from specformer_jax.ops.cpu.build import load_kernels
 from specformer_jax.ops.flat_batch import AttentionMetadata
 
+# How the kernels tell the types apart, and how many numbers a word holds.
+_WORDS = {"float32": (jnp.float32, 1), "bfloat16": (jnp.uint32, 2), "float16": (jnp.int32, 2)}
+
 
 @dataclass(frozen=True)
 class CpuAttention(AttentionBackend):
     name: ClassVar[str] = "CPU kernels"
-    in_bfloat16: bool = False
+    stored_as: Literal["float32", "bfloat16", "float16"] = "float32"
 
     def new_cache(self, pages: int, heads: int, dim: int, dtype: DTypeLike) -> KVCache:
         # Both are panels, so that attention is two products of the kind that `linear` does.
         width, size = load_kernels().panel_width(), self.page_size
-        word, per_word = (jnp.uint32, 2) if self.in_bfloat16 else (jnp.float32, 1)
+        word, per_word = _WORDS[self.stored_as]
         return KVCache(
             page_size=size,
             keys=jnp.zeros((pages, heads, size // width, dim // per_word, width), word),

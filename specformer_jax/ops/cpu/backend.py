@@ -65,9 +65,13 @@ class CpuBackend(Backend):
     is_batch_invariant: ClassVar[bool] = True
     keeps_bfloat16: ClassVar[bool] = True
     in_bfloat16: bool = False
+    caches_float16: bool = False
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "attention", CpuAttention(self.in_bfloat16))
+        attention = CpuAttention("float16" if self.caches_float16 else "float32")
+        object.__setattr__(
+            self, "attention", CpuAttention("bfloat16") if self.in_bfloat16 else attention
+        )
 
     def compile(self, program: Lowered) -> Compiled:
         return program.compile(_compiler_options())
@@ -88,6 +92,10 @@ class CpuBackend(Backend):
 
     def for_drafts(self) -> Backend:
         return replace(self, in_bfloat16=True)
+
+    def for_quantized_model(self) -> Backend:
+        """A cache of float32 would soon outweigh its weights, for precision that it cannot use."""
+        return replace(self, caches_float16=True)
 
     def activation_dtype(self, precision: DTypeLike) -> np.dtype:
         return jnp.dtype(jnp.float32)

@@ -21,7 +21,8 @@ Pages pages_of(I32 table, int64_t row) {
   return {table.typed_data() + row * width, width};
 }
 
-// Calls `body(cache)`, if all pages that the rows reach lie inside it. A cache of pairs comes as uint32.
+// Calls `body(cache)`, if all pages that the rows reach lie inside it.
+// A cache of bfloat16 comes as uint32, and one of float16 as int32.
 template <typename Body>
 ffi::Error with_cache(Any keys, Any values, I32 table, I32 start, int64_t time, const Body& body) {
   const auto shape = keys.dimensions();
@@ -40,7 +41,8 @@ ffi::Error with_cache(Any keys, Any values, I32 table, I32 start, int64_t time, 
     body(Cache<Word>{static_cast<Word*>(keys.untyped_data()), static_cast<Word*>(values.untyped_data()),
                      shape[1], shape[3] * Cache<Word>::kPer});
   };
-  keys.element_type() == ffi::U32 ? run(Pair{}) : run(float{});
+  const auto type = keys.element_type();
+  type == ffi::U32 ? run(Pair{}) : type == ffi::S32 ? run(Float16s{}) : run(float{});
   return ffi::Error::Success();
 }
 

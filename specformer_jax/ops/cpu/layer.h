@@ -95,6 +95,7 @@ void decoder_layer(Pool& pool, const Layer& layer, const Cache<Word>& cache, con
   });
 }
 
-// See products.cc.
+// See products.cc and quantized.cc.
 extern template void decoder_layer(Pool&, const Layer&, const Cache<float>&, const Runs&, Angles, Rows<>);
 extern template void decoder_layer(Pool&, const Layer&, const Cache<Pair>&, const Runs&, Angles, Rows<>);
+extern template void decoder_layer(Pool&, const Layer&, const Cache<Float16s>&, const Runs&, Angles, Rows<>);

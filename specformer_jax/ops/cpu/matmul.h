@@ -6,12 +6,18 @@
 #pragma once
 #include <algorithm>
 
+#include "float16.h"
 #include "pool.h"
 #include "prefetch.h"
 #include "rows.h"
 
 struct Pair {
   uint16_t first, second;
+};
+
+// As large, but a line of these is two lines of float16, one for each of the two inputs.
+struct Float16s {
+  uint16_t halves[2];
 };
 
 constexpr int kTileRows = kRegisters == 32 ? 12 : 6;  // Two sums a row must stay in registers.
@@ -50,6 +56,14 @@ inline void add_line(Sums<kRows>& sums, Rows<> x, int64_t k, const Pair* line) {
   // Short of registers, the compiler must load these again and not spill a sum to keep them.
   if constexpr (2 * kRows + 6 >= kRegisters) asm("" : "+r"(line), "+r"(mask));
   add_line(sums, x, 2 * k + 1, (Floats)(pairs(0) & *mask), (Floats)(pairs(1) & *mask));
+}
+
+template <int kRows>
+[[gnu::always_inline]]
+inline void add_line(Sums<kRows>& sums, Rows<> x, int64_t k, const Float16s* line) {
+  const auto part = [&](int index) { return load_float16s(line + index * kLanes / 2); };
+  add_line(sums, x, 2 * k, part(0), part(1));
+  add_line(sums, x, 2 * k + 1, part(2), part(3));
 }
 
 #if defined(__AVX512BF16__)

@@ -1,4 +1,5 @@
-// All that reads or writes quantised panels. It is compiled beside the other sources.
+// All that only quantised models need: their panels, and their cache of float16.
+#include "layer.h"
 #include "quantized_product.h"
 
 namespace {
@@ -123,3 +124,6 @@ void pack_part(Pool& pool, const Part& part, HostArrays from, char* panels) {
     }
   });
 }
+
+template void attend(Pool&, const Cache<Float16s>&, const Runs&, int64_t, Rows<>, Rows<>);
+template void decoder_layer(Pool&, const Layer&, const Cache<Float16s>&, const Runs&, Angles, Rows<>);

@@ -5,12 +5,9 @@
 // A lane is a column, and holds four neighbouring inputs, as the 8-bit instructions want them.
 // FP8 has no such instructions, and its codes are simply [input][column].
 #pragma once
+#include "float16.h"
 #include "pool.h"
 #include "prefetch.h"
-
-#if defined(__F16C__)
-#include <immintrin.h>
-#endif
 
 constexpr int kGroup = 32, kQuads = kGroup / 4;
 constexpr int kAheadBytes = 4096;
@@ -101,20 +98,6 @@ inline void store_codes(char* lines, const Codes& codes) {
     words[line] |= (codes.quads[quad] & mask) << shift;
   });
   for (int line = 0; line < kBits; ++line) std::memcpy(lines + line * kLineBytes, &words[line], sizeof(Bits));
-}
-
-[[gnu::always_inline]] inline Floats load_float16s(const void* from) {
-#if defined(__AVX512F__)
-  return _mm512_cvtph_ps(load<__m256i>(from));
-#elif defined(__F16C__)
-  return _mm256_cvtph_ps(load<__m128i>(from));
-#else  // Subnormals go by integers, since XLA's threads flush them.
-  const Bits halves = load_halves(static_cast<const uint16_t*>(from));
-  const Ints size = (Ints)halves & 0x7fff;
-  const Floats normal = (Floats)((size << 13) + ((127 - 15) << 23));
-  const Floats subnormal = __builtin_convertvector(size, Floats) * 0x1p-24f;
-  return (Floats)((Bits)select(size < 0x400, subnormal, normal) | halves >> 15 << 31);
-#endif
 }
 
 [[gnu::always_inline]] inline Floats load_scales(const char* from, int64_t bytes) {
