@@ -3,7 +3,7 @@ CUDA ?= cuda13
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --requirement requirements.txt
 
-.PHONY: references check-exports check-clients gpu-compile tpu-compile offline-wheels check-offline bench-gpu bench-tpu peers demo test test-newest test-gpu lint
+.PHONY: references quantized-references check-exports check-clients gpu-compile tpu-compile offline-wheels check-offline bench-gpu bench-tpu peers demo test test-newest test-gpu lint
 
 demo: .venv/has-run-time
 	$(BIN)/python decode.py --compare --batch-size 1 --max-new-tokens 128 \
@@ -124,6 +124,16 @@ references: .venv/has-development $(REFERENCES)/has-packages
 	$(call REFERENCE,speculators_mtp)
 	$(BIN)/python -m zipfile --create tests/references/outputs.zip $(REFERENCES)/out/*
 	$(BIN)/pytest -m "" tests/drafters/test_references.py tests/drafters/test_mtp.py
+
+# Records tests/references/quantized.zip anew. Later releases of compressed-tensors drop g_idx.
+quantized-references: .venv/has-development
+	rm -rf $(REFERENCES)/quantizers $(REFERENCES)/quantized
+	$(BIN)/python -m pip install --quiet --no-deps --target $(REFERENCES)/quantizers \
+		--requirement tests/references/quantizers.txt
+	PYTHONPATH=$(REFERENCES)/quantizers $(BIN)/python tests/references/run_quantizers.py \
+		$(REFERENCES)/quantized
+	$(BIN)/python -m zipfile --create tests/references/quantized.zip $(REFERENCES)/quantized/*
+	$(BIN)/pytest tests/models/test_quantized_formats.py
 
 # Gives an export of each kind to the model files of vLLM and SGLang. It needs no GPU.
 check-exports: .venv/has-development $(REFERENCES)/has-engines

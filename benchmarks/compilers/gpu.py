@@ -20,6 +20,7 @@ from jax.stages import Traced
 from benchmarks.compilers.cache_copies import Pool, cache_copies
 from benchmarks.compilers.check_programs import check_programs, workload_on
 from benchmarks.compilers.programs import DTYPE, Steps, bytes_a_chip
+from benchmarks.compilers.quantized import quantized_faults
 from benchmarks.compilers.results import Results
 from specformer_jax.models.chips import CHIPS
 from specformer_jax.models.config import ModelConfig
@@ -105,7 +106,9 @@ def main() -> None:
     parser.add_argument("--rows", type=Path, default=Path("runs/gpu-compile.json"))
     options = parser.parse_args()
 
-    results, faults = Results(options.rows), []
+    results, faults = Results(options.rows), list[str]()
+    if re.search(options.only, "quantised formats"):
+        faults += quantized_faults(partial(mesh_of, "model=1"))
     layouts = [(preset, shape) for preset, (_, shapes) in MODELS.items() for shape in shapes]
     cases = [case for layout in layouts for case in model_cases(*layout, options.layers)]
     print("| Program | Peak | Pool | Scratch |\n|---|---|---|---|", flush=True)

@@ -62,6 +62,8 @@ class Steps:
     length: int = 1024
     # It drafts in place of the config's head.
     draft_model: ModelConfig | None = None
+    # Gives the packed matrix of a stored shape, for a quantised model on one device.
+    quantize: Callable[[tuple[int, ...]], PyTree] | None = None
 
     def teacher(self) -> Traced:
         train, aux_layers = (
@@ -146,6 +148,8 @@ class Steps:
             shape = weight.stored_shape(self.mesh.shape[MODEL])
             if weight.experts:
                 weights[weight.path] = self._experts(weight, weight.experts.count)
+            elif self.quantize and (weight.is_kernel or weight.is_table):
+                weights[weight.path] = self._placed(self.quantize(shape), P())
             elif weight.is_kernel:
                 weights[weight.path] = self._array(shape[::-1], DTYPE, weight.spec)
             else:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from specformer_jax.models.loader import ModelSource
-from specformer_jax.models.memory import matrix_itemsize, matrix_weights
+from specformer_jax.models.memory import matrix_itemsize, matrix_weights, mean_itemsize
 from specformer_jax.models.mesh import DATA
 
 TRIES = 5
@@ -37,9 +37,10 @@ def roofline_speedup(
     A pass reads each weight that it needs once, and spends two FLOPs for each token that uses it.
     """
     config, rows = model.config, batch_size / model.mesh.shape[DATA]
+    itemsize = mean_itemsize(config, matrix_itemsize(config, model.compute))
 
     def seconds(tokens: float) -> float:
-        read = matrix_weights(config, tokens) * matrix_itemsize(config, model.compute)
+        read = matrix_weights(config, tokens) * itemsize
         flops = 2 * matrix_weights(config, 1) * tokens
         return max(read / limits.bytes_per_second, flops / limits.flops_per_second)
 

@@ -18,7 +18,7 @@ from specformer_jax.ops.quantized import Quantized
 class QuantizedMatrix:
     """A `Quantized` transposed, so that a mesh splits its arrays as it does a plain matrix."""
 
-    # The codes' bits, lowest first, in planes of 8, 4, 2 or 1. Five bits are planes of 4 and 1.
+    # The codes' bits, lowest first: five bits are planes of 4 and 1. Eight are int8 or FP8.
     planes: tuple[Shaped[Array, "_ out"], ...]
     scales: Float[Array, "blocks out"]
     offsets: Float[Array, "blocks out"] | None
@@ -46,15 +46,18 @@ class QuantizedMatrix:
             inputs=first.shape[1],
             bits=first.bits,
             block=first.block,
-            zero=first.zero,
+            zero=first.zero - 128 if first.is_integer and first.bits == 8 else first.zero,
         )
 
     def product(self, x: Float[Array, "*rows in"], dtype: DTypeLike) -> Float[Array, "*rows out"]:
         # Tied to the input, the widening can be neither hoisted out of a loop nor done early.
-        x, matrix = lax.optimization_barrier((x, self))
+        x, matrix = lax.platform_dependent(
+            (x, self), cpu=_tie_by_value, default=lax.optimization_barrier
+        )
         precision = EXACT if x.dtype == jnp.float32 else None
         if self.block >= self.inputs and self.offsets is None and self.group_scales is None:
-            codes = matrix.centred_codes().astype(x.dtype)
+            # A GPU's compiler fuses one conversion into the product, and nothing more.
+            codes = matrix._centred_codes(x.dtype)
             sums = jnp.dot(x, codes, precision=precision, preferred_element_type=jnp.float32)
             return (sums * matrix.scales[0]).astype(dtype)
         weights = matrix.widened().astype(x.dtype)
@@ -68,22 +71,31 @@ class QuantizedMatrix:
         return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size, axis=1), self)
 
     def widened(self) -> Float32[Array, "in out"]:
-        weights = self.centred_codes() * self._for_each_input(self.scales, self.group_scales)
+        scales = self._for_each_input(self.scales, self.group_scales)
+        weights = self._centred_codes(jnp.float32) * scales
         if self.offsets is None:
             return weights
         return weights + self._for_each_input(self.offsets, self.group_offsets)
 
-    def centred_codes(self) -> Float32[Array, "in out"]:
+    def _centred_codes(self, dtype: DTypeLike) -> Float[Array, "in out"]:
         codes, widths = self.planes[-1], _plane_widths(self.bits)
         if self.bits < 8:
             codes = jnp.zeros((), jnp.uint8)
             for plane, width in zip(self.planes[::-1], widths[::-1], strict=True):
                 codes = (codes << width) | _from_plane(plane, width)[: self.inputs]
-        return codes.astype(jnp.float32) - self.zero
+        return codes.astype(dtype) - self.zero if self.zero else codes.astype(dtype)
 
     def _for_each_input(self, blocks: Array, groups: Array | None) -> Float32[Array, "in out"]:
         wide = blocks.astype(jnp.float32).repeat(self.block, axis=0)[: self.inputs]
         return wide if groups is None else wide * groups.repeat(self.inputs // len(groups), axis=0)
+
+
+def _tie_by_value(pair: tuple[Array, QuantizedMatrix]) -> tuple[Array, QuantizedMatrix]:
+    """The CPU's compiler drops barriers early, but cannot see that this changes nothing."""
+    x, matrix = pair
+    first = x.ravel()[:1]
+    never = ((first < 0) & (first > 0)).any()
+    return x, jax.tree.map(lambda array: jnp.where(never, jnp.zeros_like(array), array), matrix)
 
 
 def _plane_widths(bits: int) -> list[int]:
@@ -93,7 +105,7 @@ def _plane_widths(bits: int) -> list[int]:
 def _as_planes(codes: Shaped[np.ndarray, "out in"], bits: int) -> list[np.ndarray]:
     """The inputs are cut into as many runs as a byte has places, and a byte holds one of each."""
     if bits == 8:
-        return [codes]
+        return [(codes ^ 128).view(np.int8) if codes.dtype == np.uint8 else codes]
     planes, shift = [], 0
     for width in _plane_widths(bits):
         places = 8 // width

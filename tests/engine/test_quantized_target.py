@@ -24,7 +24,7 @@ from tests.support.quantized import rewrite_as_gptq
 from tests.support.reference import states_and_logits
 from tests.support.runs import metrics_of, tiny_settings
 
-SIZES = {"hidden_size": 64, "intermediate_size": 192, "head_dim": 16}
+SIZES = {"hidden_size": 96, "intermediate_size": 192, "head_dim": 16}
 SLOW = pytest.mark.slow
 
 

@@ -1,5 +1,6 @@
 """Quantised matrices stay packed, and compute what their widened weights do."""
 
+import functools
 from dataclasses import replace
 
 import jax
@@ -11,7 +12,7 @@ from specformer_jax.drafters.placement import drafter_specs, place_weights
 from specformer_jax.models.loader import ModelSource
 from specformer_jax.models.memory import count_bytes
 from specformer_jax.models.weights import Weight
-from specformer_jax.ops.backend import Backend
+from specformer_jax.ops.backend import Backend, TpuBackend
 from tests.models.test_transformer import TOKENS, forward
 from tests.support.checkpoints import write_tiny_model
 from tests.support.quantized import FORMATS, RandomlyQuantized, random_quantized
@@ -49,6 +50,33 @@ def test_xla_keeps_a_matrix_small_and_widens_it_exactly(name):
     x = np.random.default_rng(0).normal(size=(3, 192)).astype(np.float32)
     found = jax.jit(backend.linear, static_argnums=2)(x, packed, jnp.float32)
     np.testing.assert_allclose(found, x @ weights.T, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["4 bits", "8 bits by column"])
+def test_a_loop_widens_one_matrix_at_a_time(name):
+    backend, x = Backend(), jnp.ones((2, 512))
+    packed = backend.pack_quantized([random_quantized((512, 512), **FORMATS[name])])
+
+    def steps(x, matrices, count):
+        def step(_, x):
+            return functools.reduce(lambda x, m: backend.linear(x, m, x.dtype), matrices, x)
+
+        return jax.lax.fori_loop(0, count, step, x)
+
+    traced = jax.jit(steps).trace(x, [packed] * 6, 3)
+    assert traced.lower().compile().memory_analysis().temp_size_in_bytes < 3 * 512 * 512 * 4
+
+
+@pytest.mark.parametrize("name", [name for name in FORMATS if name != "reordered"])
+def test_a_product_and_a_lookup_lower_for_a_tpu(name):
+    backend = TpuBackend()
+    packed = backend.pack_quantized([random_quantized((256, 256), **FORMATS[name])])
+
+    def logits(table, tokens):
+        return backend.linear(backend.embed(table, tokens, jnp.bfloat16), table, jnp.float32)
+
+    lowered = jax.jit(logits).trace(packed, np.arange(8)).lower(lowering_platforms=("tpu",))
+    assert "tensor<8x256xbf16>, tensor<256x256xbf16>" in lowered.as_text()
 
 
 @pytest.mark.parametrize("shards", [2, 3, 8])

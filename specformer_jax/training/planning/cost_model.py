@@ -30,6 +30,7 @@ from specformer_jax.models.memory import (
     count_bytes,
     matrix_itemsize,
     matrix_weights,
+    mean_itemsize,
     weight_bytes,
 )
 from specformer_jax.models.mesh import DATA, MODEL, parse_mesh
@@ -221,7 +222,8 @@ class CostModel:
 
     def _distilling_seconds(self, answers: int, rates: Rates) -> float:
         """A step reads the weights and a cache that is half full, or is bound by arithmetic."""
-        moved = matrix_weights(self.model, self._rows) * self.matrix_itemsize / self.shards
+        itemsize = mean_itemsize(self.model, self.matrix_itemsize)
+        moved = matrix_weights(self.model, self._rows) * itemsize / self.shards
         moved += self._rows * self._sequence_bytes(self._longest // 2)
         flops = 2 * self._target_weights * self._rows * self.tokens_an_answer_token / self.shards
         step = max(moved / rates.bytes_read, flops / rates.target_flops)
