@@ -5,6 +5,7 @@ from typing import ClassVar, Literal
 
 from pydantic import Field
 
+from specformer_jax.protocol.errors import RequestError
 from specformer_jax.protocol.messages import Json
 from specformer_jax.protocol.schema import ChatBody
 from specformer_jax.protocol.unsupported import Unsupported, check_neutral
@@ -31,6 +32,8 @@ class Adapter(Part, extra="allow"):
         raise NotImplementedError
 
     def prompts(self) -> list[Prompt]:
+        if "tools" in self.chat_template_kwargs:
+            raise RequestError("chat_template_kwargs", "Give its tools as 'tools'.")
         others = {}
         for name, value in (self.model_extra or {}).items():
             if name in self.UNSUPPORTED:

@@ -57,11 +57,12 @@ class Turns:
         self._turns: list[_Turn] = []
 
     def add_text(self, role: str, text: str) -> None:
+        if role == "system" and not text:
+            return
         # Templates drop or refuse a later system turn, and at the top it would spoil the prefix.
         if role == "system" and self._turns and self._turns[-1].role != "system":
             role = "user"
-        if text or role != "system":
-            self._turn_of(role).texts.append(text)
+        self._turn_of(role).texts.append(text)
 
     def add_thinking(self, text: str) -> None:
         self._turn_of("assistant").thoughts.append(text)

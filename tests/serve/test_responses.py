@@ -69,12 +69,13 @@ def test_an_answer_is_that_of_the_chat_route(client, respond):
 def test_a_loop_sends_its_output_back_and_finds_it_cached(client, script, respond):
     script.answers += [f"Hm.</think>So:\n{CALL}", "</think>Rain."]
     items, options = [{"role": "user", "content": "Köln?"}], {"tools": TOOLS, **THINKS}
-    options["extra_body"] = {"cache_salt": respond.__name__}
+    options["extra_body"] = {"cache_salt": respond.__name__, "prompt_cache_key": "mine"}
     first = respond(client, input=items, **options)
     expected = [("reasoning", "Hm."), ("message", "So:"), ("function_call", ARGUMENTS)]
     assert (output_of(first), first.status) == (expected, "completed")
     assert first.usage.output_tokens_details.reasoning_tokens == len("Hm.</think>")
     assert first.usage.input_tokens_details.cached_tokens == 0
+    assert script.requests[0].prompt_cache_key == "mine"
     result = {"type": "function_call_output", "call_id": first.output[2].call_id, "output": "wet"}
     second = respond(client, input=[*items, *first.output, result], **options)
     assert f"assistant\nSo:\n{CALL}<|im_end|><|im_start|>tool\nwet" in script.prompt
@@ -194,6 +195,7 @@ def test_codexs_items_become_turns_that_templates_take():
         ("reasoning", {"effort": "great"}, "'reasoning.effort'"),
         ("max_output_tokens", 0, "greater"),
         ("temperature", 3, "less"),
+        ("chat_template_kwargs", {"tools": TOOLS}, "as 'tools'"),
         ("n", 2, "1"),
     ],
 )
