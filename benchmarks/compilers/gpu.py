@@ -6,6 +6,7 @@ the first stopped: delete it after a change.
 """
 
 import argparse
+import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -13,8 +14,11 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 from jax.experimental import topologies
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 from jax.stages import Traced
 
 from benchmarks.compilers.cache_copies import Pool, cache_copies
@@ -48,6 +52,7 @@ class Case(NamedTuple):
     beside: int = 0
     # Only of a program that works on a pool of such long sequences.
     pool_of: Callable[[Traced], Pool] | None = None
+    most_scratch: float = math.inf
 
 
 def mesh_of(shape: str, model: ModelConfig) -> Mesh:
@@ -77,6 +82,24 @@ def model_cases(preset: str, shape: str, layers: int | None) -> Iterator[Case]:
     yield Case(f"{title}, teacher", steps.teacher, bytes_a_chip(steps.head_in_training()))
     weights = bytes_a_chip(steps.base_weights())
     yield Case(f"{title}, student", lambda: steps.student(steps.teacher().out_info), weights)
+
+
+def product_cases() -> Iterator[Case]:
+    """The larger product of a layer's experts, alone.
+
+    Its scratch would show a product of every row with every expert, or a copy of each row's expert.
+    """
+    model = PRESETS["qwen3-30b-a3b"]
+    spec, whole = model.layers[0].experts, NamedSharding(mesh_of("model=1", model), P())
+    assert spec
+    array = partial(jax.ShapeDtypeStruct, sharding=whole)
+    stack = array((spec.count, model.width, 2 * spec.width), DTYPE)
+    for tokens in (1, 16, BATCH * (1 + DRAFT_BUDGET)):
+        rows = tokens * spec.per_token
+        inputs = array((rows, model.width), DTYPE), stack, array((spec.count,), jnp.int32)
+        trace = partial(jax.jit(BACKEND.grouped).trace, *inputs)
+        every_expert = rows * spec.count * 2 * spec.width * DTYPE.itemsize
+        yield Case(f"experts, {tokens} tokens", trace, most_scratch=every_expert / 2)
 
 
 def check_cases() -> Iterator[Case]:
@@ -112,12 +135,18 @@ def main() -> None:
     layouts = [(preset, shape) for preset, (_, shapes) in MODELS.items() for shape in shapes]
     cases = [case for layout in layouts for case in model_cases(*layout, options.layers)]
     print("| Program | Peak | Pool | Scratch |\n|---|---|---|---|", flush=True)
-    for case in (case for case in [*cases, *check_cases()] if re.search(options.only, case.name)):
+    for case in (
+        case
+        for case in [*cases, *product_cases(), *check_cases()]
+        if re.search(options.only, case.name)
+    ):
         row = results.get(f"{case.name}, {options.layers} layers", partial(measure, case))
         sizes = (f"{row[key] / 1e9:.1f}" if row[key] else "" for key in ("peak", "pool", "scratch"))
         print("|", " | ".join([case.name, *sizes]), "|", flush=True)
         if row["peak"] > MEMORY:
             faults.append(f"{case.name}: it does not fit.")
+        if row["scratch"] > case.most_scratch:
+            faults.append(f"{case.name}: its scratch is as if each token used all experts.")
         if row["copies"]:
             faults.append(f"{case.name}: it copies the cache, in {', '.join(row['copies'][:3])}.")
     if faults:

@@ -98,6 +98,8 @@ class Drafter(nn.Module):
     # Whether `begin` and `draft` get the target's caches as their state. Its parameters are then
     # sharded as the target's are.
     shares_cache: ClassVar[bool] = False
+    # Whether they may read those caches beside a state of their own, as the variable target/caches.
+    reads_cache: ClassVar[bool] = False
 
     @property
     def aux_layers(self) -> tuple[int, ...]:

@@ -12,6 +12,7 @@ from specformer_jax.drafters.base import DrafterSource
 from specformer_jax.drafters.formats.head import SHIPPED_FOLDER, Head
 from specformer_jax.drafters.known_models import find_known
 from specformer_jax.drafters.methods.draft_model import DEPTH, DraftModelSource
+from specformer_jax.drafters.methods.gemma_assistant import GemmaAssistantSource
 from specformer_jax.drafters.methods.lookup import LOOKUP
 from specformer_jax.drafters.methods.mtp import MTP
 from specformer_jax.drafters.methods.self_draft import SELF, SelfDraftSource, drafts_well_for_itself
@@ -63,7 +64,8 @@ class NamedDrafter:
         if self.draft_model == SELF and not Path(SELF).is_dir():
             return SelfDraftSource.open(model)
         if self.draft_model is not None:
-            return DraftModelSource.open(self.draft_model, model, tokenizer)
+            assistant = GemmaAssistantSource.find(self.draft_model, model)
+            return assistant or DraftModelSource.open(self.draft_model, model, tokenizer)
         return self.head.for_model(model, tokenizer) if isinstance(self.head, Head) else self.head
 
 

@@ -188,6 +188,9 @@ class StepFunctions:
         chains, state = Chains.empty(shape.rows, 0), getattr(cache, owner)
         if self.drafter is not None and shape.k:
             limits = None if shape.drafts is None else budget
+            if self.drafter.reads_cache:
+                lent = {"target": {"caches": cache.target}}
+                weights = weights._replace(drafter=weights.drafter | lent)
             chains, state = Drafting(
                 self.drafter, weights.drafter, weights.memory, batch, shape.k, limits, forced
             ).propose(state)

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, UInt8
+from jaxtyping import Float, Int, UInt8
 from numpy.lib.stride_tricks import sliding_window_view
 from safetensors import SafetensorError, safe_open
 
@@ -125,6 +125,13 @@ class SafetensorsCheckpoint(StoredCheckpoint):
                 )
             self._check_shape(name, tuple(tensor.get_shape()), shape)
             return tensor[part]
+
+    def read_integers(self, name: str, shape: Shape) -> Int[np.ndarray, "..."]:
+        """A whole tensor of indices."""
+        self._check_shape(name, self.shapes.get(name, ()), shape)
+        path, stored = self._places[name]
+        with safe_open(path, "numpy") as file:
+            return file.get_tensor(stored).astype(np.int32)
 
     def _check_shape(self, name: str, found: Shape, wanted: Shape) -> None:
         if found != wanted:

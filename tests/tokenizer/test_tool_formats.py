@@ -345,3 +345,12 @@ def test_the_grammar_of_gemma_4_holds_nested_values_to_their_schema(plain, schem
     grammar = answer_grammar(compiler, Thinking.NONE, None, tools)
     for value in [*good, *bad]:
         assert accepts(grammar, tokenizer.encode(gemma(f"x:{value}"))) == (value in good), value
+
+
+def test_granite_cannot_pass_by_a_strict_schema_with_its_other_mark(plain, compiler):
+    grammar = answer_grammar(
+        compiler, Thinking.NONE, None, Tools(GRANITE, {"f": WEATHER}, strict=["f"])
+    )
+    good, bad = (GRANITE.render(Call("f", {"city": "Oslo", "days": days})) for days in (1, 0))
+    texts = ["Hello.", f"<tool_call>[{good}]", f"<tool_call>[{bad}]", f"[{bad}]"]
+    assert [accepts(grammar, plain.encode(text)) for text in texts] == [True, True, False, False]

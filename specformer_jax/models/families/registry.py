@@ -1,7 +1,8 @@
 """The table of families, and the refusal of all else."""
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
@@ -84,9 +85,15 @@ def read_model_config(folder: Path) -> ModelConfig:
     path, generation = folder / "config.json", folder / "generation_config.json"
     raw = read_json(path)
     ends = read_json(generation).get("eos_token_id") if generation.exists() else None
-    try:
+    with explain_config_faults(path):
         raw = dict(with_side_file(raw, folder))
         return parse_model_config(raw if ends is None else {**raw, "eos_token_id": ends})
+
+
+@contextlib.contextmanager
+def explain_config_faults(path: Path) -> Iterator[None]:
+    try:
+        yield
     except SpecformerError as error:
         raise SpecformerError(f"{path}: {error}") from None
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from specformer_jax.tokenizer.json_schema import Schema
-from specformer_jax.tokenizer.lark import ANY_TEXT, Lark
+from specformer_jax.tokenizer.lark import Lark
 from specformer_jax.tokenizer.marks import CALL_OPENING, GRANITE_CALLS
 from specformer_jax.tokenizer.tool_formats.base import ArgumentStream, Call, ToolFormat
 from specformer_jax.tokenizer.tool_formats.json_calls import (
@@ -17,7 +17,7 @@ from specformer_jax.tokenizer.tool_formats.json_calls import (
     stream_object,
 )
 
-# The models do not always write the mark that their template asks for.
+# Granite 3.1 writes the second, though its template asks for the first.
 _MARKS = GRANITE_CALLS, CALL_OPENING
 _START = re.compile(rf"\s*(?:{'|'.join(map(re.escape, _MARKS))})?\s*\[")
 _NEXT, _END = re.compile(r"\s*,"), re.compile(r"\s*\]")
@@ -27,7 +27,7 @@ class Granite(ToolFormat):
     sign = GRANITE_CALLS
     opening, closing, separator = "", "", ", "
     starts = (*_MARKS, '[{"name":', '[{"arguments":')
-    other_answers = ANY_TEXT
+    other_answers = r"/\s*[^\s<\[](?s:.*)/"
 
     def render(self, call: Call) -> str:
         return render_object(call, "arguments")
@@ -39,7 +39,7 @@ class Granite(ToolFormat):
         return object_grammar(lark, name, parameters, "arguments")
 
     def grammar_of_all(self, lark: Lark, calls: str) -> str:
-        return f'{lark.literal(GRANITE_CALLS)} "[" {calls} "]"'
+        return f'({" | ".join(map(lark.literal, _MARKS))}) "[" {calls} "]"'
 
     def parse(self, text: str, tools: Mapping[str, Schema]) -> tuple[list[Call], int]:
         calls, place, gap = list[Call](), 0, _START.match(text)
