@@ -19,8 +19,8 @@ from tests.support.engines import ragged_prompts, tokens_of, unrounded_heads
 from tests.support.reference import greedy_tokens, load_reference
 
 K, GREEDY, PROMPTS = 3, Sampling(40), ragged_prompts()
-# Each takes seconds to compile. Gemma has a window too, and test_transformer.py runs on a mesh.
-QUICK = [("gemma4_text", None), ("qwen3_5_text", None), ("granitemoe", None)]
+# Each takes seconds to compile. Gemma has a window and experts, and test_transformer.py runs on a mesh.
+QUICK = [("gemma4_text", None), ("qwen3_5_text", None)]
 CASES = [
     pytest.param(*case, marks=[] if case in QUICK else pytest.mark.slow)
     for case in itertools.product(FAMILY_CONFIG, [None, "data=2,model=2"])

@@ -143,8 +143,17 @@ def assert_matches_transformers(model, reference=None):
     np.testing.assert_allclose(logits, expected_logits, atol=3e-4)
 
 
-@pytest.mark.parametrize("mesh", [None, "data=1,model=3"])
-@pytest.mark.parametrize("name", CHECKPOINTS)
+# Between them they split every kind of weight.
+QUICK_ON_A_MESH = "llama, biases", "qwen2, tied", "gemma 4, with all", "qwen3.5 with experts"
+ON_A_MESH = [
+    pytest.param(
+        name, "data=1,model=3", marks=[] if name.startswith(QUICK_ON_A_MESH) else pytest.mark.slow
+    )
+    for name in CHECKPOINTS
+]
+
+
+@pytest.mark.parametrize(("name", "mesh"), [*((name, None) for name in CHECKPOINTS), *ON_A_MESH])
 def test_layers_match_transformers(name, mesh, tmp_path):
     folder = write_tiny_model(tmp_path, **CHECKPOINTS[name])
     devices = jax.devices("cpu") if mesh else None
