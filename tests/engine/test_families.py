@@ -19,7 +19,7 @@ from tests.support.engines import ragged_prompts, tokens_of, unrounded_heads
 from tests.support.reference import greedy_tokens, load_reference
 
 K, GREEDY, PROMPTS = 3, Sampling(40), ragged_prompts()
-# Each takes seconds to compile. Gemma has a window and experts, and test_transformer.py runs on a mesh.
+# Each takes seconds to compile. Gemma has a window and experts. test_transformer.py has meshes.
 QUICK = [("gemma4_text", None), ("qwen3_5_text", None)]
 CASES = [
     pytest.param(*case, marks=[] if case in QUICK else pytest.mark.slow)

@@ -67,15 +67,9 @@ def gemma3(raw: Json, index: int) -> LayerSpec:
         rope = {"rope_theta": raw["rope_local_base_freq"], **rope}
     else:
         rope = {"rope_theta": raw["rope_theta"], **rope, **(raw.get("rope_scaling") or {})}
-    spec = read_layer({**raw, "hidden_act": raw["hidden_activation"], "rope_scaling": rope})
-    bias = bool(raw.get("attention_bias"))
+    spec = _gemma(raw, rope, window)
     return replace(
         spec,
-        qkv_bias=bias,
-        out_bias=bias,
-        qk_norm=True,
-        window=window,
-        post_norms=True,
         zero_centred_norms=True,
         query_gain=math.sqrt(spec.head_dim / raw["query_pre_attn_scalar"]),
     )
@@ -105,25 +99,25 @@ def gemma4_unified(raw: Json, index: int) -> LayerSpec:
     is_proportional = rope.get("rope_type") == "proportional"
     if is_proportional:
         rope = {"factor": 1.0, **rope, "rope_type": "linear"}
-    own = {"hidden_act": raw["hidden_activation"], "rope_scaling": rope}
-    spec = read_layer({**raw, **own, **_head_sizes(raw, index, is_global=not window)})
+    spec = _gemma({**raw, **_head_sizes(raw, index, is_global=not window)}, rope, window)
     is_double = source is not None and raw.get("use_double_wide_mlp")
-    bias = bool(raw.get("attention_bias"))
     return replace(
         spec,
         mlp_width=spec.mlp_width * (2 if is_double else 1),
         rope=replace(spec.rope, is_proportional=is_proportional),
-        qkv_bias=bias,
-        out_bias=bias,
-        qk_norm=True,
-        window=window,
-        post_norms=True,
         value_norm=True,
         values_from_keys=bool(raw.get("attention_k_eq_v")) and not window,
         shares_cache_of=source,
         scales_output=True,
         query_gain=math.sqrt(spec.head_dim),
     )
+
+
+def _gemma(raw: Json, rope: Json, window: int | None) -> LayerSpec:
+    """What both generations have."""
+    spec = read_layer({**raw, "hidden_act": raw["hidden_activation"], "rope_scaling": rope})
+    bias = bool(raw.get("attention_bias"))
+    return replace(spec, qkv_bias=bias, out_bias=bias, qk_norm=True, window=window, post_norms=True)
 
 
 def _gemma4_window(raw: Json, index: int) -> int | None:
