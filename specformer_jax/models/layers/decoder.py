@@ -70,7 +70,7 @@ def apply_layer(
     params: PyTree,
     x: States,
     rotation: Rotation,
-    cache: LayerCache,
+    cache: PyTree,
     metadata: AttentionMetadata,
     per_layer: PerLayer = None,
 ) -> tuple[States, KVCache | PendingState]:
