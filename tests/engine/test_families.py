@@ -84,4 +84,6 @@ def test_a_shared_prefix_gives_the_tokens_of_transformers(family, mesh, setups):
     branches = [[*PROMPTS[6][:cut], *np.arange(70, 75).tolist()] for cut in (60, 60, 73, 30, 61)]
     assert tokens_of(engine.generate(branches, GREEDY)) == truth(branches)
     # A recurrent state must first be saved where a branch parts from the old prompt.
-    assert engine.stats.reused_prompt_tokens == (128 if engine.core.pool.is_recurrent else 192)
+    reused, most = engine.stats.reused_prompt_tokens, 128 if engine.core.pool.is_recurrent else 192
+    # Each part of a data axis has a cache of its own.
+    assert most // 2 < reused <= most if mesh else reused == most

@@ -12,7 +12,7 @@ from jax._src.cudnn import fused_attention_stablehlo as wrapper
 
 from specformer_jax.ops import AttentionMetadata, Backend
 from specformer_jax.ops.attention import cudnn
-from specformer_jax.ops.attention.trial import Heads, attention_fault
+from specformer_jax.ops.attention.trial import Heads, attention_errors, attention_fault
 from specformer_jax.ops.attention.xla import AttentionBackend
 from tests.support.pages import filled_cache, gathered_attention, of_sequences
 
@@ -82,3 +82,9 @@ def test_it_makes_the_call_that_jaxs_wrapper_makes_where_that_accepts_the_pool(m
     inputs = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in arrays]
     inputs += [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in [(3,), (3,), (3, 5)]]
     assert custom_call(cudnn.paged_attention, *inputs) == custom_call(theirs, *inputs)
+
+
+def test_heads_that_are_too_wide_for_it_go_through_xla():
+    backend, heads = Backend(cudnn.CudnnAttention()), Heads(2, 1, 512)
+    errors = attention_errors(backend, jax.devices("cpu")[0], heads, "bfloat16", ["verification"])
+    assert errors["verification"] <= 1

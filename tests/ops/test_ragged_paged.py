@@ -18,6 +18,7 @@ slow = pytest.mark.slow
         (Heads(4, 2, 128), ["verification"]),
         pytest.param(Heads(32, 8, 128), PASSES, marks=slow),
         pytest.param(Heads(4, 1, 256), PASSES, marks=slow),
+        pytest.param(Heads(2, 1, 512), ["verification", "drafting"], marks=slow),
     ],
 )
 def test_it_equals_the_reference(heads, passes, monkeypatch):
