@@ -1,4 +1,4 @@
-# Qwen3-30B-A3B on two or more 80 GB GPUs. A starting point: it has been compiled, but never run.
+# Qwen3-30B-A3B on two or more 80 GB GPUs. A starting point: it has never run.
 model: Qwen/Qwen3-30B-A3B
 output_dir: runs/qwen3-30b-a3b
 dtype: bfloat16

@@ -104,8 +104,11 @@ def test_padding_is_never_routed():
     np.testing.assert_allclose(run(X)[:, 0], [7 * PER_TOKEN] * 7 + [0] * (ROWS - 7), rtol=1e-6)
 
 
-def test_on_the_cpu_logits_have_the_same_bits_in_any_batch_and_any_pieces(tmp_path):
-    model = TargetModel.open(str(write_tiny_model(tmp_path, "granitemoe")))
+@pytest.mark.parametrize(
+    "family", ["granitemoe", pytest.param("gemma4_text", marks=pytest.mark.slow)]
+)
+def test_on_the_cpu_logits_have_the_same_bits_in_any_batch_and_any_pieces(family, tmp_path):
+    model = TargetModel.open(str(write_tiny_model(tmp_path, family)))
     alone = forward(model, TOKENS[1:], cuts=(1,))[1]
     np.testing.assert_array_equal(alone, forward(model, TOKENS)[1][1:])
 
