@@ -70,6 +70,8 @@ class SpecFormerPlus(SpecFormer):
     settings: SpecFormerPlusSettings
 
     Settings: ClassVar[type[DrafterSettings]] = SpecFormerPlusSettings
+    # It has seen the text's best copy.
+    odds_to_overrule: ClassVar[float] = 2.0
 
     @property
     def window(self) -> int | None:
