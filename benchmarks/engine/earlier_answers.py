@@ -19,6 +19,7 @@ import argparse
 import hashlib
 import itertools
 import json
+import sys
 import textwrap
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -159,8 +160,7 @@ def repeats(setup: Setup, options: argparse.Namespace) -> Iterator[dict]:
         engine = Engine(setup.model, setup.tokenizer, EngineConfig(drafter, batch_size=1))
         row = {"Drafter": drafter.settings.kind}
         for name, (known, *asked) in cases.items():
-            length = decoded(with_memory_of(engine, known), *asked)
-            row[name] = f"{length:.2f} ({engine.stats.decode_tokens_per_second:.0f}/s)"
+            row[name] = f"{decoded(with_memory_of(engine, known), *asked):.2f}"
         yield row
 
 
@@ -192,7 +192,11 @@ def main() -> None:
     parser.add_argument("--k", type=parse_k, default=4)
     parser.add_argument("--replay", action="store_true")
     options = parser.parse_args()
-    print(table(list(parts[options.part](Setup(options), options))))
+    rows = []
+    for row in parts[options.part](Setup(options), options):
+        print(row, file=sys.stderr, flush=True)
+        rows.append(row)
+    print(table(rows))
 
 
 if __name__ == "__main__":

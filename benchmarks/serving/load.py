@@ -123,8 +123,9 @@ def main() -> None:
             outcomes[act(client, cases, rng)] += 1
         return outcomes
 
+    flags = f"--kv-cache-gb={options.kv_cache_gb}", "--share-answers"
     with (
-        start_server(options, *LIMITS, f"--kv-cache-gb={options.kv_cache_gb}") as client,
+        start_server(options, *LIMITS, *flags) as client,
         ThreadPoolExecutor(options.clients) as pool,
     ):
         before, deadline, megabytes = client.metrics(), time.monotonic() + options.seconds, []

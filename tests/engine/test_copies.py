@@ -20,8 +20,11 @@ from specformer_jax.engine.speculation.copies import Copies
 from specformer_jax.engine.speculation.drafting import Drafting
 from specformer_jax.engine.speculation.memory import LONGEST_NGRAM, SLOTS
 from specformer_jax.engine.state import BatchState, Sources
+from specformer_jax.models.loader import TargetModel
 from specformer_jax.sampling.sampler import Draft
-from tests.support.engines import DRAFT_MODEL, ragged_prompts, tokens_of
+from tests.support.checkpoints import write_tiny_model
+from tests.support.engines import DRAFT_MODEL, make_engine, ragged_prompts, tokens_of
+from tests.support.reference import greedy_tokens, load_reference
 
 CAPACITY, K, DEPTH, GUESS = 3 * BLOCK + 40, 8, 3, 250
 PROMPTS = ragged_prompts([40, 9, 20])
@@ -144,3 +147,14 @@ def test_no_token_of_a_prediction_or_an_answer_counts_twice(prediction, answer):
     shared = sum(min(prediction.count(token), answer.count(token)) for token in range(3))
     assert count_accepted(prediction, answer) <= shared
     assert count_accepted(prediction, [*prediction, *answer]) == len(prediction)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma3_text"])
+def test_long_copies_pass_a_heads_depth_with_recurrent_layers_and_windows(family, tmp_path):
+    model = TargetModel.open(str(write_tiny_model(tmp_path, family)), "float32")
+    engine = make_engine(model, "medusa", "auto", batch_size=1, draft_budget=8)
+    expected = [greedy_tokens(load_reference(tmp_path), ids, 60) for ids in PROMPTS]
+    for _ in range(2):
+        assert tokens_of(engine.generate(PROMPTS, Sampling(60))) == expected
+    assert engine.stats.tokens_per_step > 2 + engine.config.depth

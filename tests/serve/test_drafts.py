@@ -1,9 +1,12 @@
 """Whose answers a request may draft from, and predicted outputs."""
 
+import json
+
 import openai
 import pytest
 
 from specformer_jax.serve.engine_thread import EngineThread
+from tests.support.server import fetch
 
 TOKENS = 40
 # Letters at random, which only the answer itself can foretell.
@@ -60,3 +63,34 @@ def test_a_prediction_of_another_form_is_refused_by_name(client, prediction):
     with pytest.raises(openai.BadRequestError) as refusal:
         ask(client, 0, prediction=prediction)
     assert refusal.value.param.startswith("prediction")
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("completions", {"prompt": "Hi", "max_tokens": TOKENS}),
+        ("responses", {"input": "Hi", "max_output_tokens": TOKENS}),
+        ("messages", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": TOKENS}),
+    ],
+)
+def test_the_keys_reach_the_engine_on_every_route(client, engine, route, body):
+    def is_quick(**keys):
+        before, data = engine.stats.steps, {"model": "", "seed": 4, **RANDOM, **body, **keys}
+        assert fetch(client, f"/v1/{route}", json.dumps(data).encode())[0] == 200
+        return engine.stats.steps - before < TOKENS / 2
+
+    for name in ("cache_salt", "prompt_cache_key"):
+        assert [is_quick(**{name: route + key}) for key in "aab"] == [False, True, False]
+    assert not (is_quick() or is_quick())
+
+
+def test_a_prediction_that_breaks_a_schema_changes_no_choice(client):
+    schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 4, "maxItems": 4}
+    form = {"type": "json_schema", "json_schema": {"name": "flags", "schema": schema}}
+    expected = ask(client, 5, n=2, response_format=form)
+    texts = [choice.message.content for choice in expected.choices]
+    prediction = {"type": "content", "content": f"{texts[0][:-1]}, 7]<|im_end|>"}
+    reply = ask(client, 5, n=2, response_format=form, prediction=prediction)
+    assert [choice.message.content for choice in reply.choices] == texts
+    accepted = reply.usage.completion_tokens_details.accepted_prediction_tokens
+    assert len(texts[0]) - 1 <= accepted <= reply.usage.completion_tokens

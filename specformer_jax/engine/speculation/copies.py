@@ -43,14 +43,13 @@ class Copies(NamedTuple):
         # an answer without edits would stand.
         start = capacity - sources.prediction_length
         unedited = start + end - sources.prompt_length
-        own, own_length = _longest_match(tokens, tail, jnp.ones_like(end), end, end)
-        predicted, length = _longest_match(tokens, tail, start, capacity, unedited)
+        spans = jnp.array([(jnp.ones_like(end), end, end), (start, capacity, unedited)])
+        (own, predicted), matched = lax.map(lambda span: _longest_match(tokens, tail, *span), spans)
         # A copy that reaches the text's end goes on with itself.
         own = own[:, None] + jnp.arange(k) % jnp.maximum(end - own, 1)[:, None]
         index = jnp.hstack([own, predicted[:, None] + jnp.arange(k)])
         following = jnp.take_along_axis(tokens, index, axis=1, mode="fill", fill_value=NO_TOKEN)
-        matched = jnp.stack([own_length, length], axis=1)
-        return cls(sources.scope, tail, following.reshape(-1, 2, k), matched)
+        return cls(sources.scope, tail, following.reshape(-1, 2, k), matched.T)
 
     def draft(self, memory: Table) -> Draft:
         return _likeliest_source(self, memory)
@@ -79,7 +78,6 @@ def _likeliest_source(copies: Copies, memory: Table) -> Draft:
     return likelier(recall(memory, copies.scope, copies.tail), likelier(own, predicted))
 
 
-@jax.jit
 def _longest_match(
     tokens: Int[Array, "rows capacity"],
     tail: Int[Array, "rows longest"],
@@ -102,9 +100,12 @@ def _longest_match(
         first = (start - longest + i * stride).clip(0, capacity - block)
         span = jax.vmap(lambda row, at: lax.dynamic_slice_in_dim(row, at, block))(tokens, first)
         span = jnp.pad(span, [(0, 0), (longest, 0)], constant_values=NO_TOKEN)
-        length = jnp.zeros((len(span), block), jnp.int32)
-        for j in range(longest):
-            length = jnp.where(span[:, j : j + block] == tail[:, j, None], length + 1, 0)
+
+        def extend(j: Array, length: Int[Array, "rows block"]) -> Int[Array, "rows block"]:
+            is_equal = lax.dynamic_slice_in_dim(span, j, block, axis=1) == tail[:, j, None]
+            return jnp.where(is_equal, length + 1, 0)
+
+        length = lax.fori_loop(0, longest, extend, jnp.zeros((len(span), block), jnp.int32))
         position = first[:, None] + jnp.arange(block)
         distance = 2 * abs(position - near[:, None]) + (position < near[:, None])
         is_allowed = (start[:, None] <= position) & (position < end[:, None])
