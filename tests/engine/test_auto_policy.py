@@ -93,6 +93,13 @@ def test_64_rows_need_at_most_seven_decode_programs_and_each_batch_has_both_kind
     assert StepShape(64) in shapes
 
 
+def test_where_padding_is_computed_a_head_has_a_program_without_room_for_long_copies():
+    for backend, rooms in ((KERNELS, {11}), (XLA_ON_A_CPU, {4, 11})):
+        machine = Machine(8, backend)
+        shapes = AutoPolicy(machine, 11, machine.skips_padding, "", depth=4).shapes_for(1)
+        assert {shape.drafts for shape in shapes if shape.k} == rooms
+
+
 @pytest.mark.parametrize("running", [1, 4, 8])
 def test_it_beats_every_fixed_k_where_arithmetic_is_idle(running):
     machine = Machine(16, KERNELS)

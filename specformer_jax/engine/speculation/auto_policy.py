@@ -59,6 +59,9 @@ class AutoPolicy(Policy):
         if not self._skips_padding:
             shapes.append(StepShape(width, k, width * min(2 * drafts_a_row(width), k)))
         shapes += map(StepShape, reversed(sizes))
+        if not self._skips_padding:  # The room for long copies is paid for at every step.
+            deep = (rows for rows in sizes if drafts_a_row(rows) > self._depth)
+            shapes += [StepShape(rows, k, rows * self._depth) for rows in deep]
         return list(dict.fromkeys(shapes))[: max(MOST_PROGRAMS, len(sizes) + 3)]
 
     def prepare(self, width: int) -> None:
