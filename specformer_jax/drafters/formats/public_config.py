@@ -151,7 +151,7 @@ class PublicConfig(_Keys):
             raise SpecformerError(
                 f"{origin}: its RoPE keys cannot be read ({error}). Restore the head's own config."
             ) from None
-        if rope.pop("fraction") != 1:
+        if rope.pop("fraction") != 1 or rope.pop("is_proportional"):
             raise _variant(origin, "a partial_rotary_factor")
         found = {"kind": kind, "is_speculators": is_speculators, "rope": rope}
         config = validate(cls, keys | found, origin)
