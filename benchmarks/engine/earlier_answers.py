@@ -107,10 +107,14 @@ def split_sets(
     setup: Setup, options: argparse.Namespace
 ) -> Iterator[tuple[str, list[Exchange], list[Exchange]]]:
     for name, prompts in setup.sets.items():
-        ids = map(setup.tokenizer.encode_prompt, prompts[: options.earlier + options.later])
-        exchanges = answered(setup, list(ids), options.tokens)
+        ids = [setup.tokenizer.encode_prompt(prompt) for prompt in prompts]
+        end = options.earlier + options.later
+        exchanges = answered(setup, ids[:end], options.tokens)
         later = min(options.later, len(exchanges) // 2) if options.earlier else options.later
-        yield name, exchanges[:-later], exchanges[-later:]
+        asked = exchanges[-later:]
+        if options.held_out:
+            asked = answered(setup, ids[end : end + later], options.tokens)
+        yield name, exchanges[:-later], asked
 
 
 def sets(setup: Setup, options: argparse.Namespace) -> Iterator[dict]:
@@ -190,6 +194,7 @@ def main() -> None:
     parser.add_argument("--later", type=int, default=40)
     parser.add_argument("--tokens", type=int, default=128, help="the longest answer")
     parser.add_argument("--k", type=parse_k, default=4)
+    parser.add_argument("--held-out", action="store_true", help="take the next --later prompts")
     parser.add_argument("--replay", action="store_true")
     options = parser.parse_args()
     rows = []

@@ -43,9 +43,10 @@ def train(config: ConfigFile = None, dry_run: DryRun = False, overrides: Overrid
 
     \b
     Keys:
-      model, revision        the target model: a hub name, folder, GGUF file or LoRA
+      model, revision        the model: a hub name, folder, GGUF file or LoRA
       output_dir             the run's folder
-      seed, dtype, quantization, tokenizer, mesh, template_options, format_version
+      seed, dtype, quantization, tokenizer, mesh, template_options,
+      format_version
     The corpus, as data.KEY:
       sources                files or data sets. None: the model writes prompts
       answer_tokens          its size

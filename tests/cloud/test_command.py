@@ -87,6 +87,7 @@ def preempt_in_training_and_watch(cloud):
     assert steps == list(range(1, 101))
 
 
+@pytest.mark.slow
 def test_a_whole_life_from_a_quota_error_to_decoding(cloud, request_, with_buckets, tmp_path):
     install_the_real_trainer(cloud, with_buckets)
     cloud.fail("create", QUOTA_ERROR, times=1)

@@ -4,8 +4,9 @@ import functools
 
 import pytest
 
+from specformer_jax.drafters.registry import DEFAULT_KIND
 from specformer_jax.models.loader import TargetModel
-from tests.support.engines import ScriptedPolicy, make_engine, unrounded_heads
+from tests.support.engines import DRAFT_MODEL, ScriptedPolicy, make_engine, unrounded_heads
 from tests.support.reference import load_reference
 
 
@@ -30,8 +31,10 @@ def wide_engine(model):
 
     @functools.cache
     def engine(drafter):
+        # Copies take seconds to compile, and join every drafter alike.
+        is_alone = drafter not in ("lookup", DRAFT_MODEL, DEFAULT_KIND)
         with unrounded_heads():
-            return make_engine(model, drafter, k=4, batch_size=8)
+            return make_engine(model, drafter, k=4, batch_size=8, drafts_alone=is_alone)
 
     return engine
 

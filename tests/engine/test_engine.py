@@ -241,7 +241,7 @@ def test_the_first_token_waits_for_no_decode_program(tiny_model, plain):
     engine = Engine.load(tiny_model, "lookup", batch_size=1, max_length=160)
     sequence = engine.core.add_request(engine.request("Hi", Sampling(24), False, 0))
     assert engine.core.step() == [sequence] and len(sequence.tokens) == 1
-    assert set(engine.core._runner._compiled) == {"new cache", ("prefill", 1, False)}
+    assert set(engine.core._runner._compiled) == {"new cache", "remember", ("prefill", 1, False)}
     while engine.core.busy:  # The policy's trials come now, and must leave the row's cache alone.
         engine.core.step()
     assert [sequence.tokens] == tokens_of(plain.generate("Hi", Sampling(24)))

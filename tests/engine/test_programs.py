@@ -22,9 +22,9 @@ SAMPLINGS = [
 @pytest.mark.parametrize(
     ("mesh", "drafter", "budget"),
     [
-        ("data=2,model=3", DEFAULT_KIND, None),
+        ("data=2,model=3", DEFAULT_KIND, 1.5),
         pytest.param("data=4,model=2", "lookup", None, marks=pytest.mark.slow),
-        ("data=2,model=2", DRAFT_MODEL, 1.5),
+        pytest.param("data=2,model=2", DRAFT_MODEL, 1.5, marks=pytest.mark.slow),
     ],
 )
 def test_a_mesh_gives_the_tokens_of_one_device(

@@ -40,6 +40,7 @@ def assert_lossless(name, **options):
     return engine.stats
 
 
+@pytest.mark.slow
 def test_lookup_under_a_shared_budget():
     stats = assert_lossless(SMOLLM, head="lookup", k=4, draft_budget=1, batch_size=3)
     assert stats.tokens_per_step > 1

@@ -8,10 +8,24 @@ import pytest
 from specformer_jax import Sampling
 from specformer_jax.engine import scheduler
 from specformer_jax.engine.model_runner import ModelRunner
+from specformer_jax.engine.speculation.memory import Sharing
 from tests.support.engines import DRAFTERS, ragged_prompts, tokens_of
 
 # Hot enough for a random head to be right at times, so that `steps` depends on its state.
 HOT = Sampling(max_new_tokens=50, temperature=4.0, seed=0)
+
+
+@pytest.fixture
+def forgetful(wide_engine, monkeypatch):
+    """With no answer remembered, so that a row's `steps` does not depend on the rows before it."""
+
+    def engine(drafter):
+        found = wide_engine(drafter)
+        found.core.reset_prefix_cache()
+        monkeypatch.setattr(found.core, "sharing", Sharing.NONE)
+        return found
+
+    return engine
 
 
 @pytest.fixture
@@ -61,8 +75,8 @@ def test_the_batch_is_refilled_at_once_and_steps_down(lookup, calls):
 
 
 @pytest.mark.parametrize("drafter", DRAFTERS)
-def test_a_shared_prefix_is_computed_once_and_changes_nothing(drafter, wide_engine, calls):
-    engine, (prefix,) = wide_engine(drafter), ragged_prompts([90])
+def test_a_shared_prefix_is_computed_once_and_changes_nothing(drafter, forgetful, calls):
+    engine, (prefix,) = forgetful(drafter), ragged_prompts([90])
     tails = [[200 + i] * (1 + i % 3) for i in range(10)]
     requests = list(engine.requests([prefix + tail for tail in [*tails, [], []]], HOT))
     expected = each_alone(engine, requests)
@@ -74,8 +88,8 @@ def test_a_shared_prefix_is_computed_once_and_changes_nothing(drafter, wide_engi
 
 
 @pytest.mark.parametrize("drafter", DRAFTERS)
-def test_a_follow_up_reuses_the_answer_even_one_cut_by_a_stop_string(drafter, wide_engine):
-    engine, prompts = wide_engine(drafter), ragged_prompts([40] * 4)
+def test_a_follow_up_reuses_the_answer_even_one_cut_by_a_stop_string(drafter, forgetful):
+    engine, prompts = forgetful(drafter), ragged_prompts([40] * 4)
     answers = tokens_of(engine.generate(prompts, replace(HOT, stop=("D", "7"))))
     follow_ups = [[*ids, *answer, 33] for ids, answer in zip(prompts, answers, strict=True)]
     requests = list(engine.requests(follow_ups, HOT))
@@ -85,9 +99,9 @@ def test_a_follow_up_reuses_the_answer_even_one_cut_by_a_stop_string(drafter, wi
 
 
 @pytest.mark.parametrize("drafter", DRAFTERS)
-def test_rows_that_run_while_prompts_enter_draft_as_if_alone(drafter, wide_engine, monkeypatch):
+def test_rows_that_run_while_prompts_enter_draft_as_if_alone(drafter, forgetful, monkeypatch):
     monkeypatch.setattr("specformer_jax.engine.scheduler.CHUNKS_BETWEEN_STEPS", 1)
-    engine = wide_engine(drafter)
+    engine = forgetful(drafter)
     requests = list(engine.requests(ragged_prompts([3, 110, 40, 1, 100, 75] * 3), HOT))
     assert each_alone(engine, requests) == list(engine.complete(requests))
 

@@ -20,7 +20,7 @@ from tests.support.reference import greedy_tokens, load_reference
 
 PROMPTS, GREEDY = ragged_prompts(), Sampling(40)
 SOURCE = self_draft.SelfDraftSource()
-QUICK = [("gemma3_text", None, 1), ("qwen3_5_text", None, 4)]
+QUICK = [("gemma3_text", None, 1)]
 CASES = [
     pytest.param(*case, marks=[] if case in QUICK else pytest.mark.slow)
     for case in itertools.product(FAMILY_CONFIG, [None, "data=2,model=2"], [1, 4])

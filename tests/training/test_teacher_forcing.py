@@ -88,12 +88,12 @@ def teacher_forced(model, head, written):
     return trainer.validate(trainer.initial_state())
 
 
+SLOW = "dflash", "ablations", "hass", "medusa"
+
+
 @pytest.mark.parametrize(
     "name",
-    [
-        pytest.param(name, marks=pytest.mark.slow if name in ("dflash", "ablations") else [])
-        for name in HEADS
-    ],
+    [pytest.param(name, marks=pytest.mark.slow if name in SLOW else []) for name in HEADS],
 )
 def test_teacher_forced_acceptance_is_what_decoding_measures(model, decode, name):
     head, decoded, written = decode(name)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import jax
 import jaxlib
+from filelock import FileLock
 
 from specformer_jax.files.cache import cache_dir
 from specformer_jax.platform.machine import machine_key, thread_count
@@ -33,7 +34,7 @@ class KernelsUnavailableError(Exception):
 def load_kernels() -> ctypes.CDLL:
     folder, key = cache_dir("kernels"), _build_key()
     try:
-        library = ctypes.CDLL(str(_find_whole(folder, key) or _compile(folder, key)))
+        library = ctypes.CDLL(str(_find_whole(folder, key) or _compile_once(folder, key)))
     except OSError as error:
         raise KernelsUnavailableError(
             f"{error}. Set SPECFORMER_CACHE to a writable folder, or empty {folder}."
@@ -59,9 +60,15 @@ def _find_whole(folder: Path, key: str) -> Path | None:
     return next((p for p in folder.glob(f"{key}-*.so") if p.name == _file_name(key, p)), None)
 
 
+def _compile_once(folder: Path, key: str) -> Path:
+    """Processes that start together wait for one build, where several would share the cores."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        return _find_whole(folder, key) or _compile(folder, key)
+
+
 def _compile(folder: Path, key: str) -> Path:
     """The sources are compiled side by side, since a first start waits for them."""
-    folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch, ThreadPoolExecutor() as pool:
 
         def compile_one(source: Path) -> Path:

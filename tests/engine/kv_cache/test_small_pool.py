@@ -64,7 +64,7 @@ def random_request(engine, rng, texts):
 
 
 @pytest.mark.parametrize(("family", "drafter", "mesh"), CASES)
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_any_mix_gives_each_its_own_answer_and_loses_no_page(
     family, drafter, mesh, seed, small_engine
 ):
