@@ -31,11 +31,12 @@ def product(x, *parts):
     return np.asarray(KERNELS.linear(jnp.asarray(x), KERNELS.pack_quantized(parts), jnp.float32))
 
 
-def whole_numbers(rows):
+def whole_numbers(rows, shift=0):
     """Activations that rounding to 8 bits leaves as they are, with another scale in each group."""
     rng = np.random.default_rng(rows)
     groups = rng.integers(-127, 128, (rows, INPUTS // 32, 32))
-    groups[..., 5] = rng.choice([-127, 127], groups.shape[:2])
+    groups[..., 5], groups[..., 20] = -127, 127
+    groups += shift
     scales = 2.0 ** rng.integers(-9, -5, (*groups.shape[:2], 1))
     return (groups * scales).reshape(rows, INPUTS).astype(np.float32)
 
@@ -73,6 +74,13 @@ def test_parts_of_any_formats_and_sizes_are_joined():
     np.testing.assert_allclose(product(x, *parts), x.astype(float) @ whole.T, atol=2e-5)
 
 
+@pytest.mark.parametrize("bits", [4, 5, 6, 8])
+@pytest.mark.parametrize("shift", [-127, 40])
+def test_the_bytes_span_a_lopsided_groups_own_range(bits, shift):
+    matrix, x = random_quantized((75, INPUTS), bits, 32, has_offsets=True), whole_numbers(3, shift)
+    np.testing.assert_allclose(product(x, matrix), x.astype(float) @ matrix.widened().T, atol=1e-4)
+
+
 def test_an_outlier_coarsens_only_its_own_group():
     matrix, x = random_quantized((75, INPUTS), bits=8, block=32), whole_numbers(3)
     matrix.codes[:, :32] = matrix.zero
@@ -87,7 +95,7 @@ def test_an_input_that_is_not_finite_spoils_its_own_row_alone(damage):
     y = product(x, random_quantized((75, INPUTS), bits=4, block=32))
     assert np.isfinite(y[0]).all()
     assert not np.isfinite(y[1]).any()
-    assert not y[2].any()
+    assert np.abs(y[2]).max() < 1e-20
 
 
 def test_the_kernels_decline_inputs_that_fill_no_groups():

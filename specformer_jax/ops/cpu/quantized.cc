@@ -61,12 +61,13 @@ void multiply_quantized(Pool& pool, Rows<> x, int64_t rows, const QuantizedPanel
   const int64_t groups = matrix.inputs() / kGroup;
   thread_local std::vector<RoundedGroup> memory;
   memory.resize(std::max<size_t>(memory.size(), rows * groups));
+  const bool centres = wants_centred_inputs(matrix);
   RoundedGroup* rounded = memory.data();  // [block][group][row]
   pool.for_each_row(blocks * groups, kGroup * std::clamp<int64_t>(rows, 1, kMostRows), [&](int64_t item) {
     const int64_t first = first_row(item / groups), count = first_row(item / groups + 1) - first;
     const int64_t group = item % groups;
     for (int64_t row = 0; row < count; ++row) {
-      round_group(x[first + row] + group * kGroup, rounded[first * groups + group * count + row]);
+      round_group(x[first + row] + group * kGroup, rounded[first * groups + group * count + row], centres);
     }
   });
 #endif
@@ -75,7 +76,7 @@ void multiply_quantized(Pool& pool, Rows<> x, int64_t rows, const QuantizedPanel
     const Panel panel = matrix.panel(range.first + item % panels);
     const Rows<> out = y.from(first, panel.column - range.first * kPanel);
 #if defined(HAS_BYTE_PRODUCTS)
-    if (!panel.part.is_float8) return multiply_panel(rounded + first * groups, count, panel, out);
+    if (!panel.part.is_float8) return multiply_panel(rounded + first * groups, count, panel, out, centres);
 #endif
     multiply_widened(x.from(first), count, panel, out);
   });

@@ -12,29 +12,38 @@ constexpr int kMostRows = 64;
 #if defined(HAS_BYTE_PRODUCTS)
 constexpr int kVectorsAtOnce = kRegisters == 32 ? 2 : 1;
 
+// An input is `scale * (byte + centre)`.
 struct RoundedGroup {
   Quad quads[kQuads];
-  float scale;
-  // Of the integers: of each half if the weights have a scale for each, and of all.
+  float scale, centre;
+  // Of the bytes: of each half if the weights have a scale for each, and of all.
   float half_totals[2], total;
 };
 
-inline void round_group(const float* x, RoundedGroup& group) {
-  // AVX2 has a quick way from integers to bytes, which also serves where vectors are wider.
-  __m256i sizes = _mm256_castps_si256(_mm256_set1_ps(kLeastPeak)), whole[4];
-  for (int i = 0; i < 4; ++i) {  // Compared by their bits, so that a NaN is the largest and is not lost.
-    sizes = _mm256_max_epi32(sizes, load<__m256i>(x + 8 * i) & _mm256_set1_epi32(0x7fffffff));
+inline float largest(__m256 x) {
+  x = _mm256_max_ps(x, _mm256_permute2f128_ps(x, x, 1));
+  x = _mm256_max_ps(x, _mm256_permute_ps(x, 0x4e));
+  return _mm256_max_ps(x, _mm256_permute_ps(x, 0xb1))[0];
+}
+
+// In AVX2, which has a quick way from integers to bytes, even where vectors are wider.
+// With `centres`, the bytes span just the group's range, which an outlier makes lopsided.
+inline void round_group(const float* x, RoundedGroup& group, bool centres) {
+  __m256 highs = _mm256_set1_ps(kLeastPeak), lows{}, damage{};
+  for (int i = 0; i < kGroup; i += 8) {
+    const __m256 v = load<__m256>(x + i);
+    highs = _mm256_max_ps(highs, v), lows = _mm256_min_ps(lows, v), damage += v * 0;
   }
-  sizes = _mm256_max_epi32(sizes, _mm256_permute2x128_si256(sizes, sizes, 1));
-  sizes = _mm256_max_epi32(sizes, _mm256_shuffle_epi32(sizes, 0x4e));
-  sizes = _mm256_max_epi32(sizes, _mm256_shuffle_epi32(sizes, 0xb1));
-  const __m256 peak = _mm256_castsi256_ps(sizes), inverse = 127 / peak;
-  for (int i = 0; i < 4; ++i) whole[i] = _mm256_cvtps_epi32(load<__m256>(x + 8 * i) * inverse);
+  const float above = largest(highs), below = largest(-lows);
+  const bool is_damaged = _mm256_movemask_ps(_mm256_cmp_ps(damage, damage, _CMP_UNORD_Q));
+  const float peak = is_damaged ? NAN : centres ? (above + below) / 2 : std::max(above, below), inverse = 127 / peak;
+  group.scale = peak / 127, group.centre = centres ? 127 - std::rint(below * inverse) : 0;
+  __m256i whole[4];
+  for (int i = 0; i < 4; ++i) whole[i] = _mm256_cvtps_epi32(load<__m256>(x + 8 * i) * inverse - group.centre);
   __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(whole[0], whole[1]), _mm256_packs_epi32(whole[2], whole[3]));
   bytes = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
   std::memcpy(group.quads, &bytes, sizeof bytes);
   const __m256i eights = _mm256_sad_epu8(bytes ^ _mm256_set1_epi8(-128), __m256i{});
-  group.scale = peak[0] / 127;
   for (int half = 0; half < 2; ++half) group.half_totals[half] = eights[2 * half] + eights[2 * half + 1] - 16 * 128;
   group.total = group.half_totals[0] + group.half_totals[1];
 }
@@ -79,10 +88,24 @@ struct Unpacked {
   Scaling scalings[kVectorsAtOnce][kScales];
 };
 
-template <int kBits, int kScales>
+// Of each column's weights in a group. Small codes can first be added as bytes.
+template <int kBits>
+[[gnu::always_inline]] inline Floats weight_sums(const Codes& codes, Scaling by) {
+  constexpr int kCount = kBits <= 5 ? 1 : kQuads;
+  Bits folded[kCount] = {};
+  Quad ones[kCount];
+#pragma GCC unroll 8
+  for (int i = 0; i < kQuads; ++i) folded[i % kCount] += codes.quads[i], ones[i % kCount] = {1, 1, 1, 1};
+  return __builtin_convertvector(dot<kBits, kCount>(folded, ones), Floats) * by.scale + by.offset * kGroup;
+}
+
+template <int kBits, bool kCentred, int kScales>
 [[gnu::always_inline]]
 inline void add_group(const Unpacked<kScales>& weights, const RoundedGroup* x, int rows, float* sums) {
   constexpr int kCount = kQuads / kScales;
+  Floats totals[kVectorsAtOnce];
+#pragma GCC unroll 2
+  for (int v = 0; kCentred && v < kVectorsAtOnce; ++v) totals[v] = weight_sums<kBits>(weights.codes[v], weights.scalings[v][0]);
   for (const RoundedGroup* end = x + rows; x < end; ++x, sums += kPanel) {
     Floats values[kVectorsAtOnce];  // Stored last, so that the vectors can share their loads of `x`.
 #pragma GCC unroll 2
@@ -96,6 +119,7 @@ inline void add_group(const Unpacked<kScales>& weights, const RoundedGroup* x, i
         value = half ? value + by.offset * total : by.offset * total;
         value += by.scale * __builtin_convertvector(whole, Floats);
       }
+      if (kCentred) value += totals[v] * x->centre;
       values[v] = load(sums + v * kLanes) + value * x->scale;
     }
 #pragma GCC unroll 2
@@ -104,7 +128,7 @@ inline void add_group(const Unpacked<kScales>& weights, const RoundedGroup* x, i
 }
 
 // `x` is [groups][rows]. kScales is how many scales a group has.
-template <int kBits, int kScales>
+template <int kBits, int kScales, bool kCentred>
 [[gnu::noinline]] void multiply_panel(const RoundedGroup* x, int rows, Panel panel, Rows<> y) {
   alignas(64) float sums[kMostRows][kPanel];
   std::fill_n(sums[0], rows * kPanel, 0.f);
@@ -127,7 +151,7 @@ template <int kBits, int kScales>
         }
       }
       if constexpr (kBits <= kWidestCodes) {
-        add_group<kBits>(weights, x + index * rows, rows, sums[0] + first * kLanes);
+        add_group<kBits, kCentred>(weights, x + index * rows, rows, sums[0] + first * kLanes);
       } else {  // Products of whole bytes would saturate, so each is two of four bits.
         Unpacked<kScales> high = weights;
 #pragma GCC unroll 2
@@ -140,8 +164,8 @@ template <int kBits, int kScales>
           for (Scaling& by : high.scalings[v]) by.scale *= 16;
           for (Scaling& by : weights.scalings[v]) by.offset = Floats{};
         }
-        add_group<4>(high, x + index * rows, rows, sums[0] + first * kLanes);
-        add_group<4>(weights, x + index * rows, rows, sums[0] + first * kLanes);
+        add_group<4, kCentred>(high, x + index * rows, rows, sums[0] + first * kLanes);
+        add_group<4, kCentred>(weights, x + index * rows, rows, sums[0] + first * kLanes);
       }
     }
   });
@@ -150,9 +174,17 @@ template <int kBits, int kScales>
   }
 }
 
-inline void multiply_panel(const RoundedGroup* x, int rows, Panel panel, Rows<> y) {
-  if (panel.part.group_scales == 2) return multiply_panel<6, 2>(x, rows, panel, y);
-  with_bits(panel.part.bits, [&](auto bits) { multiply_panel<bits, 1>(x, rows, panel, y); });
+// Centring costs a little time. K types go without, since llama.cpp's scale for each 256 is far coarser.
+inline bool wants_centred_inputs(const QuantizedPanels& matrix) {
+  const Part* parts = matrix.parts();
+  return std::none_of(parts, parts + matrix.part_count, [](const Part& part) { return part.group_scales; });
+}
+
+inline void multiply_panel(const RoundedGroup* x, int rows, Panel panel, Rows<> y, bool is_centred) {
+  if (panel.part.group_scales == 2) return multiply_panel<6, 2, false>(x, rows, panel, y);
+  with_bits(panel.part.bits, [&](auto bits) {
+    is_centred ? multiply_panel<bits, 1, true>(x, rows, panel, y) : multiply_panel<bits, 1, false>(x, rows, panel, y);
+  });
 }
 
 #endif
