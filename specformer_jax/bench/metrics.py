@@ -10,7 +10,7 @@ from specformer_jax.engine.compare import Difference
 from specformer_jax.engine.config import DraftLength
 
 PLAIN = "plain"
-LOOP_GRAM, LEAST_DISTINCT = 8, 0.8
+LOOP_GRAM, MIN_DISTINCT = 8, 0.8
 
 # The runs of each round.
 Rounds = Sequence[Sequence[Run]]
@@ -75,7 +75,7 @@ class Result:
 def loops(tokens: Sequence[int]) -> bool:
     """An answer that repeats itself would flatter any drafter."""
     grams = [tuple(tokens[i : i + LOOP_GRAM]) for i in range(len(tokens) - LOOP_GRAM + 1)]
-    return len(set(grams)) < LEAST_DISTINCT * len(grams)
+    return len(set(grams)) < MIN_DISTINCT * len(grams)
 
 
 def answers_of(runs: Iterable[Run]) -> list[Answer]:

@@ -57,7 +57,7 @@ class SweepReport:
             "Speedup at batch 1, by set": self._by_set(_speedup),
             "Acceptance by position": [_acceptance(result) for result in self._steady],
         }
-        return as_markdown(self.title, self.setup, sections)
+        return as_markdown(self.title, self.setup, sections) + _verdicts(timed)
 
     @property
     def _drafting(self) -> list[Result]:
@@ -95,6 +95,21 @@ def as_markdown(title: str, setup: Mapping[str, object], sections: Sections) -> 
     tables = (f"## {heading}\n\n{table(rows)}" for heading, rows in sections.items() if rows)
     note = "A figure with brackets is the median of the rounds, with their lowest and highest."
     return "\n\n".join([f"# {escape(title)}", "\n".join(facts), note, *tables]) + "\n"
+
+
+def _verdicts(timed: Sequence[tuple[Result, Timing]]) -> str:
+    lines = []
+    for size in sorted({result.batch_size for result, _ in timed if result.k}):
+        drafting = (pair for pair in timed if pair[0].k and pair[0].batch_size == size)
+        best, timing = max(drafting, key=lambda pair: pair[1].speedup.median)
+        name, speedup = escape(best.name), timing.speedup
+        if speedup.median <= 1:
+            verdict = "plain decoding is fastest, which `--head none` selects."
+        else:
+            verdict = f"{name} is fastest, at {speedup.median:.2f}x plain decoding."
+            verdict += " It lost a round, so the gain may be noise." if speedup.low < 1 else ""
+        lines.append(f"- At batch {size}, {verdict}\n")
+    return "".join(["\n## Verdict\n\n", *lines]) if lines else ""
 
 
 def _words(value: object) -> str:

@@ -24,7 +24,8 @@ class Spread:
         return cls(statistics.median(ordered), ordered[0], ordered[-1])
 
     def __format__(self, spec: str) -> str:
-        return f"{self.median:{spec}} ({self.low:{spec}} to {self.high:{spec}})"
+        bounds = f" ({self.low:{spec}} to {self.high:{spec}})" if self.low != self.high else ""
+        return f"{self.median:{spec}}{bounds}"
 
 
 def ratio(over: Sequence[float], under: Sequence[float]) -> Spread:

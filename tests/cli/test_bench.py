@@ -43,6 +43,11 @@ def test_a_sweep_reports_every_depth_and_batch_size(bench):
         assert [gain["all"]["answers"] for gain in result["sets"].values()] == [2, 1]
         assert result["timing"]["differences"] == {}
     assert all(Path(f"out/{n}.png").read_bytes()[:4] == PNG for n in ("speedup", "acceptance"))
+    for size, verdict in zip((1, 2), outcome.stdout.splitlines()[-2:], strict=True):
+        drafting = [r["timing"] for r in results if r["k"] and r["batch_size"] == size]
+        best = max(timing["speedup"]["median"] for timing in drafting)
+        assert verdict.startswith(f"- At batch {size}, ")
+        assert (f"at {best:.2f}x" if best > 1 else "`--head none`") in verdict
 
 
 def test_acceptance_alone_equals_the_engines_own_count(bench, tiny_model):
