@@ -1,6 +1,7 @@
 """SIGTERM and Ctrl-C: stop at once, or after saving if there is something to save."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -43,3 +44,5 @@ class Interrupts:
         self._received = number  # In any case: Python drops what is raised inside a finaliser.
         if impatient or not self.deferred:
             raise Interrupted(number)
+        with contextlib.suppress(OSError):  # Unbuffered, since the signal may have come in a write.
+            os.write(2, b"Stopping after this step, once it is saved.\n")

@@ -69,12 +69,13 @@ def test_sigterm_and_ctrl_c_save_first(configure, unbroken, tmp_path):
     assert head_bytes(tmp_path) == head_bytes(unbroken)
 
 
-def test_a_second_ctrl_c_does_not_wait():
+def test_a_second_ctrl_c_does_not_wait(capfd):
     before = signal.getsignal(signal.SIGINT)
     with Interrupts().handled() as interrupts:
         interrupts.deferred = True
         signal.raise_signal(signal.SIGINT)
         assert interrupts.agreed() == signal.SIGINT
+        assert "Stopping after this step" in capfd.readouterr().err
         with pytest.raises(Interrupted):
             signal.raise_signal(signal.SIGINT)
     assert signal.getsignal(signal.SIGINT) is before
