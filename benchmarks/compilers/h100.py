@@ -19,7 +19,7 @@ CHIP, BACKEND = CHIPS["h100"], kernels_for("gpu", DTYPE)
 CONFIGS = Path(__file__).parents[2] / "configs"
 _TARGET = Path(__file__).with_suffix(".txtpb")
 # Half of the L2 cache, since its two partitions may hold the same data.
-MOST_CACHED = 25 * 2**20
+MAX_CACHED = 25 * 2**20
 
 # Milliseconds of a plain step and of one with `--k 4`, by batch. They were measured on an H100 with
 # version 0.1.0, for Qwen3-8B's shape at a context of 512.

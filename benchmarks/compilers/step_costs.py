@@ -31,7 +31,7 @@ MODELS = {
 }
 BATCHES, CONTEXTS, K, DRAFT_BUDGET = (1, 32, 128), (512, 4096), 4, 2
 # Of a plain step over what it needs, and of a drafted step over a plain one.
-MOST_OVER_NEED, MOST_OVER_PLAIN = 1.1, 1.2
+MAX_OVER_NEED, MAX_OVER_PLAIN = 1.1, 1.2
 # JAX's kernel also reads the eighth of the experts that no token of this batch chose. That misses
 # the limit, and must not get worse.
 KNOWN_MISSES = {("Qwen3-30B-A3B", 32): 1.15}
@@ -84,7 +84,7 @@ class StepCosts:
         for model, batch, context in product(MODELS, BATCHES, CONTEXTS):
             yield from self._row(_on_fewest_gpus(model, batch, context), context)
         for model, batch in KNOWN_MISSES:
-            print(f"\n{model} is known to miss {MOST_OVER_NEED}x at batch {batch}.")
+            print(f"\n{model} is known to miss {MAX_OVER_NEED}x at batch {batch}.")
         print("\n| Batch | Plain, ms | Measured | --k 4, ms | Measured |\n" + "|---" * 5 + "|")
         for batch, measured in h100.MEASURED.items():
             steps = (self._kernels(Case("Qwen3-8B", batch, k=k), 512) for k in (0, 4))
@@ -108,10 +108,10 @@ class StepCosts:
         ]
         print("|", " | ".join(map(str, cells)), "|", flush=True)
         name = f"{case.model}, batch {case.batch}, context {context}"
-        most = KNOWN_MISSES.get((case.model, case.batch), MOST_OVER_NEED)
+        most = KNOWN_MISSES.get((case.model, case.batch), MAX_OVER_NEED)
         if not 0.99 <= over_need <= most:  # With less, the count has missed something.
             yield f"{name}: a plain step moves {over_need:.2f}x what it needs."
-        if over_plain > MOST_OVER_PLAIN + _experts_of_drafts(case) / moved_by(plain):
+        if over_plain > MAX_OVER_PLAIN + _experts_of_drafts(case) / moved_by(plain):
             yield f"{name}: a drafted step moves {over_plain:.2f}x what a plain one does."
 
     def _kernels(self, case: Case, context: int) -> list[Kernel]:
@@ -129,7 +129,7 @@ def _count(case: Case) -> list[list[Kernel]]:
     def at(context: int) -> list[Kernel]:
         # The step's own tokens end the context, and a window begins within a page.
         own = partial(h100.own_count, positions=context, drafter_positions=min(window + 1, context))
-        step = Step(program, context, case.k, own, h100.MOST_CACHED)
+        step = Step(program, context, case.k, own, h100.MAX_CACHED)
         return _deepened(step.kernels(), missing)
 
     return [at(context) for context in CONTEXTS]

@@ -34,9 +34,9 @@ from specformer_jax.training.planning.cost_model import CostModel
 CONFIGS = Path(__file__).parents[2] / "configs"
 FORMAT_VERSION = 4
 SLICE_CHIPS, K, BATCHES = 8, 4, (1, 128)
-COMPARED_MODEL, MOST_BYTES = "qwen3-8b", 1.2
+COMPARED_MODEL, MAX_BYTES = "qwen3-8b", 1.2
 # A shared budget against the fixed k that verifies as many drafts.
-DRAFT_BUDGET, MOST_ARITHMETIC = 2, 1.1
+DRAFT_BUDGET, MAX_ARITHMETIC = 2, 1.1
 # Each config's chips. Training a DSpark head of a billion weights takes more than a v5e has.
 CHIPS_OF = {**dict.fromkeys(PAPER_MODELS, ("v5e", "v6e")), "qwen3-8b-dspark": ("v6e",)}
 CHECK = "check"
@@ -134,7 +134,7 @@ class Table:
                 yield ""
                 continue
             plain = self._row(replace(case, batch=batch))["moved"]
-            if row["moved"] > MOST_BYTES * plain:
+            if row["moved"] > MAX_BYTES * plain:
                 self.faults.append(f"{case.chip}, batch {batch}: drafts cost too many bytes.")
             yield f"{row['moved'] / 1e9:.2f} / {plain / 1e9:.2f} = {row['moved'] / plain:.2f}x"
 
@@ -143,7 +143,7 @@ class Table:
         self._row(replace(wide, step="prefill", k=K))
         fixed = self._row(replace(wide, k=DRAFT_BUDGET))["flops"]
         shared = self._row(replace(wide, k=K, draft_budget=DRAFT_BUDGET))["flops"]
-        if shared > MOST_ARITHMETIC * fixed:
+        if shared > MAX_ARITHMETIC * fixed:
             self.faults.append(f"{case.chip}: a shared budget costs too much arithmetic.")
         return (
             f"{case.model} on {case.chip}, {wide.batch} rows: a step with --k {K} --draft-budget "

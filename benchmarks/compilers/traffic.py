@@ -87,8 +87,8 @@ class Step:
             "Drafting.propose": 1,
             "Drafting._with_drafter": self.k,
             "Drafting._without_drafter": self.k,
-            "_longest_match": blocks,
-            "search": blocks - 1,
+            # A head searches only the text before its window.
+            "longest_match": blocks - bool(re.search(r"\.(begin|draft)/", loop.scope)),
         }
         if function in turns:
             return turns[function]

@@ -21,9 +21,6 @@ from specformer_jax.bench.timing import Spread, ratio, repeat
 from specformer_jax.files.storage import write_atomically
 from specformer_jax.sampling.params import Sampling
 
-# A wide batch holds all prompts at once, and is repeated so that its figure has a spread.
-LEAST_TURNS = 4
-
 
 def take_turns(setup: Setup, size: int, options: argparse.Namespace) -> dict[object, list[Run]]:
     prompts = [ids for ids in setup.prompts(1000) if len(ids) <= options.context]
@@ -35,11 +32,11 @@ def take_turns(setup: Setup, size: int, options: argparse.Namespace) -> dict[obj
         batch = requests[number * size : (number + 1) * size]
         for engine in engines.values():  # Compiles, and leaves the prompts in the cache.
             engine.core.warm_up(size)
-            if batches < LEAST_TURNS:
+            if batches < options.turns:
                 engine.generate([request.prompt for request in batch], Sampling(1))
         order = list(engines)[:: -1 if number % 2 else 1]
         trials = {k: partial(time_full_batch, engines[k], batch) for k in order}
-        for k, rounds in repeat(trials, -(-LEAST_TURNS // batches)).items():
+        for k, rounds in repeat(trials, -(-options.turns // batches)).items():
             runs[k] += rounds
     for engine in engines.values():
         engine.core.release()
@@ -90,6 +87,7 @@ def main() -> None:
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 2, 4, 8, 16, 32, 64])
     parser.add_argument("--k", type=int, nargs="*", default=[], help="fixed ones to compare with")
     parser.add_argument("--prompts", type=int, default=40, help="rounded up to whole batches")
+    parser.add_argument("--turns", type=int, default=16, help="fewer batches are repeated")
     parser.add_argument("--context", type=int, default=200, help="longer prompts are left out")
     parser.add_argument("--tokens", type=int, default=48, help="of each answer")
     parser.add_argument("--output", type=Path, default=Path("runs/auto-policy"))

@@ -11,7 +11,7 @@ from specformer_jax.models.memory import count_bytes, loaded_bytes
 from specformer_jax.training.planning.cost_model import CostModel
 
 # How far an estimate may fall short. A GPU's compiler also takes memory, to try kernels out.
-MOST_OVER_ESTIMATE, COMPILER_BYTES = 1.25, 2**30
+MAX_OVER_ESTIMATE, COMPILER_BYTES = 1.25, 2**30
 
 
 def check_memory(workload: Workload) -> Finding:
@@ -22,12 +22,12 @@ def check_memory(workload: Workload) -> Finding:
     taken = "Training took" if peak else "The whole process, with its compiler, took"
     measured = peak or _process_peak()
     summary = f"{taken} {_size(measured)}. Training's estimate is {_size(estimate)} a device."
-    faults = [summary] if peak and peak > MOST_OVER_ESTIMATE * estimate + COMPILER_BYTES else []
+    faults = [summary] if peak and peak > MAX_OVER_ESTIMATE * estimate + COMPILER_BYTES else []
 
     model = workload.load(workload.shallow)
     held = count_bytes([x.addressable_shards[0].data for x in jax.tree.leaves(model.params)])
     foreseen = loaded_bytes(model.config, model.compute)
-    if held > MOST_OVER_ESTIMATE * foreseen:
+    if held > MAX_OVER_ESTIMATE * foreseen:
         faults.append(f"Weights take {_size(held)} a device. The estimate is {_size(foreseen)}.")
     return Finding.of(
         faults,

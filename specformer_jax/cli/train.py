@@ -36,7 +36,7 @@ DryRun = Annotated[
 Minutes = Annotated[
     float | None, flag("N", "Size the corpus for a run of this many minutes. Needs --dry-run.")
 ]
-MOST_MINUTES = 1_000_000
+MAX_MINUTES = 1_000_000
 
 
 def train(
@@ -82,9 +82,9 @@ def train(
       max_gradient_norm, checkpoint_every, validate_every, log_every,
       compare_seconds, cache_gb, cache_dir
     """
-    if minutes is not None and not (dry_run and 0 < minutes <= MOST_MINUTES):
+    if minutes is not None and not (dry_run and 0 < minutes <= MAX_MINUTES):
         raise SpecformerError(
-            f"--minutes takes a number above 0 and up to {MOST_MINUTES:,}, and needs --dry-run, "
+            f"--minutes takes a number above 0 and up to {MAX_MINUTES:,}, and needs --dry-run, "
             "which prints the command for a run of that length."
         )
     chosen = _open_config(config, overrides)

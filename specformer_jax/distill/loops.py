@@ -7,7 +7,7 @@ GRAM = 8
 FORGIVEN = 0.5
 ENOUGH_EVIDENCE = 32
 # An answer that is mostly new may restate a formula or a function at length.
-MOST_REPEATED = 0.2
+MAX_REPEATED = 0.2
 
 
 class LoopFinder:
@@ -31,5 +31,5 @@ class LoopFinder:
             if self._evidence == 0:
                 self._last_doubtless = self.read
             repeated = 1 - len(self._grams) / self.read
-            if self._evidence >= ENOUGH_EVIDENCE and repeated > MOST_REPEATED:
+            if self._evidence >= ENOUGH_EVIDENCE and repeated > MAX_REPEATED:
                 self.start = self._last_doubtless

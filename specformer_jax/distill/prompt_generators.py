@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 from specformer_jax.distill.loops import LoopFinder
 from specformer_jax.engine.engine import Engine
 from specformer_jax.engine.sequence import Sequence
-from specformer_jax.engine.step import MOST_STEPS
+from specformer_jax.engine.step import MAX_STEPS
 from specformer_jax.protocol.request import Request
 
 Result = TypeVar("Result")
@@ -61,7 +61,7 @@ def run_generators(
                     )
                 elif entry.loops.start is not None:
                     # The nearest end that this call and the one in flight cannot have passed.
-                    most_tokens = 2 * MOST_STEPS * (engine.config.longest_chain + 1)
+                    most_tokens = 2 * MAX_STEPS * (engine.config.longest_chain + 1)
                     sequence.lower_cap(entry.loops.read + most_tokens + 1)
     finally:
         engine.core.abort_all()

@@ -26,7 +26,7 @@ _SAMPLING = Sampling(temperature=0.9, min_p=0.05, repetition_penalty=1.05)
 _PLACEHOLDER = re.compile(r"<([a-z_]+)>")
 _WHOLE_SENTENCES = re.compile(r".*[.?!][\"']?(?=\s|$)", re.DOTALL)
 # How often a passage that ends too soon is given a new paragraph.
-_MOST_PARAGRAPHS = 6
+_MAX_PARAGRAPHS = 6
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ def _draw(generator: random.Random, origin: str) -> PromptSeed:
         most_tokens=generator.randint(*kind["most_tokens"]),
         until=kind.get("until", ""),
         endings=tuple(map(expand, kind.get("endings", [""]))),
-        bridges=tuple(expand(kind["bridge"]) for _ in range(_MOST_PARAGRAPHS) if "bridge" in kind),
+        bridges=tuple(expand(kind["bridge"]) for _ in range(_MAX_PARAGRAPHS) if "bridge" in kind),
     )
 
 

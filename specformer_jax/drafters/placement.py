@@ -86,7 +86,7 @@ def place_weights(
         return weight.is_table or (shards == 1 and weight.stored_shape(1)[0] <= vocab_size)
 
     def place(weight: Weight) -> PyTree[Array]:
-        rows = slice(vocab_size if weight.path == "lm_head/kernel" else None)
+        rows = slice(vocab_size if weight.is_lm_head else None)
         if is_packed_table(weight):
             matrix = table
         elif not weight.is_kernel:

@@ -16,7 +16,7 @@ from specformer_jax.engine.kv_cache.pool_size import PoolSize
 from specformer_jax.engine.programs import CACHE, ROWS, Programs
 from specformer_jax.engine.sequence_table import Rows
 from specformer_jax.engine.speculation.budget import DraftBudget, StepShape
-from specformer_jax.engine.speculation.memory import Update
+from specformer_jax.engine.speculation.memory import TableUpdate
 from specformer_jax.engine.state import BatchState, CacheState, Chunk, Proposal, Weights
 from specformer_jax.platform.machine import return_freed_memory, thread_count
 from specformer_jax.sampling.processors import allow_all
@@ -129,7 +129,7 @@ class CompiledPrograms:
             pairs = np.zeros((size.shards, 2), np.int32)
             helpers["copy state"] = lambda: programs.copy_state.trace(self.cache_layout, pairs)
         if (table := self._weights.memory) is not None:
-            helpers["remember"] = lambda: programs.remember.trace(Update.blank(), table)
+            helpers["remember"] = lambda: programs.remember.trace(TableUpdate.blank(), table)
         return helpers
 
     def _compile(self, wanted: Mapping[Any, Callable[[], Traced]]) -> None:
@@ -139,9 +139,10 @@ class CompiledPrograms:
         if not (missing := [key for key in wanted if key not in self._compiled]):
             return
         backend, began = self._programs.functions.model.compute.backend, time.perf_counter()
+        compile_one = partial(backend.compile, has_large_loops=self._size.is_recurrent)
         # Tracing needs the interpreter and compiling does not, so the two overlap.
         with ThreadPoolExecutor(thread_count()) as pool:
-            futures = {key: pool.submit(backend.compile, wanted[key]().lower()) for key in missing}
+            futures = {key: pool.submit(compile_one, wanted[key]().lower()) for key in missing}
         self._compiled |= {key: future.result() for key, future in futures.items()}
         return_freed_memory()
         self.seconds += time.perf_counter() - began

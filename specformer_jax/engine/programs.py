@@ -13,7 +13,7 @@ from jaxtyping import PyTree
 from specformer_jax.engine import sequence_table
 from specformer_jax.engine.sequence_table import Rows
 from specformer_jax.engine.speculation.budget import StepShape
-from specformer_jax.engine.speculation.memory import Update
+from specformer_jax.engine.speculation.memory import TableUpdate
 from specformer_jax.engine.state import BatchState, CacheState, Weights
 from specformer_jax.engine.step import StepFunctions
 from specformer_jax.models.mesh import DATA, MODEL
@@ -68,7 +68,7 @@ class Programs:
 
     @cached_property
     def remember(self) -> Wrapped:
-        return jax.jit(self._map(Update.apply, P(), P()), donate_argnums=1)
+        return jax.jit(self._map(TableUpdate.apply, P(), P()), donate_argnums=1)
 
     @cached_property
     def copy_state(self) -> Wrapped:

@@ -10,7 +10,7 @@ from specformer_jax.engine.kv_cache.pool_size import PoolSize
 from specformer_jax.engine.schedule import Decode, Prefill, Running
 from specformer_jax.engine.sequence import Sequence
 from specformer_jax.engine.speculation.policy import Policy
-from specformer_jax.engine.step import MOST_STEPS
+from specformer_jax.engine.step import MAX_STEPS
 from specformer_jax.ops.flat_batch import TILE
 
 # One part in so many of a chunk is reserved for the oldest prompt. So many prompts may share it.
@@ -25,7 +25,7 @@ UNWATCHED = 8
 # takes one more step before it returns for a finished row or a prompt. No timing decides that.
 SEQUENCES_PER_FORCED_STEP = 6
 # A checkpoint ends a call for the whole batch, so with more sequences they lie further apart.
-SEQUENCES_A_CHECKPOINT_PAGE = 4
+SEQUENCES_PER_CHECKPOINT_PAGE = 4
 
 
 class _MustWait(Exception):  # noqa: N818, it is no error.
@@ -307,9 +307,9 @@ class Scheduler:
         return Decode(rows, counts, limits, self._state_copies(), plan, shape, steps, fewest)
 
     def _steps_for(self, decoding: list[Running], k: int) -> int:
-        most = MOST_STEPS
+        most = MAX_STEPS
         if self._size.window:  # Its pages must last for this call and the one in flight.
-            most = min(most, max(self._size.most_tokens_a_call // (2 * (k + 1)), 1))
+            most = min(most, max(self._size.max_tokens_per_call // (2 * (k + 1)), 1))
         sequences = (running.sequence for running in decoding)
         is_watched = any(each.is_streamed or each.request.sampling.stop for each in sequences)
         if len(decoding) < len(self.running) or not self._policy.step_seconds:
@@ -336,7 +336,7 @@ class Scheduler:
             running.blocks: min(running.scheduled + count, running.sequence.request.limit)
             for running, count in counts.items()
         }
-        reach = self._size.most_tokens_a_call
+        reach = self._size.max_tokens_per_call
         if self._size.window and any(n > each.computed + reach for each, n in lengths.items()):
             self._require_idle_devices()
         return self.managers[shard].grow(lengths)
@@ -345,7 +345,7 @@ class Scheduler:
         """A streamed answer is likely to come back as part of the next prompt."""
         if not self._size.is_recurrent:
             return
-        stride = self._size.page_size * -(-len(decoding) // SEQUENCES_A_CHECKPOINT_PAGE)
+        stride = self._size.page_size * -(-len(decoding) // SEQUENCES_PER_CHECKPOINT_PAGE)
         for running in decoding:
             if running.sequence.is_streamed and not running.blocks.checkpoints:
                 running.blocks.checkpoints.add((running.scheduled // stride + 1) * stride)

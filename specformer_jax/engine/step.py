@@ -38,7 +38,7 @@ from specformer_jax.sampling.processors import BatchSampler, Masks
 from specformer_jax.sampling.sampler import NOT_FINITE
 
 # Of one call.
-MOST_STEPS = 32
+MAX_STEPS = 32
 # Prompt tokens whose logits are held at once. A whole chunk's may take gigabytes.
 SCORED_AT_ONCE = 256
 
@@ -91,7 +91,7 @@ class StepFunctions:
             return done + 1, now, view, outputs
 
         blank = StepOutput.blank(shape.rows, shape.k, shape.tokens)
-        outputs = jax.tree.map(lambda x: jnp.broadcast_to(x, (MOST_STEPS, *x.shape)), blank)
+        outputs = jax.tree.map(lambda x: jnp.broadcast_to(x, (MAX_STEPS, *x.shape)), blank)
         return lax.while_loop(goes_on, advance, (jnp.int32(0), batch, cache, outputs))[1:]
 
     # With masks, a step is these three calls, and the host works between them.
@@ -284,7 +284,8 @@ class StepFunctions:
             model.config.is_end,
             model.compute.backend,
         )
-        return sampler(model.logits(weights.model, final, metadata.used), metadata)
+        logits = model.logits(weights.model, final, metadata.used, sampler.needs_only_argmax)
+        return sampler(logits, metadata)
 
     def _score(
         self,

@@ -17,7 +17,7 @@ from specformer_jax.sampling.metadata import SamplingMetadata
 from specformer_jax.sampling.params import Sampling
 from specformer_jax.sampling.processors import LogitsProcessors
 
-EDITS_A_CALL = 128
+EDITS_PER_CALL = 128
 Edits = Int[np.ndarray, "edits 4"]
 
 _IDLE = Sampling(seed=0)
@@ -61,7 +61,7 @@ def admission(size: PoolSize, running: Running) -> tuple[Int[np.ndarray, " shard
 
 def no_edits(size: PoolSize) -> Edits:
     """Each writes the null page to the idle row."""
-    return np.zeros((size.shards * EDITS_A_CALL, 4), np.int32)
+    return np.zeros((size.shards * EDITS_PER_CALL, 4), np.int32)
 
 
 def page_edits(size: PoolSize, sequences: Iterable[Running]) -> Iterator[Edits]:
@@ -78,10 +78,10 @@ def page_edits(size: PoolSize, sequences: Iterable[Running]) -> Iterator[Edits]:
             if [page, window_page] != sent
         ]
         running.sent_pages = [*pages[0]], [*pages[1]]
-    for start in range(0, max(map(len, changes)), EDITS_A_CALL):
+    for start in range(0, max(map(len, changes)), EDITS_PER_CALL):
         edits = no_edits(size)
         for own, all_own in zip(np.split(edits, size.shards), changes, strict=True):
-            if part := all_own[start : start + EDITS_A_CALL]:
+            if part := all_own[start : start + EDITS_PER_CALL]:
                 own[: len(part)] = part
         yield edits
 

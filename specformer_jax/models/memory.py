@@ -44,16 +44,23 @@ def matrix_itemsize(config: ModelConfig, compute: Compute) -> int:
 
 def loaded_bytes(config: ModelConfig, compute: Compute) -> int:
     """On each device."""
-    size = weight_bytes(config, compute.shards, matrix_itemsize(config, compute))
-    is_shared = compute.embeds_from_lm_head(config)
-    return size - (config.vocab_size * config.width * NARROWEST if is_shared else 0)
+    itemsize, lm_head = matrix_itemsize(config, compute), weight_table(config)[-1]
+    size = weight_bytes(config, compute.shards, itemsize, compute.embeds_from_lm_head(config))
+    is_plain = compute.shards == 1 and not _is_packed(lm_head, config)
+    has_copy = is_plain and compute.backend.copies_lm_head(config.width)
+    return size + (config.vocab_size * config.width if has_copy else 0)
 
 
-def weight_bytes(config: ModelConfig, shards: int, itemsize: int) -> int:
-    """On each device, for a model axis of `shards` and unquantised matrices of `itemsize`."""
+def weight_bytes(
+    config: ModelConfig, shards: int, itemsize: int, shares_table: bool = False
+) -> int:
+    """On each device, for a model axis of `shards` and unquantised matrices of `itemsize`.
+
+    `shares_table`: the embedding serves as the LM head, as a quantised tied one does anyway.
+    """
     weights = weight_table(config)
-    if config.tied and shards == 1 and _is_packed(weights[-1], config):
-        weights.pop()  # The embedding serves as the LM head.
+    if shares_table or (config.tied and shards == 1 and _is_packed(weights[-1], config)):
+        weights.pop()
     return sum(
         int(math.prod(weight.stored_shape(shards)) * _itemsize_of(weight, config, itemsize))
         // (shards if weight.split else 1)
@@ -79,7 +86,7 @@ def _itemsize_of(weight: Weight, config: ModelConfig, itemsize: int) -> float:
 def _is_packed(weight: Weight, config: ModelConfig) -> bool:
     if config.bits_per_weight is None:
         return False
-    is_a_table = weight.is_table or weight.path == "lm_head/kernel"
+    is_a_table = weight.is_table or weight.is_lm_head
     return not config.has_plain_tables if is_a_table else weight.is_kernel
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from specformer_jax.models.compute import Compute
 from specformer_jax.models.config import ModelConfig
@@ -94,10 +94,19 @@ class Transformer:
         params: PyTree[Array],
         final: Float[Array, "*tokens width"],
         used: Int[Array, ""] | None = None,
+        only_argmax: Bool[Array, ""] | None = None,
     ) -> Logits:
-        """Past the first `used` tokens, the logits may hold anything."""
-        values = self.compute.backend.linear(final, params["lm_head"]["kernel"], jnp.float32, used)
-        if cap := self.config.logit_cap:
+        """Past the first `used` tokens, the logits may hold anything.
+
+        With `only_argmax`, all but a token's largest may be anything below it.
+        """
+        backend, matrix = self.compute.backend, params["lm_head"]["kernel"]
+        cap = self.config.logit_cap
+        if only_argmax is None or cap:  # A cap can make unequal logits equal.
+            values = backend.linear(final, matrix, jnp.float32, used)
+        else:
+            values = backend.linear_for_argmax(final, matrix, used, only_argmax)
+        if cap:
             values = cap * jnp.tanh(values / cap)
         tokens = jnp.arange(values.shape[-1])
         if self.compute.shards == 1:

@@ -44,7 +44,7 @@ def load_weights(
         table = load_packed_table(checkpoint, embedding, compute, mesh)
         if table is None and compute.embeds_from_lm_head(config) and not in_int8:
             stored = _load_array(checkpoint, weight_table(config)[-1], 1, mesh)
-            return compute.backend.pack(stored, compute.dtype)
+            return compute.backend.pack_lm_head(stored, compute.dtype)
         return table
 
     def load(weight: Weight) -> PyTree[Array]:
@@ -75,6 +75,8 @@ def _load_matrix(
         pieces = functools.partial(weight.read_pieces, checkpoint, shards=shards)
         return place_pieces(pieces, weight.split if shards > 1 else None, compute, mesh)
     pack = compute.backend.pack_int8 if in_int8 else compute.backend.pack
+    if weight.is_lm_head and shards == 1 and not in_int8:
+        pack = compute.backend.pack_lm_head
     return pack(_load_array(checkpoint, weight, shards, mesh), compute.dtype)
 
 

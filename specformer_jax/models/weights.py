@@ -43,6 +43,10 @@ class Weight:
         return self.path.endswith("kernel")
 
     @property
+    def is_lm_head(self) -> bool:
+        return self.path == "lm_head/kernel"
+
+    @property
     def is_table(self) -> bool:
         return self.path.endswith("embedding")
 

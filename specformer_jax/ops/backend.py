@@ -11,7 +11,7 @@ from flax import struct
 from jax import lax, nn
 from jax.stages import Compiled, Lowered
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from specformer_jax.ops.attention.xla import EXACT, AttentionBackend
 from specformer_jax.ops.cache import KVCache
@@ -99,7 +99,8 @@ class Backend:
     # Whether `embed` takes a matrix from `pack`, so that a tied LM head can serve as the table.
     embeds_from_packed: ClassVar[bool] = False
 
-    def compile(self, program: Lowered) -> Compiled:
+    def compile(self, program: Lowered, has_large_loops: bool) -> Compiled:
+        """`has_large_loops`: some heavy work has no kernel, as a recurrent layer's has none."""
         return program.compile()
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
@@ -143,6 +144,14 @@ class Backend:
     def pack_int8(self, matrix: Float[Array, "out in"], dtype: DTypeLike) -> Matrix:
         """`pack` for a drafter, whose rounding can cost a draft but never change a token."""
         return QuantizedMatrix.int8(matrix) if self.rounds_drafters else self.pack(matrix, dtype)
+
+    def copies_lm_head(self, width: int) -> bool:
+        """Whether `pack_lm_head` adds a copy in 8 bits."""
+        return False
+
+    def pack_lm_head(self, matrix: Float[Array, "out in"], dtype: DTypeLike) -> Matrix:
+        """`pack` for `linear_for_argmax` too."""
+        return self.pack(matrix, dtype)
 
     def pack_quantized(self, parts: Sequence[Quantized]) -> Matrix | None:
         """Lays out one device's parts side by side, or gives None if they must be widened.
@@ -190,6 +199,16 @@ class Backend:
         precision = EXACT if x.dtype == jnp.float32 else None
         return jnp.dot(x, matrix.astype(x.dtype), precision=precision, preferred_element_type=dtype)
 
+    def linear_for_argmax(
+        self,
+        x: Float[Array, "*rows in"],
+        matrix: Matrix,
+        used: Int[Array, ""] | None,
+        only_argmax: Bool[Array, ""],
+    ) -> Float[Array, "*rows out"]:
+        """With `only_argmax`, a row's other outputs may be anything below its largest."""
+        return self.linear(x, matrix, jnp.float32, used)
+
     def mix_experts(
         self,
         x: Float[Array, "tokens width"],
@@ -227,6 +246,9 @@ class Backend:
         low, high, rest = jnp.split(x.astype(jnp.float32), [half, 2 * half], axis=-1)
         turned = [low * by.cos - high * by.sin, high * by.cos + low * by.sin, rest]
         return jnp.concatenate(turned, axis=-1).astype(x.dtype)
+
+    def softmax(self, x: Float[Array, "*rows size"]) -> Float[Array, "*rows size"]:
+        return nn.softmax(x)
 
     def swiglu(
         self, gate_up: Float[Array, "*rows 2*hidden"], activation: Activation = "silu"

@@ -12,7 +12,7 @@ from specformer_jax.ops.attention.xla import EXACT
 from specformer_jax.ops.quantized_matrix import QuantizedMatrix
 
 # The rows of one product in the loop over experts.
-LEAST_TILE, MOST_TILE = 8, 512
+MIN_TILE, MAX_TILE = 8, 512
 
 
 class Router(NamedTuple):
@@ -100,7 +100,7 @@ def _by_tiles(
     product: Callable[[Float[Array, "tile in"], Array], Float[Array, "tile out"]],
     outputs: int,
 ) -> Float[Array, "rows out"]:
-    tile = min(max(2 * len(x) // len(counts), LEAST_TILE), MOST_TILE, len(x))
+    tile = min(max(2 * len(x) // len(counts), MIN_TILE), MAX_TILE, len(x))
     tiles = -(-counts // tile)
     first_row, first_tile = jnp.cumsum(counts) - counts, jnp.cumsum(tiles) - tiles
     padded = jnp.pad(x, [(0, tile), (0, 0)])

@@ -22,7 +22,7 @@ from specformer_jax.protocol.messages import (
 )
 from specformer_jax.protocol.unsupported import UNSUPPORTED, Unsupported, check_neutral
 from specformer_jax.protocol.validation import Part, TokenIds
-from specformer_jax.sampling.params import MOST_BIASES, MOST_LOGPROBS
+from specformer_jax.sampling.params import MAX_BIASES, MAX_LOGPROBS
 from specformer_jax.tokenizer.json_schema import Schema
 from specformer_jax.tokenizer.lark import lenient
 from specformer_jax.tokenizer.prompt import ChatOptions, Prompt
@@ -45,7 +45,7 @@ _AS_IN_SAMPLING = {
 Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-TopCount = Annotated[int, Field(ge=0, le=MOST_LOGPROBS)]
+TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Biases = dict[Annotated[int, Field(ge=0, strict=False)], Annotated[float, Field(ge=-100, le=100)]]
 Stops = Annotated[list[Annotated[str, Field(max_length=256)]], Field(max_length=16, fail_fast=True)]
 
@@ -100,7 +100,7 @@ class SamplingFields(Part, extra="allow"):
     repetition_penalty: Annotated[float, Field(ge=1e-6, le=1e6)] | None = None
     frequency_penalty: Penalty | None = None
     presence_penalty: Penalty | None = None
-    logit_bias: Annotated[Biases, Field(max_length=MOST_BIASES)] | None = None
+    logit_bias: Annotated[Biases, Field(max_length=MAX_BIASES)] | None = None
     stop: Annotated[Stops, BeforeValidator(_as_list)] | None = None
     max_new_tokens: Count | None = None
     max_completion_tokens: Count | None = None

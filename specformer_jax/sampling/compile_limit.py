@@ -16,7 +16,7 @@ import threading
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 # Of processor time, so that a busy machine refuses nothing more. Usual schemas take milliseconds.
-MOST_SECONDS = 2.0
+MAX_SECONDS = 2.0
 _VERDICTS_KEPT = 32
 _lock = threading.Lock()
 
@@ -34,7 +34,7 @@ def _verdict(source: str) -> bool:
     child, answer = _child(), b""
     assert child.stdin and child.stdout
     try:
-        child.stdin.write(json.dumps([source, MOST_SECONDS]).encode() + b"\n")
+        child.stdin.write(json.dumps([source, MAX_SECONDS]).encode() + b"\n")
         child.stdin.flush()
         answer = child.stdout.readline()
     finally:

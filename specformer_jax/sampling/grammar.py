@@ -10,11 +10,11 @@ from jaxtyping import UInt32
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from specformer_jax.errors import SpecformerError
-from specformer_jax.sampling.compile_limit import MOST_SECONDS, compiles_in_time
+from specformer_jax.sampling.compile_limit import MAX_SECONDS, compiles_in_time
 from specformer_jax.tokenizer.tokenizer import Tokenizer
 
 # Every step goes through all the text that must come next, while the whole batch waits.
-MOST_FORCED_BYTES = 10_000
+MAX_FORCED_BYTES = 10_000
 GRAMMARS_KEPT = 32
 # What llguidance's messages say of the grammar's own text, which the user has never seen.
 _ABOUT_THE_LARK = re.compile(
@@ -37,7 +37,7 @@ class Grammar:
     def __init__(self, vocabulary: LLTokenizer, lark: str) -> None:
         source = LLMatcher.grammar_from_lark(lark)
         if not compiles_in_time(source):
-            raise GrammarError(f"compiling it takes over {MOST_SECONDS:g} seconds")
+            raise GrammarError(f"compiling it takes over {MAX_SECONDS:g} seconds")
         self.start = LLMatcher(vocabulary, source, log_level=0, limits=_LIMITS)
         self.vocabulary, self.end_tokens = vocabulary, vocabulary.eos_tokens
         self.start.compute_bitmask()  # Every answer's copy then has it cached.
@@ -50,8 +50,8 @@ class Grammar:
 
 
 def _check_forced_text(matcher: LLMatcher) -> None:
-    if len(matcher.compute_ff_bytes()) > MOST_FORCED_BYTES:
-        raise GrammarError(f"it dictates over {MOST_FORCED_BYTES:,} bytes in a row")
+    if len(matcher.compute_ff_bytes()) > MAX_FORCED_BYTES:
+        raise GrammarError(f"it dictates over {MAX_FORCED_BYTES:,} bytes in a row")
 
 
 class GrammarCompiler:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from specformer_jax.models.vocabulary import Logits
-from specformer_jax.sampling.params import MOST_LOGPROBS
+from specformer_jax.sampling.params import MAX_LOGPROBS
 
 
 class Logprobs(NamedTuple):
@@ -17,12 +17,12 @@ class Logprobs(NamedTuple):
 
     @classmethod
     def blank(cls, positions: int) -> "Logprobs":
-        shape = positions, 1 + MOST_LOGPROBS
+        shape = positions, 1 + MAX_LOGPROBS
         return cls(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32))
 
 
 def logprobs_of(tokens: Int[Array, " positions"], logits: Logits) -> Logprobs:
-    best, top = logits.top(MOST_LOGPROBS)
+    best, top = logits.top(MAX_LOGPROBS)
     own = logits.max(jnp.where(logits.tokens == tokens[:, None], logits.values, -jnp.inf))
     own = own - logits.max(logits.values) + top[:, :1]
     # Clients compare the two to learn whether a token was the likeliest, so they must be equal.

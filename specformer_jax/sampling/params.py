@@ -8,9 +8,9 @@ from typing import Any
 
 from specformer_jax.errors import SpecformerError
 
-MOST_LOGPROBS = 20
-MOST_BIASES = 300
-MOST_SAMPLES = 2**14
+MAX_LOGPROBS = 20
+MAX_BIASES = 300
+MAX_SAMPLES = 2**14
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Sampling:
             ("frequency_penalty", Real, -2, 2, "from -2 to 2; 0 is none"),
             ("presence_penalty", Real, -2, 2, "from -2 to 2; 0 is none"),
             ("min_tokens", Integral, 0, math.inf, "a whole number; 0 is none"),
-            ("n", Integral, 1, MOST_SAMPLES, f"a whole number from 1 to {MOST_SAMPLES:,}"),
+            ("n", Integral, 1, MAX_SAMPLES, f"a whole number from 1 to {MAX_SAMPLES:,}"),
         ]
         if self.seed is not None:
             rules.append(("seed", Integral, -math.inf, math.inf, "a whole number"))
@@ -72,8 +72,8 @@ class Sampling:
             rules.append(("thinking_token_budget", Integral, 0, math.inf, "a whole number from 0"))
         for name in ("logprobs", "prompt_logprobs"):
             if getattr(self, name) is not None:
-                wanted = f"a whole number from 0 to {MOST_LOGPROBS}"
-                rules.append((name, Integral, 0, MOST_LOGPROBS, wanted))
+                wanted = f"a whole number from 0 to {MAX_LOGPROBS}"
+                rules.append((name, Integral, 0, MAX_LOGPROBS, wanted))
         for name, kind, lowest, highest, wanted in rules:
             if not _is_between(value := getattr(self, name), kind, lowest, highest):
                 raise SpecformerError(f"{name} is {value!r}. It must be {wanted}.")
@@ -88,7 +88,7 @@ class Sampling:
             )
         if not _is_logit_bias(self.logit_bias):
             raise SpecformerError(
-                f"logit_bias is {self.logit_bias!r:.60}. Give a dict of up to {MOST_BIASES} token "
+                f"logit_bias is {self.logit_bias!r:.60}. Give a dict of up to {MAX_BIASES} token "
                 "ids, each with a number from -100 to 100."
             )
         if not isinstance(self.ignore_eos, bool):
@@ -103,7 +103,7 @@ def _is_between(value: Any, kind: type, lowest: float, highest: float) -> bool:
 
 
 def _is_logit_bias(biases: object) -> bool:
-    if not isinstance(biases, Mapping) or len(biases) > MOST_BIASES:
+    if not isinstance(biases, Mapping) or len(biases) > MAX_BIASES:
         return False
     return all(
         _is_between(token, Integral, 0, math.inf) and _is_between(bias, Real, -100, 100)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from specformer_jax.models.vocabulary import Logits
 
 # The text is counted block by block, as far as the longest row goes.
-SHORTEST_BLOCK, MOST_BLOCKS = 128, 64
+SHORTEST_BLOCK, MAX_BLOCKS = 128, 64
 
 Values = Float[Array, "positions columns"]
 
@@ -39,7 +39,7 @@ def count_tokens(
 ) -> Int[Array, "2 positions columns"]:
     """How often each column's token occurs before `end`: in the prompt, and in the answer."""
     positions, columns = logits.values.shape
-    block = max(SHORTEST_BLOCK, text.tokens.shape[1] // MOST_BLOCKS)
+    block = max(SHORTEST_BLOCK, text.tokens.shape[1] // MAX_BLOCKS)
 
     def add_block(number: Array, counts: Array) -> Array:
         place = number * block + jnp.arange(block)

@@ -14,7 +14,7 @@ from specformer_jax.models.vocabulary import Logits
 from specformer_jax.ops import AttentionMetadata, Backend
 from specformer_jax.sampling.logprobs import Logprobs, logprobs_of
 from specformer_jax.sampling.metadata import SamplingMetadata
-from specformer_jax.sampling.params import MOST_BIASES
+from specformer_jax.sampling.params import MAX_BIASES
 from specformer_jax.sampling.penalties import DraftedText, count_tokens, lower_repeats
 from specformer_jax.sampling.sampler import sample
 
@@ -47,8 +47,8 @@ class LogitsProcessors(NamedTuple):
             "min_length": np.zeros(rows, np.int32),
             "frequency_penalty": np.zeros((rows, 1), np.float32),
             "presence_penalty": np.zeros((rows, 1), np.float32),
-            "biased_tokens": np.full((rows, MOST_BIASES), -1, np.int32),
-            "bias": np.zeros((rows, MOST_BIASES), np.float32),
+            "biased_tokens": np.full((rows, MAX_BIASES), -1, np.int32),
+            "bias": np.zeros((rows, MAX_BIASES), np.float32),
             "scores_answer": np.zeros(rows, bool),
         }
         return cls(**fields)
@@ -68,6 +68,15 @@ class BatchSampler:
     masks: Masks | None
     is_end: Callable[[Array], Array]
     backend: Backend
+
+    @property
+    def needs_only_argmax(self) -> Bool[Array, ""] | None:
+        """Whether every row is greedy and has no processor. None: that is never so."""
+        if self.masks is not None:
+            return None
+        may_not_end = self.text.length < self.processors.min_length
+        is_greedy = self.sampling.temperature[:, 0] == 0
+        return (is_greedy & ~self.processors.applies & ~may_not_end).all()
 
     def __call__(self, logits: Logits, metadata: AttentionMetadata) -> Sampled:
         """For a flat batch. All positions are sampled plainly, and those with processors again."""

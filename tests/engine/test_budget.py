@@ -54,5 +54,11 @@ def test_fractions_of_a_draft_add_up_over_the_steps(per_row, running):
 
 def test_chains_grow_only_while_some_row_is_sure_enough():
     budget = DraftBudget.of(SHAPE, chain_cost=0.2, cost=0.1 * np.arange(ROOM + 1))
-    assert budget.pays_to_go_on(np.array([0.1, 0.6, 0]), budget.chain_cost)
-    assert not budget.pays_to_go_on(np.array([0.1, 0.3, 0]), budget.chain_cost)
+    assert budget.pays_to_go_on(np.array([0.1, 0.6, 0]), 0, budget.chain_cost)
+    assert not budget.pays_to_go_on(np.array([0.1, 0.3, 0]), 0, budget.chain_cost)
+
+
+def test_a_chain_grows_by_what_its_next_draft_costs_and_not_by_the_mean():
+    budget = DraftBudget.of(SHAPE, cost=np.maximum(np.arange(ROOM + 1) - 2, 0))
+    pays = [budget.pays_to_go_on(np.array([0.3]), drafted, 0.1) for drafted in (0, 1, 2, 10 * ROOM)]
+    assert pays == [True, True, False, False]

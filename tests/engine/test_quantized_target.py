@@ -53,6 +53,8 @@ def test_its_memory_is_foreseen_before_the_download_and_after(gptq, tmp_path, mo
         model = TargetModel.open(str(folder), "bfloat16", "data=2", jax.devices("cpu"), **options)
         foreseen = loaded_bytes(model.config, model.compute)
         assert foreseen == pytest.approx(count_bytes(model.params), rel=0.05)
+    alone = ModelSource.open(str(gptq))  # One device may have another back end.
+    foreseen = loaded_bytes(alone.config, alone.compute)
     shutil.copy(gptq / "config.json", tmp_path)
     (tmp_path / "model.safetensors").unlink()
     for free, named in (

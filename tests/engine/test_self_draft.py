@@ -69,7 +69,7 @@ def test_it_is_the_default_only_for_a_large_unquantised_model_that_has_room(
         return default_drafter(model, plain.tokenizer, k)
 
     assert default(model) is LOOKUP
-    monkeypatch.setattr(self_draft, "LEAST_BYTES", 1000)
+    monkeypatch.setattr(self_draft, "MIN_BYTES", 1000)
     assert default(model) == (SOURCE if has_integer_products() else LOOKUP)
     assert default(replace(model, config=replace(model.config, bits_per_weight=8.5))) is LOOKUP
     monkeypatch.setattr("specformer_jax.drafters.memory.free_bytes", lambda mesh: 200_000)

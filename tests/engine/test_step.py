@@ -16,7 +16,7 @@ from specformer_jax.engine.programs import Programs
 from specformer_jax.engine.sequence_table import Rows
 from specformer_jax.engine.speculation.budget import DraftBudget, StepShape
 from specformer_jax.engine.state import NO_TOKEN, Chunk, Weights
-from specformer_jax.engine.step import MOST_STEPS, StepFunctions
+from specformer_jax.engine.step import MAX_STEPS, StepFunctions
 from specformer_jax.engine.table_updates import empty_table
 from specformer_jax.models.transformer import Transformer
 from specformer_jax.ops.cache import consecutive_pages
@@ -65,7 +65,7 @@ class Machine:
         self._cache, table, first = self._prefill(weights, self._cache, table, rows, chunk)
         blocks, verified = [[[token]] for token in first.token.tolist()], [[] for _ in requests]
         while True:
-            inputs = weights, self._cache, table, rows, self._budget, np.int32([1, MOST_STEPS])
+            inputs = weights, self._cache, table, rows, self._budget, np.int32([1, MAX_STEPS])
             self._cache, table, output = self._decode(*inputs)
             if not len((output := jax.device_get(output).taken()).tokens):
                 return blocks, verified

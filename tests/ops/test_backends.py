@@ -155,6 +155,16 @@ def test_swiglu(backend, rows, hidden, size):
     np.testing.assert_allclose(found, expected, **CLOSE)
 
 
+@pytest.mark.parametrize("size", [1, 17, 1025])
+def test_softmax(backend, size):
+    x = 30 * normal(3, 2, size) - 1000
+    x[..., 1::4] = -np.inf
+    weights = np.exp(x.astype(float) - x.max(axis=-1, keepdims=True))
+    np.testing.assert_allclose(
+        backend.softmax(x), weights / weights.sum(-1, keepdims=True), **CLOSE
+    )
+
+
 @pytest.mark.parametrize("scale_shape", [(1,), (7,), (64,), (83,), (3, 37)])
 def test_rms_norm(backend, scale_shape):
     x, scale = normal(2, 3, scale_shape[-1]) * 30, normal(*scale_shape)

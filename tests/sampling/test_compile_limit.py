@@ -29,7 +29,7 @@ def test_a_schema_that_compiles_for_minutes_is_refused_and_the_next_is_not(
     compiled, monkeypatch, name
 ):
     with monkeypatch.context() as patch:
-        patch.setattr(compile_limit, "MOST_SECONDS", 0.1)
+        patch.setattr(compile_limit, "MAX_SECONDS", 0.1)
         with pytest.raises(GrammarError, match="over"):
             compiled(ENDLESS[name])
     assert compiled({"const": name}).start.compute_ff_bytes() == f'"{name}"'.encode()

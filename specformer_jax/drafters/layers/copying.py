@@ -8,7 +8,6 @@ arXiv:1609.07843). So a token outside that vocabulary can still be drafted.
 from typing import NamedTuple
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
@@ -20,15 +19,15 @@ from specformer_jax.drafters.layers.matching import (
     extend_matches,
     find_matches,
     followed_by,
+    longest_match,
     matches_from,
-    search,
 )
 from specformer_jax.drafters.losses import label_log_probs
 from specformer_jax.drafters.training_batch import TrainingBatch
 from specformer_jax.models.compute import Compute
 from specformer_jax.models.layers.basic import Dense
 from specformer_jax.models.vocabulary import Logits
-from specformer_jax.ops import TokenCache
+from specformer_jax.ops import Backend, TokenCache
 from specformer_jax.ops.attention.xla import MASKED
 
 KEY_WIDTH = 59  # With the five weights below, one query is 64 wide.
@@ -105,7 +104,9 @@ class CopyWindow(NamedTuple):
         return Sources(successors[:, None], distance[:, None], matches[:, None])
 
     def _with_earlier_match(self, text: Text, keys: TokenCache) -> "CopyWindow":
-        position, length = search(text.tokens, self.tail, self.positions[:, 1])
+        end = self.positions[:, 1] + 1
+        successor, length = longest_match(text.tokens, self.tail, jnp.ones_like(end), end, end)
+        position = (successor - 1).clip(min=0)
         return self._replace(
             positions=self.positions.at[:, 0].set(position),
             earlier_length=length,
@@ -118,6 +119,7 @@ class Mixture(NamedTuple):
     own_share: Float[Array, "rows drafts 1"]
     copied: Float[Array, "rows drafts length"]
     sources: Sources
+    backend: Backend
 
     def copied_mass(self, tokens: Int[Array, "rows drafts n"]) -> Float[Array, "rows drafts n"]:
         same = tokens[..., None] == self.sources.successors[:, :, None]
@@ -136,7 +138,7 @@ class Mixture(NamedTuple):
         `columns` holds each successor's place in that vocabulary.
         """
         rows, drafts, size = self.own.values.shape
-        probs = self.own_share * jax.nn.softmax(self.own.values)
+        probs = self.own_share * self.backend.softmax(self.own.values)
         where = (jnp.arange(rows)[:, None, None], jnp.arange(drafts)[:, None], columns)
         probs = probs.at[where].add(self.copied, mode="drop")
         outside = jnp.where(columns == size, self.copied, 0)
@@ -178,5 +180,6 @@ class Pointer(nn.Module):
         scores = jnp.einsum("...jd,...sd->...js", query, keys).astype(jnp.float32) * KEY_WIDTH**-0.5
         scores += sum(w * feature for w, feature in zip(feature_weights, features, strict=True))
         scores = jnp.where(sources.is_visible, scores, MASKED)
-        total = jnp.logaddexp(sentinel, jax.nn.logsumexp(scores, axis=-1, keepdims=True))
-        return Mixture(own, jnp.exp(sentinel - total), jnp.exp(scores - total), sources)
+        backend = self.compute.backend
+        shares = backend.softmax(jnp.concatenate([sentinel, scores], axis=-1))
+        return Mixture(own, shares[..., :1], shares[..., 1:], sources, backend)

@@ -57,19 +57,42 @@ def matches_from(
     return find_matches(span, tail)[:, before:]
 
 
-def search(
-    tokens: Int[Array, "rows capacity"], tail: Tail, end: Int[Array, " rows"]
+def longest_match(
+    tokens: Int[Array, "rows capacity"],
+    tail: Tail,
+    start: Int[Array, " rows"],
+    end: Int[Array, " rows"],
+    near: Int[Array, " rows"],
 ) -> tuple[Int[Array, " rows"], Int[Array, " rows"]]:
-    """`best_match` before `end`, at a cost that follows the texts and not their capacity."""
-    block = min(BLOCK, tokens.shape[1])
+    """The position from `start` to `end` that follows the most of the tail, and how much that is.
 
-    def search_block(i: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
-        start = jnp.full_like(end, i * block)
-        allowed = start[:, None] + jnp.arange(block) < end[:, None]
-        position, length = best_match(matches_from(tokens, tail, start, block), allowed)
-        is_better = allowed[:, 0] & (length >= best[1])
-        position = jnp.where(is_better, start + position, best[0])
-        return position, jnp.where(is_better, length, best[1])
+    Among equals it is the nearest to `near`. Its cost follows that span, and not the capacity.
+    """
+    capacity, longest = tokens.shape[1], tail.shape[1]
+    block = min(BLOCK, capacity)
+    # Blocks overlap, so that every match lies whole in one of them.
+    stride = block - longest if block < capacity else block
+    # One number ranks a position by its length, then by its nearness, then by its side.
+    ranks = 4 * capacity
 
-    none = jnp.zeros_like(end)
-    return lax.fori_loop(0, -(-end.max() // block), search_block, (none, none))
+    def search_block(i: Array, best: Int[Array, " rows"]) -> Int[Array, " rows"]:
+        first = (start - longest + i * stride).clip(0, capacity - block)
+        span = jax.vmap(lambda row, at: lax.dynamic_slice_in_dim(row, at, block))(tokens, first)
+        span = jnp.pad(span, [(0, 0), (longest, 0)], constant_values=-1)
+
+        def extend(j: Array, length: Int[Array, "rows block"]) -> Int[Array, "rows block"]:
+            is_equal = lax.dynamic_slice_in_dim(span, j, block, axis=1) == tail[:, j, None]
+            return jnp.where(is_equal, length + 1, 0)
+
+        length = lax.fori_loop(
+            0, longest, extend, jnp.zeros((len(span), block), jnp.int32), unroll=True
+        )
+        position = first[:, None] + jnp.arange(block)
+        distance = 2 * abs(position - near[:, None]) + (position < near[:, None])
+        is_allowed = (start[:, None] <= position) & (position < end[:, None])
+        rank = jnp.where(is_allowed, length * ranks + ranks - 1 - distance, 0)
+        return jnp.maximum(best, rank.max(axis=1))
+
+    best = lax.fori_loop(0, -(-(end - start).max() // stride), search_block, jnp.zeros_like(start))
+    distance, is_before = divmod(ranks - 1 - best % ranks, 2)
+    return near + jnp.where(is_before, -distance, distance), best // ranks

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from specformer_jax.drafters.base import Drafter, DrafterSettings, DraftStep, Text
-from specformer_jax.drafters.layers.matching import LONGEST_MATCH, followed_by, search
+from specformer_jax.drafters.layers.matching import LONGEST_MATCH, followed_by, longest_match
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.sampling.sampler import Draft
 
@@ -17,11 +17,11 @@ class Lookup(Drafter):
         return state, text.tail(LONGEST_MATCH)
 
     def draft(self, state: PyTree, carry: PyTree, step: DraftStep) -> tuple[Draft, PyTree, PyTree]:
-        tokens = step.text.tokens
+        tokens, end = step.text.tokens, step.text.length
         tail = jnp.where(step.number > 0, followed_by(carry, step.previous), carry)
-        source, length = search(tokens, tail, step.text.length - 1)  # The last has no successor.
-        draft = Draft(tokens[jnp.arange(len(source)), source + 1], jnp.array(CONFIDENCE)[length])
-        return draft, state, tail
+        source, length = longest_match(tokens, tail, jnp.ones_like(end), end, end)
+        token = tokens[jnp.arange(len(source)), source.clip(min=0)]
+        return Draft(token, jnp.array(CONFIDENCE)[length]), state, tail
 
 
 class _LookupSource:

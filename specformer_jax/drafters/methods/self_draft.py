@@ -23,7 +23,7 @@ from specformer_jax.sampling.sampler import Draft
 
 SELF = "self"
 # A smaller model loses too much by rounding, and spends too much of a pass outside its products.
-LEAST_BYTES = 2e9
+MIN_BYTES = 2e9
 
 
 class SelfDraft(DraftModel):
@@ -87,4 +87,4 @@ def self_drafting_pays(model: ModelSource) -> bool:
         or not is_faster_in_four_bits(config, model.compute.backend)
     ):
         return False
-    return weight_bytes(config, 1, NARROWEST) >= LEAST_BYTES
+    return weight_bytes(config, 1, NARROWEST) >= MIN_BYTES

@@ -175,7 +175,7 @@ class BlockManager:
     def _pages_for(self, length: int, computed: int) -> tuple[int, int]:
         """How long its two tables must be. A window's pages come a call at a time."""
         size = self._size
-        in_reach = min(length, computed + size.most_tokens_a_call)
+        in_reach = min(length, computed + size.max_tokens_per_call)
         pages, window_pages = (-(-(n + LOOKAHEAD) // size.page_size) for n in (length, in_reach))
         return pages, window_pages if size.window else 0
 

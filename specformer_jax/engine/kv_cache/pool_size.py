@@ -18,13 +18,13 @@ LOOKAHEAD = 40
 # The tokens that a call may decode before a window gives its old pages back.
 WINDOW_GROWTH = 128
 # Of the free memory. The rest is for activations and logits.
-MOST_MEMORY = 0.85
+MAX_MEMORY = 0.85
 # Of the pool, for recurrent states: those of running sequences, and those in the prefix cache.
 RUNNING_STATES, SAVED_STATES = 0.4, 0.25
 # A pool has room for the prefix cache of so many sequences, where memory allows.
 CACHED_SEQUENCES = 32
 # A chunk grows with a model's experts up to this factor. Streams wait while it is computed.
-MOST_SPARSITY = 8
+MAX_SPARSITY = 8
 
 
 @dataclass(frozen=True)
@@ -56,12 +56,12 @@ ON_AN_ACCELERATOR = Defaults(
     job_batch_size=64,
     ridge_tokens=256,
     prefill_chunk=2048,
-    memory_share=MOST_MEMORY,
+    memory_share=MAX_MEMORY,
     significant_bits=5,
     weights_per_host_turn=4e9,
 )
 # Without the kernels, a CPU's pool takes all its memory at once, and not as pages are first used.
-MOST_BYTES_WITHOUT_KERNELS = 2**29
+MAX_BYTES_WITHOUT_KERNELS = 2**29
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class PoolSize:
         return self.table_width * self.page_size
 
     @property
-    def most_tokens_a_call(self) -> int:
+    def max_tokens_per_call(self) -> int:
         """That a sequence of a model with windows may gain."""
         return max(self.prefill_chunk, WINDOW_GROWTH)
 
@@ -147,7 +147,7 @@ def size_pool(
 
     default = _round_down(free * defaults.memory_share, defaults.significant_bits)
     if defaults is ON_A_CPU and not backend.allocates_lazily:
-        default = min(default, MOST_BYTES_WITHOUT_KERNELS)
+        default = min(default, MAX_BYTES_WITHOUT_KERNELS)
     wanted = need.bytes_for(rows if config.batch_size else 1, rows) if config.max_length else 0
     budget = _budget(config, free, default, wanted)
 
@@ -205,13 +205,13 @@ def _default_chunk(model: ModelConfig, defaults: Defaults) -> int:
     """An expert sees only some of a chunk's tokens, and needs as many as a dense layer."""
     experts = [layer.experts for layer in model.layers if layer.experts]
     sparsity = max((each.count // each.per_token for each in experts), default=1)
-    return max(defaults.prefill_chunk, defaults.ridge_tokens * min(sparsity, MOST_SPARSITY))
+    return max(defaults.prefill_chunk, defaults.ridge_tokens * min(sparsity, MAX_SPARSITY))
 
 
 def _budget(config: EngineConfig, free: float, default: int, wanted: int) -> float:
     """`wanted` is what the user's limits need. They are met if the memory is there."""
     if config.kv_cache_gb is None:
-        most = _round_down(free * MOST_MEMORY, ON_AN_ACCELERATOR.significant_bits)
+        most = _round_down(free * MAX_MEMORY, ON_AN_ACCELERATOR.significant_bits)
         return max(default, min(wanted, most))
     if config.kv_cache_gb * 1e9 > free:
         raise SpecformerError(

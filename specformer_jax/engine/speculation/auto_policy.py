@@ -20,24 +20,30 @@ from specformer_jax.files.cache import cache_dir, read_cached, write_cached
 
 FORMAT_VERSION = 8
 # Up to four batch sizes. Each further one adds a program.
-MOST_PROGRAMS = 7
+MAX_PROGRAMS = 7
 # Drafts must promise this much more than plain decoding, even if they cost a standard error more
 # than they seem to. The best of many promises errs high.
-LEAST_GAIN = 1.01
+MIN_GAIN = 1.01
 # A stored rate may be this far off, as when other programs shared the machine then.
 ERROR_OF_A_RECORD = 0.1
 # This share of the time goes to probes: single steps with each program in turn. A probe takes
 # drafts to cost less than they seem to, so that it learns of some that are not usually verified.
-PROBE_SHARE, PROBE_DISCOUNT = 0.02, 0.6
+PROBE_SHARE, PROBE_DISCOUNT = 0.01, 0.75
+# Mean numbers of drafts a step. The best may be under one, as where copies are rare but long.
 FRACTIONS = np.array([0.06, 0.12, 0.25, 0.5])
-# The first calls at each batch size are single steps, which tell the most about costs.
+# Probes come more often at a new batch size, as long as drafts may well gain this much.
+GAIN_WORTH_EXPLORING = 1.15
+# Its first calls are then single steps too, until its rows have taken so many. Those tell the most
+# about costs where the number of drafts varies most, which is in a narrow batch.
 SINGLE_STEPS = 24
 # In the devices' time. The record is written early, for short runs, and then ever more rarely.
 SECONDS_PER_PLAN, MAX_SECONDS_PER_RECORD = 0.1, 60.0
 
 
 class Candidate(NamedTuple):
-    tokens_a_second: float
+    # If it costs a standard error more than it seems to, and if it costs that much less.
+    tokens_per_second: float
+    tokens_per_second_at_best: float
     plan: Plan
     probe: Plan
 
@@ -77,18 +83,18 @@ class AutoPolicy(Policy):
         k, sizes = self._k, batch_sizes(width)
         room = self._size.ridge_tokens * (2 if self._skips_padding else 1)
 
-        def drafts_a_row(rows: int) -> int:
+        def drafts_per_row(rows: int) -> int:
             return next((n for n in (k, 4, 2) if n <= k and rows * (n + 1) <= room), 1)
 
         shapes = [StepShape(width)]
-        shapes += [StepShape(rows, k, rows * drafts_a_row(rows)) for rows in sizes]
+        shapes += [StepShape(rows, k, rows * drafts_per_row(rows)) for rows in sizes]
         if not self._skips_padding:
-            shapes.append(StepShape(width, k, width * min(2 * drafts_a_row(width), k)))
+            shapes.append(StepShape(width, k, width * min(2 * drafts_per_row(width), k)))
         shapes += map(StepShape, reversed(sizes))
         if not self._skips_padding:  # The room for long copies is paid for at every step.
-            deep = (rows for rows in sizes if drafts_a_row(rows) > self._depth)
+            deep = (rows for rows in sizes if drafts_per_row(rows) > self._depth)
             shapes += [StepShape(rows, k, rows * self._depth) for rows in deep]
-        return list(dict.fromkeys(shapes))[: max(MOST_PROGRAMS, len(sizes) + 3)]
+        return list(dict.fromkeys(shapes))[: max(MAX_PROGRAMS, len(sizes) + 3)]
 
     def prepare(self, width: int) -> list[StepShape]:
         if width != self._width:
@@ -100,11 +106,13 @@ class AutoPolicy(Policy):
             self._candidates[running] = self._compare(running)
         candidates, calls = self._candidates[running], self._counts[_name(running)]
         probes = {self._counts[_name(running, c.plan.shape)]: c.probe for c in candidates[::-1]}
-        is_little_known = min(probes) < math.log2(calls + 2)
+        plain, *drafting = (candidate.tokens_per_second_at_best for candidate in candidates)
+        is_promising = max(drafting) > GAIN_WORTH_EXPLORING * plain
+        is_little_known = min(probes) < (math.log2(calls + 2) if is_promising else 1)
         if is_little_known or self._since_probe * PROBE_SHARE > self._probe_seconds:
             return probes[min(probes)]
-        best = max(candidates, key=lambda candidate: candidate.tokens_a_second).plan
-        return best._replace(is_single_step=calls < SINGLE_STEPS)
+        best = max(candidates, key=lambda candidate: candidate.tokens_per_second).plan
+        return best._replace(is_single_step=is_promising and calls * running < SINGLE_STEPS)
 
     def learn(self, schedule: Decode, output: StepOutput, seconds: float | None) -> None:
         super().learn(schedule, output, seconds)
@@ -168,7 +176,7 @@ class AutoPolicy(Policy):
         speed = running / float(self._costs.seconds(work))
         probe = plan._replace(is_single_step=True, is_probe=True)
         drafting = [self._drafting(s, work) for s in fitting if s.k and s.rows == rows]
-        return [Candidate(speed * LEAST_GAIN, plan, probe), *drafting]
+        return [Candidate(speed * MIN_GAIN, speed, plan, probe), *drafting]
 
     def _drafting(self, shape: StepShape, plain: Work) -> Candidate:
         """With the best length of chain and the best number of drafts."""
@@ -177,11 +185,10 @@ class AutoPolicy(Policy):
         shortest = self._costs.seconds(work)
         verifying = shortest - shortest[0]
         turn = float(self._costs.seconds(work._replace(drafts=0, turns=2))) - shortest[0]
-        # The best mean may be under one draft a step, as where copies are rare but long.
         means = np.concatenate([FRACTIONS, drafts[1:]])
         best, shortest = [], np.interp(means, drafts, shortest)
-        for chain, (drafts_a_row, gained) in enumerate(self._gains):
-            tokens = running * (1 + np.interp(means / running, drafts_a_row, gained, left=0))
+        for chain, (drafts_per_row, gained) in enumerate(self._gains):
+            tokens = running * (1 + np.interp(means / running, drafts_per_row, gained, left=0))
             turns = min(chain + 1, self._depth)
             seconds = shortest + turn * (turns - 1)
             count = (tokens / seconds).argmax()
@@ -189,13 +196,15 @@ class AutoPolicy(Policy):
         speed, seconds, mean, turns = max(best)
         error = self._costs.standard_error(work._replace(drafts=mean, turns=turns), plain)
 
-        def plan(tokens_a_second: float) -> Plan:
-            costs = {"cost": tokens_a_second * verifying, "chain_cost": tokens_a_second * turn}
+        def plan(tokens_per_second: float, chain: int) -> Plan:
+            costs = {"cost": tokens_per_second * verifying, "chain_cost": tokens_per_second * turn}
             calibration = self._acceptance.calibration
-            return Plan(shape, DraftBudget.of(shape, calibration=calibration, **costs))
+            return Plan(shape, DraftBudget.of(shape, chain=chain, calibration=calibration, **costs))
 
-        probe = plan(PROBE_DISCOUNT * speed)._replace(is_single_step=True, is_probe=True)
-        return Candidate(speed * seconds / (seconds + error), plan(speed), probe)
+        probe = plan(PROBE_DISCOUNT * speed, turns + 1)
+        probe = probe._replace(is_single_step=True, is_probe=True)
+        doubt = 1 + error / seconds
+        return Candidate(speed / doubt, speed * doubt, plan(speed, shape.k), probe)
 
 
 def _name(running: int, probed: StepShape | None = None) -> str:

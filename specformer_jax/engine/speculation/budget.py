@@ -59,10 +59,17 @@ class DraftBudget(NamedTuple):
         )
 
     def pays_to_go_on(
-        self, cumulative_acceptance: Float[Array, " rows"], cost: Float[Array, ""] | float
+        self,
+        cumulative_acceptance: Float[Array, " rows"],
+        drafted: Int[Array, ""],
+        cost: Float[Array, ""] | float,
     ) -> Bool[Array, ""]:
-        """Whether chains with these chances of being right so far should grow, at that cost."""
-        cost_of_one = self.cost[-1] / max(len(self.cost) - 1, 1)
+        """Whether chains with these chances of being right so far should grow, at that cost.
+
+        A draft's verification is priced as if all that are `drafted` so far were verified.
+        """
+        before = jnp.minimum(drafted, len(self.cost) - 2)
+        cost_of_one = self.cost[before + 1] - self.cost[before]
         return jnp.maximum(cumulative_acceptance * NEXT_CONFIDENCE - cost_of_one, 0).sum() > cost
 
     def share(

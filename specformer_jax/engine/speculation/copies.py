@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, UInt32
 
-from specformer_jax.drafters.layers.matching import BLOCK, followed_by
+from specformer_jax.drafters.layers.matching import followed_by, longest_match
 from specformer_jax.engine.speculation.memory import LONGEST_NGRAM, Table, recall
 from specformer_jax.engine.state import NO_TOKEN, BatchState
 from specformer_jax.sampling.sampler import Draft
@@ -44,7 +44,7 @@ class Copies(NamedTuple):
         start = capacity - sources.prediction_length
         unedited = start + end - sources.prompt_length
         spans = jnp.array([(jnp.ones_like(end), end, end), (start, capacity, unedited)])
-        (own, predicted), matched = lax.map(lambda span: _longest_match(tokens, tail, *span), spans)
+        (own, predicted), matched = lax.map(lambda span: longest_match(tokens, tail, *span), spans)
         # A copy that reaches the text's end goes on with itself.
         own = own[:, None] + jnp.arange(k) % jnp.maximum(end - own, 1)[:, None]
         index = jnp.hstack([own, predicted[:, None] + jnp.arange(k)])
@@ -76,44 +76,3 @@ def _likeliest_source(copies: Copies, memory: Table) -> Draft:
     confidence: Float[Array, "rows 2"] = jnp.float32(_CONFIDENCE)[np.arange(2), copies.matched]
     own, predicted = map(Draft, tokens.T, jnp.where(tokens == NO_TOKEN, 0, confidence).T)
     return likelier(recall(memory, copies.scope, copies.tail), likelier(own, predicted))
-
-
-def _longest_match(
-    tokens: Int[Array, "rows capacity"],
-    tail: Int[Array, "rows longest"],
-    start: Int[Array, " rows"],
-    end: Int[Array, " rows"],
-    near: Int[Array, " rows"],
-) -> tuple[Int[Array, " rows"], Int[Array, " rows"]]:
-    """The position from `start` to `end` that follows the most of the tail, and how much that is.
-
-    Its cost follows that span, and not the capacity.
-    """
-    capacity, longest = tokens.shape[1], tail.shape[1]
-    block = min(BLOCK, capacity)
-    # Blocks overlap, so that every match lies whole in one of them.
-    stride = block - longest if block < capacity else block
-    # One number ranks a position by its length, then by its nearness, then by its side.
-    ranks = 4 * capacity
-
-    def search_block(i: Array, best: Int[Array, " rows"]) -> Int[Array, " rows"]:
-        first = (start - longest + i * stride).clip(0, capacity - block)
-        span = jax.vmap(lambda row, at: lax.dynamic_slice_in_dim(row, at, block))(tokens, first)
-        span = jnp.pad(span, [(0, 0), (longest, 0)], constant_values=NO_TOKEN)
-
-        def extend(j: Array, length: Int[Array, "rows block"]) -> Int[Array, "rows block"]:
-            is_equal = lax.dynamic_slice_in_dim(span, j, block, axis=1) == tail[:, j, None]
-            return jnp.where(is_equal, length + 1, 0)
-
-        length = lax.fori_loop(
-            0, longest, extend, jnp.zeros((len(span), block), jnp.int32), unroll=True
-        )
-        position = first[:, None] + jnp.arange(block)
-        distance = 2 * abs(position - near[:, None]) + (position < near[:, None])
-        is_allowed = (start[:, None] <= position) & (position < end[:, None])
-        rank = jnp.where(is_allowed, length * ranks + ranks - 1 - distance, 0)
-        return jnp.maximum(best, rank.max(axis=1))
-
-    best = lax.fori_loop(0, -(-(end - start).max() // stride), search_block, jnp.zeros_like(start))
-    distance, is_before = divmod(ranks - 1 - best % ranks, 2)
-    return near + jnp.where(is_before, -distance, distance), best // ranks

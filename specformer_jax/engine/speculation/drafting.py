@@ -22,7 +22,7 @@ from specformer_jax.sampling.sampler import LOGIT_ERROR, Draft, sample_draft
 # The drafter rests while every row's whole chain can be copied with this mean confidence.
 SURE = 0.93
 # In tokens, for which it is worth looking for one more copy.
-LEAST_GAIN = 0.02
+MIN_GAIN = 0.02
 # The least chance at which a guess is worth its place in a draft model's pass.
 LIKELY = 0.09
 
@@ -94,7 +94,7 @@ class Drafting:
         turns = needs_drafter * drafted.drafted
         # Copies cost next to nothing, and know no depth.
         if self.budget is not None or self.k > self.drafter.settings.longest_chain:
-            drafted = self._without_drafter(drafted, partial(self._pays, cost=LEAST_GAIN))
+            drafted = self._without_drafter(drafted, partial(self._pays, cost=MIN_GAIN))
         return drafted.chains, turns, state
 
     def _with_drafter(self, empty: _Growing, state: PyTree) -> tuple[_Growing, PyTree]:
@@ -193,4 +193,5 @@ class Drafting:
     def _pays(self, growing: _Growing, cost: Float[Array, ""] | float) -> Bool[Array, ""]:
         if self.budget is None:
             return jnp.bool(True)
-        return self.budget.pays_to_go_on(growing.cumulative_acceptance, cost)
+        drafted = growing.drafted * self.batch.live.sum()
+        return self.budget.pays_to_go_on(growing.cumulative_acceptance, drafted, cost)

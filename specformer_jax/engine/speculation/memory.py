@@ -25,8 +25,8 @@ DOUBT = {1: 4.0, 2: 2.5, 3: 1.3, 4: 0.9, 6: 0.6, 10: 0.4, 16: 0.2, 32: 0.04}
 LONGEST_NGRAM = max(DOUBT)
 # A token takes at most one for each length. An entry gives way to the next that hashes there.
 SLOTS = 2**20
-TOKENS_AN_UPDATE = 128
-ENTRIES_AN_UPDATE = TOKENS_AN_UPDATE * len(DOUBT)
+TOKENS_PER_UPDATE = 128
+ENTRIES_PER_UPDATE = TOKENS_PER_UPDATE * len(DOUBT)
 
 # Part of every hash, so that only requests with the same scope find one another's entries.
 Scope = tuple[int, int]
@@ -62,13 +62,13 @@ class Sharing(enum.Enum):
         return struct.unpack_from("<II", hashlib.sha256(ascii(keys).encode()).digest())
 
 
-class Update(NamedTuple):
+class TableUpdate(NamedTuple):
     slots: UInt32[np.ndarray, " entries"]
     entries: UInt32[np.ndarray, "entries 4"]
 
     @classmethod
-    def blank(cls) -> "Update":
-        entries = np.zeros((ENTRIES_AN_UPDATE, 4), np.uint32)
+    def blank(cls) -> "TableUpdate":
+        entries = np.zeros((ENTRIES_PER_UPDATE, 4), np.uint32)
         return cls(entries[:, 0], entries)
 
     def apply(self, table: Table) -> Table:
@@ -98,16 +98,16 @@ class AnswerMemory:
         self._ngrams = np.zeros((SLOTS, 4), np.uint32)
         self._continued = np.zeros((SLOTS, 2), np.uint32)
 
-    def add(self, scope: Scope, tokens: Sequence[int], answer_start: int) -> Iterator[Update]:
+    def add(self, scope: Scope, tokens: Sequence[int], answer_start: int) -> Iterator[TableUpdate]:
         """Counts an answer, which follows its prompt in `tokens`."""
         self.is_empty, text = False, np.asarray(tokens, np.uint32)
-        for start in range(answer_start, len(text), TOKENS_AN_UPDATE):
-            positions = np.arange(start, min(start + TOKENS_AN_UPDATE, len(text)))
+        for start in range(answer_start, len(text), TOKENS_PER_UPDATE):
+            positions = np.arange(start, min(start + TOKENS_PER_UPDATE, len(text)))
             tails = text[np.maximum(positions[:, None] + np.arange(-LONGEST_NGRAM, 0), 0)]
             hashes = _hashes(np.array([scope], np.uint32), tails).reshape(-1, 2)
             slots = self._count(hashes, text[positions].repeat(len(DOUBT)))
-            slots = np.resize(slots, ENTRIES_AN_UPDATE)
-            yield Update(slots, self._ngrams[slots])
+            slots = np.resize(slots, ENTRIES_PER_UPDATE)
+            yield TableUpdate(slots, self._ngrams[slots])
 
     def _count(
         self, hashes: UInt32[np.ndarray, "ngrams 2"], following: UInt32[np.ndarray, " ngrams"]

@@ -20,7 +20,7 @@ ROWS = np.array([1, 4, 16, 64, 256, 1024])
 NOISE, DRIFT, DRIFT_OF_A_RATE = 0.08, 0.03, 0.003
 # An estimate that is so many times too high is given up.
 ABSURD = 50
-# The prior takes reading the weights to cost as much as so many tokens.
+# The prior takes reading the weights to cost as much as so many tokens, and to hide part of theirs.
 IDLE_TOKENS = 8
 # It takes the rates of a pass's tokens to be alike over about so many borders.
 SMOOTHNESS = 4
@@ -119,10 +119,11 @@ class StepCosts:
 
 def _prior(seconds: float, tokens: float) -> Estimate:
     """A vague one, from the time of one step with so many tokens."""
-    token, borders = seconds / (IDLE_TOKENS + tokens), np.arange(len(TOKENS) - 1)
+    shares, borders = (TOKENS[:-1] / IDLE_TOKENS).clip(max=1), np.arange(len(TOKENS) - 1)
+    token = seconds / (IDLE_TOKENS + 1 + shares @ (tokens - TOKENS[:-1]).clip(0, _WIDTHS))
     passes = token * (IDLE_TOKENS + ROWS)
     means_and_errors = [
-        *[(token, 1.5 * token)] * len(borders),
+        *[(token * share, 1.5 * token) for share in shares],
         (token * (IDLE_TOKENS + 1), seconds),  # Reading the weights.
         (0, 0.03 * seconds),  # A call.
         (0, 0.03 * token),  # A place in the flat batch, used or not.

@@ -16,7 +16,7 @@ from specformer_jax.ops.attention.xla import LONG_ROW, KeysOrValues, Queries
 from specformer_jax.ops.cache import KVCache
 from specformer_jax.ops.flat_batch import AttentionMetadata
 
-PAGES_A_BLOCK = 4
+PAGES_PER_BLOCK = 4
 # Each sequence in a block of queries costs the whole block, so verification takes small ones.
 QUERIES_A_BLOCK, QUERIES_A_LONG_BLOCK = 8, 32
 
@@ -64,7 +64,7 @@ class RaggedPagedAttention(PallasAttention):
             (counts > 0).sum(keepdims=True),
             sm_scale=queries.shape[-1] ** -0.5,
             sliding_window=cache.window,
-            num_kv_pages_per_block=min(PAGES_A_BLOCK, cache.page_table.shape[1]),
+            num_kv_pages_per_block=min(PAGES_PER_BLOCK, cache.page_table.shape[1]),
             num_queries_per_block=QUERIES_A_BLOCK
             if metadata.time < LONG_ROW
             else QUERIES_A_LONG_BLOCK,

@@ -15,7 +15,7 @@ from flax import struct
 from jax.sharding import Sharding
 from jax.stages import Compiled, Lowered
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int, Shaped, UInt32
+from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
 
 from specformer_jax.ops.backend import (
     Activation,
@@ -36,6 +36,8 @@ from specformer_jax.ops.flat_batch import AttentionMetadata
 from specformer_jax.ops.quantized import Quantized
 from specformer_jax.ops.rope import Rotation
 
+VNNI_WEIGHT_OFFSET = 128
+
 
 @struct.dataclass
 class Panels:
@@ -47,6 +49,8 @@ class Panels:
     scales: Float[Array, "1 columns"] | None = None
     # Only with a LoRA: its A, the panels of its B, and their starts. See low_rank.h.
     update: tuple[Array, ...] = ()
+    # Only of an LM head: the same in 8 bits. See argmax.h.
+    int8_copy: "Panels | None" = None
     # Only of a quantised matrix, whose data is a stream of bytes. See quantized.h.
     inputs: int = struct.field(pytree_node=False, default=0)
 
@@ -80,8 +84,12 @@ class CpuBackend(Backend):
             attention = CpuAttention("float16" if self.caches_float16 else "float32")
         object.__setattr__(self, "attention", attention)
 
-    def compile(self, program: Lowered) -> Compiled:
-        return program.compile(_compiler_options())
+    def compile(self, program: Lowered, has_large_loops: bool) -> Compiled:
+        # Waking XLA's threads costs more than they save on a small loop.
+        unsplit = (
+            {} if has_large_loops else {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+        )
+        return program.compile(_compiler_options() | unsplit)
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         # With no side effect, XLA would make one of two such arrays by copying the other.
@@ -126,12 +134,22 @@ class CpuBackend(Backend):
         if matrix.shape[1] % 4 or not offset:
             return self.pack(matrix, dtype)
         weights = np.array(matrix, np.float32, order="C")
-        scales = np.maximum(np.abs(weights).max(axis=1), np.finfo(np.float32).eps) / (offset - 1)
-        weights /= scales[:, None]
-        weights += offset + 0.5
-        quads = weights.astype(np.uint8).view(np.int32)
+        peaks = np.maximum(weights.max(axis=1), -weights.min(axis=1))
+        scales = np.maximum(peaks, np.finfo(np.float32).eps) / (offset - 1)
+        with np.errstate(invalid="ignore"):  # A damaged weight shows in its scale.
+            weights /= scales[:, None]
+            weights += offset + 0.5
+            quads = weights.astype(np.uint8).view(np.int32)
         panels = _as_panels(quads, matrix.sharding)
         return replace(panels, scales=jax.device_put(scales[None], matrix.sharding))
+
+    def copies_lm_head(self, width: int) -> bool:
+        """Without VNNI, two products of bytes are slower than one of floats."""
+        return width % 4 == 0 and load_kernels().byte_weight_offset() == VNNI_WEIGHT_OFFSET
+
+    def pack_lm_head(self, matrix: Float[Array, "out in"], dtype: DTypeLike) -> Matrix:
+        copy = self.pack_int8(matrix, dtype) if self.copies_lm_head(matrix.shape[1]) else None
+        return replace(self.pack(matrix, dtype), int8_copy=copy)
 
     def pack_quantized(self, parts: Sequence[Quantized]) -> Matrix | None:
         if not all(map(suits_kernels, parts)):
@@ -155,7 +173,7 @@ class CpuBackend(Backend):
             _as_panels(bands, b.sharding).data,
             jax.device_put(starts, b.sharding),
         )
-        return replace(matrix, update=update)
+        return replace(matrix, update=update, int8_copy=None)
 
     def linear(
         self,
@@ -170,6 +188,20 @@ class CpuBackend(Backend):
         return _call(
             "linear", (*x.shape[:-1], matrix.columns), *arguments, in_bfloat16=self.in_bfloat16
         )
+
+    def linear_for_argmax(
+        self,
+        x: Float[Array, "*rows in"],
+        matrix: Matrix,
+        used: Int[Array, ""] | None,
+        only_argmax: Bool[Array, ""],
+    ) -> Float[Array, "*rows out"]:
+        if not isinstance(matrix, Panels) or not (copy := matrix.int8_copy):
+            return super().linear_for_argmax(x, matrix, used, only_argmax)
+        matrices = matrix.data, copy.data, _or_empty(copy.scales)
+        arguments = x, _rows_used(x, used), only_argmax.astype(jnp.int32), *matrices
+        shape = *x.shape[:-1], matrix.columns
+        return _call("linear_for_argmax", shape, *arguments, in_bfloat16=self.in_bfloat16)
 
     def mix_experts(
         self,
@@ -198,6 +230,9 @@ class CpuBackend(Backend):
         return _call(
             "rotate", x.shape, x, *(jnp.broadcast_to(a, (*x.shape[:-2], *a.shape[-2:])) for a in by)
         )
+
+    def softmax(self, x: Float[Array, "*rows size"]) -> Float[Array, "*rows size"]:
+        return _call("softmax", x.shape, x)
 
     def swiglu(
         self, gate_up: Float[Array, "*rows 2*hidden"], activation: Activation = "silu"
@@ -264,6 +299,8 @@ def _compiler_options() -> dict[str, str | bool]:
     wanted: dict[str, str | bool] = {
         # YNNPACK would wake XLA's own threads, which then take the cores from the kernels'.
         "xla_cpu_experimental_ynn_fusion_type": "",
+        # So would operations that can run side by side, of which reused buffers leave fewer.
+        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
         # Little is left for XLA to run, and the older emitters compile it a quarter sooner.
         "xla_cpu_use_fusion_emitters": False,
     }

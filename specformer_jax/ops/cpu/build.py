@@ -20,7 +20,16 @@ from specformer_jax.platform.machine import machine_key, thread_count
 
 SOURCES = Path(__file__).parent
 HANDLERS = ["embed", "pack", "linear", "byte_product", "rms_norm", "rotate", "swiglu"]
-HANDLERS += ["zeros", "write", "attend", "layer", "experts", "sample"]
+HANDLERS += [
+    "zeros",
+    "write",
+    "attend",
+    "layer",
+    "experts",
+    "sample",
+    "softmax",
+    "linear_for_argmax",
+]
 # No -ffast-math: reordering a sum would make a row's result depend on its batch.
 FLAGS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fPIC", "-pthread", "-w"]
 FLAGS += ["-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"]

@@ -2,6 +2,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "argmax.h"
 #include "binding.h"
 #include "four_bits.h"
 #include "int8_training.h"
@@ -128,6 +129,21 @@ ffi::Error linear(F32 x, I32 used, Any panels, F32 scales, Rest update, ffi::Res
   return ffi::Error::Success();
 }
 
+// `bytes` and `scales` are the matrix in 8 bits. Unless `only_argmax` is set, this is `linear`.
+ffi::Error linear_for_argmax(F32 x, I32 used, I32 only_argmax, Any panels, Any bytes, F32 scales,
+                             ffi::Result<F32> y, bool in_bfloat16) {
+  const int64_t rows = rows_used(x, used), outputs = y->dimensions().back();
+  const Matrix matrix = matrix_of(panels, scales, outputs);
+#if defined(HAS_BYTE_PRODUCTS)
+  if (*only_argmax.typed_data() && rows) {
+    multiply_for_argmax(*pool, rows_of(x), rows, matrix, matrix_of(bytes, scales, outputs), rows_of(*y), in_bfloat16);
+    return ffi::Error::Success();
+  }
+#endif
+  multiply(*pool, rows_of(x), rows, matrix, rows_of(*y), in_bfloat16);
+  return ffi::Error::Success();
+}
+
 // The bfloat16 matrix is [in][out], or [out][in] if `transposed`.
 ffi::Error pack_matrix(Any matrix, ffi::Result<Any> panels, bool transposed) {
   const int64_t columns = panels->dimensions()[0] * kPanel, depth = panels->dimensions()[1];
@@ -171,6 +187,14 @@ ffi::Error rotate_rows(F32 x, F32 cos, F32 sin, ffi::Result<F32> y) {
     float* turned = y->typed_data() + row * dim;
     rotate(head, rows_of(cos)[row / heads], rows_of(sin)[row / heads], turned, half);
     std::copy(head + 2 * half, head + dim, turned + 2 * half);
+  });
+  return ffi::Error::Success();
+}
+
+ffi::Error softmax_rows(F32 x, ffi::Result<F32> y) {
+  const int64_t size = x.dimensions().back();
+  pool->for_each_row(x.element_count() / size, size, [&](int64_t row) {
+    softmax(rows_of(x)[row], rows_of(*y)[row], size);
   });
   return ffi::Error::Success();
 }
@@ -323,10 +347,12 @@ extern "C" void round_rows(const uint16_t* bfloat16s, uint8_t* codes, float* sca
 
 CUSTOM_CALL(specformer_embed, embed_rows)
 CUSTOM_CALL(specformer_linear, linear, "in_bfloat16")
+CUSTOM_CALL(specformer_linear_for_argmax, linear_for_argmax, "in_bfloat16")
 CUSTOM_CALL(specformer_pack, pack_matrix, "transposed")
 CUSTOM_CALL(specformer_byte_product, byte_product, "left_axis", "right_axis")
 CUSTOM_CALL(specformer_rms_norm, norm_rows, "epsilon")
 CUSTOM_CALL(specformer_rotate, rotate_rows)
+CUSTOM_CALL(specformer_softmax, softmax_rows)
 CUSTOM_CALL(specformer_swiglu, swiglu_rows, "gelu")
 CUSTOM_CALL(specformer_zeros, lazy_zeros)
 CUSTOM_CALL(specformer_write, write_cache)

@@ -78,6 +78,35 @@ inline void rotate(const float* x, const float* cos, const float* sin, float* y,
   });
 }
 
+inline int64_t first_largest(const float* x, int64_t size) {
+  const int64_t whole = size / kLanes * kLanes;
+  Floats peaks = splat(-INFINITY);
+  Ints where{};
+  for (int64_t i = 0; i < whole; i += kLanes) {
+    const Ints higher = load(x + i) > peaks;
+    peaks = select(higher, load(x + i), peaks);
+    where = (higher & int32_t(i)) | (~higher & where);
+  }
+  int64_t best = 0;
+  const auto offer = [&](int64_t i) {
+    if (x[i] > x[best] || (x[i] == x[best] && i < best)) best = i;
+  };
+  for (int lane = 0; whole && lane < kLanes; ++lane) offer(where[lane] + lane);
+  for (int64_t i = whole; i < size; ++i) offer(i);
+  return best;
+}
+
+inline void softmax(const float* x, float* y, int64_t size) {
+  const float peak = x[first_largest(x, size)];
+  Floats totals{};
+  along(size, [&](int64_t d, int n) {
+    store(y + d, exp_nonpositive(load(x + d, n) - peak), n);
+    totals += load(y + d, n);
+  });
+  const float factor = 1 / sum_lanes(totals);
+  along(size, [&](int64_t d, int n) { store(y + d, load(y + d, n) * factor, n); });
+}
+
 constexpr int kSwigluCost = 4;  // For each value, against a norm.
 
 // GELU's tanh form is x * sigmoid(cubic), where SiLU is x * sigmoid(x).

@@ -31,24 +31,6 @@ inline bool has_nan_or_overflow(const float* x, int64_t size) {
   return any(found);
 }
 
-inline int64_t first_largest(const float* x, int64_t size) {
-  const int64_t whole = size / kLanes * kLanes;
-  Floats peaks = splat(-INFINITY);
-  Ints where{};
-  for (int64_t i = 0; i < whole; i += kLanes) {
-    const Ints higher = load(x + i) > peaks;
-    peaks = select(higher, load(x + i), peaks);
-    where = (higher & int32_t(i)) | (~higher & where);
-  }
-  int64_t best = 0;
-  const auto offer = [&](int64_t i) {
-    if (x[i] > x[best] || (x[i] == x[best] && i < best)) best = i;
-  };
-  for (int lane = 0; whole && lane < kLanes; ++lane) offer(where[lane] + lane);
-  for (int64_t i = whole; i < size; ++i) offer(i);
-  return best;
-}
-
 // The column that is picked.
 inline int64_t sample(const float* logits, const int32_t* tokens, int64_t size, Settings settings,
                       const uint32_t* key) {

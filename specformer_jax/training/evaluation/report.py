@@ -9,7 +9,7 @@ from specformer_jax.training.evaluation.comparison import OURS, PARENT, PLAIN, C
 Metrics = Sequence[Mapping[str, Any]]
 
 # Smaller changes, as shares, are taken for noise.
-LEAST_CHANGE, LEAST_GAP = 0.02, 0.1
+MIN_CHANGE, MIN_GAP = 0.02, 0.1
 
 
 def method(comparison: Comparison) -> str:
@@ -66,9 +66,9 @@ def outlook(metrics: Metrics) -> Outlook | None:
     gap = last["validation_loss"] / max(lately, 1e-9) - 1
     since = f"since step {middle['step']:,}"
     signs = {
-        f"its validation loss has fallen by {fall:.0%} {since}": fall > LEAST_CHANGE,
-        f"its tokens a step have risen by {rise:.0%} {since}": rise > LEAST_CHANGE >= fall,
-        f"its loss is {gap:.0%} higher on new prompts than on its corpus": gap > LEAST_GAP,
+        f"its validation loss has fallen by {fall:.0%} {since}": fall > MIN_CHANGE,
+        f"its tokens a step have risen by {rise:.0%} {since}": rise > MIN_CHANGE >= fall,
+        f"its loss is {gap:.0%} higher on new prompts than on its corpus": gap > MIN_GAP,
     }
     found = " and ".join(sign for sign, holds in signs.items() if holds)
     text = (
@@ -78,7 +78,7 @@ def outlook(metrics: Metrics) -> Outlook | None:
         "well on new prompts as on its corpus."
     )
     best = max(earlier, key=lambda line: line["tokens_per_step"])
-    if best["tokens_per_step"] > (1 + LEAST_CHANGE) * last["tokens_per_step"]:
+    if best["tokens_per_step"] > (1 + MIN_CHANGE) * last["tokens_per_step"]:
         text += (
             f" It drafted better at step {best['step']:,} than at the end, so fewer train.epochs "
             "or a lower train.learning_rate may pay too."

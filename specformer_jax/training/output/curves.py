@@ -13,7 +13,7 @@ from specformer_jax.training.evaluation.comparison import OURS, PLAIN, Compariso
 from specformer_jax.training.evaluation.report import Metrics
 
 # The loss is averaged over this share of the run on either side, and at least so many points.
-SMOOTHING, LEAST_REACH = 0.04, 5
+SMOOTHING, MIN_REACH = 0.04, 5
 
 
 def draw_curves(title: str, metrics: Metrics, comparison: Comparison | None) -> Figure:
@@ -41,7 +41,7 @@ def as_png(figure: Figure) -> bytes:
 def smoothed(values: Float[np.ndarray, " points"]) -> Float[np.ndarray, " points"]:
     """A centred mean, so it does not lag. It narrows at the start, where a loss falls fast."""
     index, sums = np.arange(len(values)), np.cumsum([0, *values])
-    reach = np.minimum(index, max(round(SMOOTHING * len(values)), LEAST_REACH))
+    reach = np.minimum(index, max(round(SMOOTHING * len(values)), MIN_REACH))
     start, end = index - reach, np.minimum(index + reach + 1, len(values))
     return (sums[end] - sums[start]) / (end - start)
 

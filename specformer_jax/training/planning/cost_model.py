@@ -18,7 +18,7 @@ from specformer_jax.distill.corpus_folder import corpus_folder, is_started
 from specformer_jax.distill.turns import rewrites_history
 from specformer_jax.drafters.base import TrainedDrafter
 from specformer_jax.drafters.initial import param_shapes, trainable
-from specformer_jax.engine.kv_cache.pool_size import LOOKAHEAD, MOST_MEMORY
+from specformer_jax.engine.kv_cache.pool_size import LOOKAHEAD, MAX_MEMORY
 from specformer_jax.errors import SpecformerError
 from specformer_jax.models.chips import Chip
 from specformer_jax.models.compute import Compute
@@ -144,7 +144,7 @@ class CostModel:
 
     def distillation(self) -> dict[str, float]:
         cache = self._rows * self._sequence_bytes(self._longest + LOOKAHEAD)
-        return {**self._weights, "lower data.batch_size or data.max_length": cache / MOST_MEMORY}
+        return {**self._weights, "lower data.batch_size or data.max_length": cache / MAX_MEMORY}
 
     def training(self) -> dict[str, float]:
         model, train, drafter, pack = self.model, self.config.train, self._drafter, self._pack

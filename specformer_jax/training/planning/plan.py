@@ -19,7 +19,7 @@ from specformer_jax.training.planning.preflight import check_fits, check_without
 COMPARISON_SHARE = 0.1
 # For fitting a corpus to a time, of which the run should take at least this share.
 CLOSE_ENOUGH = 0.85
-FIRST_GUESS, MOST_GUESSES, FEWEST_ANSWER_TOKENS = 100_000, 8, 500
+FIRST_GUESS, MAX_GUESSES, FEWEST_ANSWER_TOKENS = 100_000, 8, 500
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def answer_tokens_within(seconds: float, plan_for: Callable[[int], Plan], limits
     The settings follow the size, so the time is only nearly in proportion to it.
     """
     size = FIRST_GUESS
-    for _ in range(MOST_GUESSES):
+    for _ in range(MAX_GUESSES):
         plan = plan_for(size)
         reached = plan.answer_tokens or size
         needed = sum(plan.seconds(reached, limits).values())
