@@ -148,6 +148,15 @@ def test_it_drafts_where_copies_are_rare_but_sure_and_each_draft_is_dear():
     assert RareCopies(8).run(1, steps=800).gain > 1.07
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_hard_first_answer_does_not_end_drafting_for_good(seed):
+    machine = Experts(8, seed=seed)
+    machine.confidences = lambda running, k: np.full((running, k), 0.01)
+    machine.run(1, steps=60)
+    machine.confidences = lambda running, k: np.full((running, k), machine.rng.choice([0.3, 0.85]))
+    assert machine.run(1, steps=300).gain > 1.15
+
+
 def test_the_first_draft_costs_the_experts_that_it_adds():
     machine = Experts(8)
     machine.run(1), machine.run(8)

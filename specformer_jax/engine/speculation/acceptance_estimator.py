@@ -9,6 +9,8 @@ from specformer_jax.engine.state import NO_TOKEN, StepOutput
 CHAINS_KEPT, PRIOR_CHAINS = 256, 16
 # In drafts whose fate is known: how many the calibration remembers, and what its prior weighs.
 MEMORY, PRIOR_WEIGHT = 500, 2
+# So many recent chains are a fair sample of the text. They go stale over so many plain steps.
+ENOUGH_CHAINS, STALE_STEPS = 128, 2000
 
 
 class AcceptanceEstimator:
@@ -18,11 +20,21 @@ class AcceptanceEstimator:
         self._chains = np.linspace(0.25, 0.95, PRIOR_CHAINS)[:, None].repeat(k, axis=1)
         # Near each bin: the drafts that were right, and how many the confidences foretold.
         self._right, self._foretold = np.zeros((2, len(BIN_CENTRES)))
+        self._recent_chains = 0.0
 
     @property
     def calibration(self) -> Float[np.ndarray, " bins"]:
         correction = (self._right + PRIOR_WEIGHT) / (self._foretold + PRIOR_WEIGHT)
         return (BIN_CENTRES * correction).clip(0, 1)
+
+    @property
+    def sampling_error(self) -> float:
+        """The relative error of `gains` while it has seen too few chains, and then 0."""
+        seen = self._recent_chains
+        return (PRIOR_CHAINS + seen) ** -0.5 if seen < ENOUGH_CHAINS else 0.0
+
+    def age(self, plain_steps: int) -> None:
+        self._recent_chains *= (1 - 1 / STALE_STEPS) ** plain_steps
 
     def learn(self, output: StepOutput) -> None:
         live = output.tokens[..., 0] != NO_TOKEN
@@ -38,6 +50,7 @@ class AcceptanceEstimator:
         mean = confidence.sum(axis=1) / drafted.sum(axis=1).clip(min=1)
         chains = np.where(drafted, confidence, mean[:, None])
         self._chains = np.concatenate([self._chains, chains])[-CHAINS_KEPT:]
+        self._recent_chains = min(self._recent_chains + len(chains), CHAINS_KEPT)
 
     def gains(self) -> list[tuple[Float[np.ndarray, " points"], Float[np.ndarray, " points"]]]:
         """For chains of 1, 2 ... drafts: drafts verified a row, and the tokens that they gain."""

@@ -41,7 +41,7 @@ SECONDS_PER_PLAN, MAX_SECONDS_PER_RECORD = 0.1, 60.0
 
 
 class Candidate(NamedTuple):
-    # If it costs a standard error more than it seems to, and if it costs that much less.
+    # What it is chosen by, and what it gives if it costs a standard error less than it seems to.
     tokens_per_second: float
     tokens_per_second_at_best: float
     plan: Plan
@@ -137,6 +137,8 @@ class AutoPolicy(Policy):
         """`seconds` are those of the whole call, if they are known."""
         if plan.shape.k:
             self._acceptance.learn(output)
+        else:
+            self._acceptance.age(len(output.tokens))
         # A program's first run is slow, and after plain steps a draft model has to catch up.
         is_steady = plan.shape in self._have_run and (self._latest.shape.k or not plan.shape.k)
         self._latest = work._replace(shape=plan.shape)
@@ -204,7 +206,14 @@ class AutoPolicy(Policy):
         probe = plan(PROBE_DISCOUNT * speed, turns + 1)
         probe = probe._replace(is_single_step=True, is_probe=True)
         doubt = 1 + error / seconds
-        return Candidate(speed / doubt, speed * doubt, plan(speed, shape.k), probe)
+        # Plain steps say nothing about drafts, so a short stretch of hard text must not end them.
+        hope = self._acceptance.sampling_error
+        return Candidate(
+            speed * (1 + hope) if hope else speed / doubt,
+            speed * doubt,
+            plan(speed, shape.k),
+            probe,
+        )
 
 
 def _name(running: int, probed: StepShape | None = None) -> str:
