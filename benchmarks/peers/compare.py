@@ -179,7 +179,7 @@ def single_rows(
             rows[f"{name} n-gram k={k}"] = partial(llama, kind, flash, k)
             if drafter := options.peer_draft_model or options.draft_model:
                 rows[f"{name} drafter k={k}"] = partial(llama, kind, flash, k, drafter)
-    for k in depths:
+    for k in () if Path(setup.model.name).is_file() else depths:  # It has no GGUF kernels.
         rows[f"transformers lookup k={k}" if k else "transformers"] = partial(transformers, k)
     return rows
 
