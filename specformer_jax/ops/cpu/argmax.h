@@ -39,12 +39,11 @@ inline void bound_outputs(Pool& pool, Rows<> x, int64_t rows, Matrix bytes, Rows
     inputs[row] = to_two_terms(x[row], terms.from(2 * row), bytes.inputs, in_bfloat16);
   });
   pool.for_each(ceil_div(bytes.outputs, kColumns), [&](int64_t item) {
-    thread_local Pool alone(1);
     thread_local Scratch scratch;
     const int64_t column = item * kColumns, count = std::min(kColumns, bytes.outputs - column);
     const Matrix part = bytes.columns(column, count);
     const Rows<> sums = scratch.rows(2 * rows, count);
-    multiply_quads(alone, terms, 2 * rows, static_cast<const Quad*>(part.panels), part.inputs / 4, sums, count);
+    multiply_quads(Pool::alone(), terms, 2 * rows, static_cast<const Quad*>(part.panels), part.inputs / 4, sums, count);
     for (int64_t row = 0; row < rows; ++row) {
       float *first = sums[2 * row], *second = sums[2 * row + 1];
       to_floats(first, inputs[row].first, part.scales, count);
@@ -61,7 +60,6 @@ inline void multiply_for_argmax(Pool& pool, Rows<> x, int64_t rows, Matrix matri
                                 bool in_bfloat16) {
   bound_outputs(pool, x, rows, bytes, y, in_bfloat16);
   pool.for_each(rows, [&](int64_t row) {
-    thread_local Pool alone(1);
     float best = -INFINITY;
     const auto refine_unless_below_best = [&](int64_t column) {
       float* outputs = y[row] + column;
@@ -69,7 +67,7 @@ inline void multiply_for_argmax(Pool& pool, Rows<> x, int64_t rows, Matrix matri
       Ints may_win{};  // As a NaN may.
       along(count, [&](int64_t c, int n) { may_win |= ~(load(outputs + c, n) < best); });
       if (!any(may_win)) return;
-      multiply(alone, x.from(row), 1, matrix.columns(column, count), y.from(row, column), in_bfloat16);
+      multiply(Pool::alone(), x.from(row), 1, matrix.columns(column, count), y.from(row, column), in_bfloat16);
       best = std::max(best, *std::max_element(outputs, outputs + count));
     };
     const int64_t likeliest = first_largest(y[row], matrix.outputs) / kPanel * kPanel;

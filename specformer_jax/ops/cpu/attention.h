@@ -67,7 +67,7 @@ inline void page_tile(int rows, Rows<> x, const Word* panel, int64_t lines, Rows
 #pragma GCC unroll 16
     for (int row = 0; row < kRows; ++row) sums[row][0] = load(y[row]), sums[row][1] = load(y[row] + kLanes);
   }
-#pragma GCC unroll 4
+#pragma GCC unroll 2
   for (int64_t k = 0; k < lines; ++k, panel += kPanel, ahead.from += ahead.step) {
     fetch<kIntoL2>(uintptr_t(ahead.from), kLineBytes);
     add_line(sums, x, k, panel);
@@ -78,10 +78,9 @@ inline void page_tile(int rows, Rows<> x, const Word* panel, int64_t lines, Rows
 
 template <typename Word>
 void page_tiles(int rows, Rows<> x, const Word* panel, int64_t lines, Rows<> y, bool adds, const Word* later) {
-  if (rows <= kTileRows) return page_tile(rows, x, panel, lines, y, adds, share_of(later, lines, 0, 1));
-  // Divided once, since a tile is only a few hundred cycles long.
-  const int count = ceil_div(rows, kTileRows), each = ceil_div(rows, count);
-  Prefetch ahead = share_of(later, lines, 0, count);
+  // Divided once at most, since a tile is only a few hundred cycles long.
+  const int count = ceil_div(rows, kTileRows), each = count == 1 ? rows : ceil_div(rows, count);
+  Prefetch ahead = count == 1 ? share_of(later, lines, 0, 1) : share_of(later, lines, 0, count);
   for (int begin = 0; begin < rows; begin += each, ahead.from += lines * ahead.step) {
     page_tile(std::min(each, rows - begin), x.from(begin), panel, lines, y.from(begin), adds, ahead);
   }

@@ -84,9 +84,8 @@ inline void multiply_groups(Pool& pool, Rows<> x, const std::vector<ExpertRows>&
     };
     const int64_t begin = border(item % parts), end = border(item % parts + 1);
     if (begin == end) return;
-    thread_local Pool alone(1);
     const Matrix part = matrix.columns(group.expert * outputs - offset + begin, end - begin);
-    multiply(alone, x.from(group.first), group.rows, part, y.from(group.first, begin), in_bfloat16);
+    multiply(Pool::alone(), x.from(group.first), group.rows, part, y.from(group.first, begin), in_bfloat16);
   });
 }
 

@@ -21,26 +21,16 @@ class Pool {
 
   int64_t size() const { return shares_.size(); }
 
+  // For the loops within an item of another.
+  static Pool& alone() {
+    thread_local Pool pool(1);
+    return pool;
+  }
+
   // Calls body(0) ... body(count - 1). Each thread starts on a contiguous share.
   template <typename Body>
   void for_each(int64_t count, const Body& body) {
-    std::unique_lock<std::mutex> sole_caller(calling_, std::try_to_lock);
-    if (!sole_caller || count < 2) {
-      for (int64_t i = 0; i < count; ++i) body(i);
-      return;
-    }
-    const int64_t threads = size();
-    for (int64_t id = 0; id < threads; ++id) shares_[id].assign(count * id / threads, count * (id + 1) / threads);
-    const Job job{&body, [](const void* f, int64_t i) { (*static_cast<const Body*>(f))(i); }};
-    job_ = &job;
-    ++round_;
-    if (sleepers_ > 0) {
-      std::lock_guard<std::mutex> lock(sleeping_);
-      wake_.notify_all();
-    }
-    work(job, 0);
-    job_ = nullptr;
-    for (int spins = 0; working_ > 0; ++spins) relax(spins);
+    run({&body, [](const void* f, int64_t i) { (*static_cast<const Body*>(f))(i); }}, count);
   }
 
   // The memory that a later loop will probably share out. A wrong guess, or freed memory, does no harm.
@@ -92,6 +82,26 @@ class Pool {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #endif
+  }
+
+  // One copy for all loops, since a first start waits for the compiler.
+  [[gnu::noinline]] void run(const Job& job, int64_t count) {
+    std::unique_lock<std::mutex> sole_caller(calling_, std::defer_lock);
+    const int64_t threads = size();
+    if (count < 2 || threads < 2 || !sole_caller.try_lock()) {
+      for (int64_t i = 0; i < count; ++i) job.call(job.body, i);
+      return;
+    }
+    for (int64_t id = 0; id < threads; ++id) shares_[id].assign(count * id / threads, count * (id + 1) / threads);
+    job_ = &job;
+    ++round_;
+    if (sleepers_ > 0) {
+      std::lock_guard<std::mutex> lock(sleeping_);
+      wake_.notify_all();
+    }
+    work(job, 0);
+    job_ = nullptr;
+    for (int spins = 0; working_ > 0; ++spins) relax(spins);
   }
 
   void work(const Job& job, size_t id) {
