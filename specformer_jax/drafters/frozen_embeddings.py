@@ -10,8 +10,8 @@ from specformer_jax.drafters.placement import place_matrix, replicate
 from specformer_jax.models.compute import Compute
 from specformer_jax.models.layers.basic import as_table
 from specformer_jax.models.loader import TargetModel
-from specformer_jax.models.weight_loading import embedding_weight, load_weights
-from specformer_jax.models.weights import weight_table
+from specformer_jax.models.weight_loading import load_weights
+from specformer_jax.models.weights import embedding_weight, weight_table
 from specformer_jax.ops.backend import Matrix
 
 
@@ -30,9 +30,10 @@ def frozen_embeddings(
     size, copies = model.config.vocab_size, copies or {}
     columns = np.full(size, len(vocabulary), np.int32)
     columns[vocabulary] = np.arange(len(vocabulary))
-    lm_head, rows = model.params["lm_head"]["kernel"], copies.get("lm_head")
+    rows = copies.get("lm_head")
     differs = rows is not None and not np.array_equal(rows, model.lm_head_rows(vocabulary))
-    if differs or len(vocabulary) < size or not _can_share_lm_head(model, compute):
+    lm_head = None if differs or len(vocabulary) < size else _shared_lm_head(model, compute)
+    if lm_head is None:
         rows = model.lm_head_rows(vocabulary) if rows is None else rows
         lm_head = place_matrix(model, rows, compute, shards)
     return {
@@ -56,12 +57,15 @@ def _embedding(model: TargetModel, compute: Compute, copy: np.ndarray | None) ->
     return loaded["embedding"]
 
 
-def _can_share_lm_head(model: TargetModel, compute: Compute) -> bool:
+def _shared_lm_head(model: TargetModel, compute: Compute) -> Matrix | None:
     """A drafter's rounding would make a quantised one no smaller."""
+    own = model.params["lm_head"]["kernel"]
     if compute == model.compute:
-        return True
+        return own
+    if model.compute.shards > 1 or not _reads_same_layouts(model, compute):
+        return None
     is_quantized = weight_table(model.config)[-1].is_quantized_in(model.checkpoint)
-    return is_quantized and model.compute.shards == 1 and _reads_same_layouts(model, compute)
+    return own if is_quantized else compute.backend.int8_copy_of(own)
 
 
 def _reads_same_layouts(model: TargetModel, compute: Compute) -> bool:

@@ -27,3 +27,8 @@ class Compute:
         """Of a model that is not quantised. Packing must round nothing, and split nothing."""
         is_exact = config.stored_in_bfloat16 and not config.bits_per_weight
         return config.tied and is_exact and self.shards == 1 and self.backend.embeds_from_packed
+
+    def copies_lm_head(self, config: ModelConfig) -> bool:
+        """Of an LM head that is not quantised. A cap can make unequal logits equal."""
+        is_whole = self.shards == 1
+        return is_whole and not config.logit_cap and self.backend.copies_lm_head(config.width)

@@ -14,7 +14,7 @@ from specformer_jax.errors import SpecformerError
 from specformer_jax.models.compute import Compute
 from specformer_jax.models.config import ExpertsSpec, ModelConfig
 from specformer_jax.models.mesh import model_axes
-from specformer_jax.models.weights import Weight, weight_table
+from specformer_jax.models.weights import Weight, embedding_weight, weight_table
 from specformer_jax.platform.cgroup import memory_left
 
 NARROWEST, FLOAT32 = 2, 4  # Bytes a weight.
@@ -36,23 +36,23 @@ def count_bytes(tree: PyTree) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves.values())
 
 
-def matrix_itemsize(config: ModelConfig, compute: Compute) -> int:
+def matrix_itemsize(config: ModelConfig, compute: Compute) -> float:
     """Of a matrix that is not quantised."""
-    stays_narrow = compute.backend.keeps_bfloat16 and config.stored_in_bfloat16
-    return NARROWEST if stays_narrow else jnp.dtype(compute.precision).itemsize
+    if config.stored_in_bfloat16:
+        return compute.backend.bfloat16_itemsize(compute.precision)
+    return jnp.dtype(compute.precision).itemsize
 
 
 def loaded_bytes(config: ModelConfig, compute: Compute) -> int:
     """On each device."""
     itemsize, lm_head = matrix_itemsize(config, compute), weight_table(config)[-1]
     size = weight_bytes(config, compute.shards, itemsize, compute.embeds_from_lm_head(config))
-    is_plain = compute.shards == 1 and not _is_packed(lm_head, config)
-    has_copy = is_plain and compute.backend.copies_lm_head(config.width)
+    has_copy = compute.copies_lm_head(config) and not _is_packed(lm_head, config)
     return size + (config.vocab_size * config.width if has_copy else 0)
 
 
 def weight_bytes(
-    config: ModelConfig, shards: int, itemsize: int, shares_table: bool = False
+    config: ModelConfig, shards: int, itemsize: float, shares_table: bool = False
 ) -> int:
     """On each device, for a model axis of `shards` and unquantised matrices of `itemsize`.
 
@@ -60,7 +60,7 @@ def weight_bytes(
     """
     weights = weight_table(config)
     if shares_table or (config.tied and shards == 1 and _is_packed(weights[-1], config)):
-        weights.pop()
+        weights.remove(embedding_weight(config))
     return sum(
         int(math.prod(weight.stored_shape(shards)) * _itemsize_of(weight, config, itemsize))
         // (shards if weight.split else 1)
@@ -68,14 +68,14 @@ def weight_bytes(
     )
 
 
-def mean_itemsize(config: ModelConfig, itemsize: int) -> float:
+def mean_itemsize(config: ModelConfig, itemsize: float) -> float:
     """Of its matrices, if those that are not quantised have `itemsize`."""
     kernels = [weight for weight in weight_table(config) if weight.is_kernel]
     sizes = [_itemsize_of(weight, config, itemsize) for weight in kernels]
     return statistics.fmean(sizes, [math.prod(weight.stored_shape(1)) for weight in kernels])
 
 
-def _itemsize_of(weight: Weight, config: ModelConfig, itemsize: int) -> float:
+def _itemsize_of(weight: Weight, config: ModelConfig, itemsize: float) -> float:
     if config.bits_per_weight and _is_packed(weight, config):
         return config.bits_per_weight / 8
     if weight.is_kernel:
@@ -113,7 +113,7 @@ def check_weights_fit(
 ) -> None:
     """Of a LoRA's factors, one is sharded and one is not. Both count as whole, in float32."""
 
-    def total(shards: int, itemsize: int) -> int:
+    def total(shards: int, itemsize: float) -> int:
         return weight_bytes(config, shards, itemsize) + lora_weights * FLOAT32
 
     itemsize, free = matrix_itemsize(config, compute), free_bytes(mesh)

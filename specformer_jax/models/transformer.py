@@ -101,12 +101,11 @@ class Transformer:
         With `only_argmax`, all but a token's largest may be anything below it.
         """
         backend, matrix = self.compute.backend, params["lm_head"]["kernel"]
-        cap = self.config.logit_cap
-        if only_argmax is None or cap:  # A cap can make unequal logits equal.
+        if only_argmax is None:
             values = backend.linear(final, matrix, jnp.float32, used)
         else:
             values = backend.linear_for_argmax(final, matrix, used, only_argmax)
-        if cap:
+        if cap := self.config.logit_cap:
             values = cap * jnp.tanh(values / cap)
         tokens = jnp.arange(values.shape[-1])
         if self.compute.shards == 1:

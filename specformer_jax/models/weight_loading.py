@@ -19,7 +19,7 @@ from specformer_jax.models.checkpoint import Checkpoint
 from specformer_jax.models.compute import Compute
 from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.mesh import MODEL
-from specformer_jax.models.weights import Piece, Weight, weight_table
+from specformer_jax.models.weights import Piece, Weight, embedding_weight, weight_table
 from specformer_jax.ops.backend import Matrix, Reordered, join
 from specformer_jax.ops.quantized import Quantized
 
@@ -37,14 +37,23 @@ def load_weights(
     `in_int8` rounds the matrices that are not quantised already.
     """
     weights = loading_order(config) if only is None else only
-    embedding = embedding_weight(config)
+    embedding, backend = embedding_weight(config), compute.backend
+
+    def load_matrix(weight: Weight, shards: int) -> Matrix:
+        if weight.experts:
+            return load_experts(checkpoint, weight, compute, mesh, in_int8)
+        if weight.is_quantized_in(checkpoint):
+            pieces = functools.partial(weight.read_pieces, checkpoint, shards=shards)
+            return place_pieces(pieces, weight.split if shards > 1 else None, compute, mesh)
+        has_copy = weight.is_lm_head and compute.copies_lm_head(config)
+        pack = backend.pack_int8 if in_int8 else backend.pack_lm_head if has_copy else backend.pack
+        return pack(_load_array(checkpoint, weight, shards, mesh), compute.dtype)
 
     @functools.cache
     def packed_embedding() -> Matrix | None:
         table = load_packed_table(checkpoint, embedding, compute, mesh)
         if table is None and compute.embeds_from_lm_head(config) and not in_int8:
-            stored = _load_array(checkpoint, weight_table(config)[-1], 1, mesh)
-            return compute.backend.pack_lm_head(stored, compute.dtype)
+            return load_matrix(weight_table(config)[-1], 1)
         return table
 
     def load(weight: Weight) -> PyTree[Array]:
@@ -57,27 +66,13 @@ def load_weights(
         if not weight.is_kernel:
             return _load_array(checkpoint, weight, shards, mesh) if matrix is None else matrix
         if matrix is None:
-            matrix = _load_matrix(checkpoint, weight, shards, compute, mesh, in_int8)
+            matrix = load_matrix(weight, shards)
         if factors := _load_factors(checkpoint, weight, shards, mesh):
             a, b = factors
-            return compute.backend.add_low_rank(matrix, a, b, compute.dtype)
+            return backend.add_low_rank(matrix, a, b, compute.dtype)
         return matrix
 
     return unflatten_dict({weight.path: load(weight) for weight in weights}, sep="/")
-
-
-def _load_matrix(
-    checkpoint: Checkpoint, weight: Weight, shards: int, compute: Compute, mesh: Mesh, in_int8: bool
-) -> Matrix:
-    if weight.experts:
-        return load_experts(checkpoint, weight, compute, mesh, in_int8)
-    if weight.is_quantized_in(checkpoint):
-        pieces = functools.partial(weight.read_pieces, checkpoint, shards=shards)
-        return place_pieces(pieces, weight.split if shards > 1 else None, compute, mesh)
-    pack = compute.backend.pack_int8 if in_int8 else compute.backend.pack
-    if weight.is_lm_head and shards == 1 and not in_int8:
-        pack = compute.backend.pack_lm_head
-    return pack(_load_array(checkpoint, weight, shards, mesh), compute.dtype)
 
 
 def load_packed_table(
@@ -90,10 +85,6 @@ def load_packed_table(
         return None
     packed = compute.backend.pack_quantized([table])
     return None if packed is None else _from_shards(lambda _: packed, None, mesh)
-
-
-def embedding_weight(config: ModelConfig) -> Weight:
-    return next(weight for weight in weight_table(config) if weight.is_table)
 
 
 def load_experts(

@@ -285,3 +285,7 @@ def _linear(
 
 def weight_specs(config: ModelConfig) -> PyTree[P]:
     return unflatten_dict({weight.path: weight.spec for weight in weight_table(config)}, sep="/")
+
+
+def embedding_weight(config: ModelConfig) -> Weight:
+    return next(weight for weight in weight_table(config) if weight.is_table)

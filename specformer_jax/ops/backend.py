@@ -94,8 +94,6 @@ class Backend:
     skips_padding: ClassVar[bool] = False
     # Whether a row's result has the same bits in any batch.
     is_batch_invariant: ClassVar[bool] = False
-    # Whether `pack` leaves bfloat16 weights as they are, whatever the arithmetic.
-    keeps_bfloat16: ClassVar[bool] = False
     # Whether `embed` takes a matrix from `pack`, so that a tied LM head can serve as the table.
     embeds_from_packed: ClassVar[bool] = False
 
@@ -114,6 +112,10 @@ class Backend:
     def fused_sampler(self) -> Callable[..., tuple[Array, Array]] | None:
         """A kernel that stands in for sampling/sampler.py, if this back end has one."""
         return None
+
+    def bfloat16_itemsize(self, dtype: DTypeLike) -> float:
+        """The bytes that `pack` is expected to take for a weight of bfloat16."""
+        return jnp.dtype(dtype).itemsize
 
     def for_drafts(self) -> "Backend":
         """With whatever rounding saves time, since a drafter's can never change a token."""
@@ -146,12 +148,16 @@ class Backend:
         return QuantizedMatrix.int8(matrix) if self.rounds_drafters else self.pack(matrix, dtype)
 
     def copies_lm_head(self, width: int) -> bool:
-        """Whether `pack_lm_head` adds a copy in 8 bits."""
+        """Whether `linear_for_argmax` gains from a copy in 8 bits, which `pack_lm_head` adds."""
         return False
 
     def pack_lm_head(self, matrix: Float[Array, "out in"], dtype: DTypeLike) -> Matrix:
         """`pack` for `linear_for_argmax` too."""
         return self.pack(matrix, dtype)
+
+    def int8_copy_of(self, lm_head: Matrix) -> Matrix | None:
+        """What `pack_lm_head` added, which is what `pack_int8` would make."""
+        return None
 
     def pack_quantized(self, parts: Sequence[Quantized]) -> Matrix | None:
         """Lays out one device's parts side by side, or gives None if they must be widened.

@@ -198,7 +198,7 @@ def test_rounding_leaves_the_router_alone(wide):
         for kind in (None, "q4_0")
     )
     np.testing.assert_array_equal(rounded["router"], exact["router"])
-    assert count_bytes(rounded) < count_bytes(exact) / 3
+    assert count_bytes(rounded) < count_bytes(exact) / 2
 
 
 def test_a_lora_on_all_but_the_experts_matches_peft(tmp_path):
@@ -237,7 +237,7 @@ def test_all_experts_must_fit_and_a_pass_reads_some(tmp_path, monkeypatch):
     stored, one_expert_a_layer = matrix_weights(config), 2 * 3 * 48 * 96
     assert stored - matrix_weights(config, 1) == 2 * one_expert_a_layer
     assert stored - matrix_weights(config, 2) == one_expert_a_layer
-    monkeypatch.setattr("specformer_jax.models.memory.free_bytes", lambda mesh: 2 * stored - 1)
+    monkeypatch.setattr("specformer_jax.models.memory.free_bytes", lambda mesh: 1.5 * stored)
     with pytest.raises(SpecformerError, match=r"All experts count: .* stored, and .* active"):
         ModelSource.open(str(tmp_path))
 

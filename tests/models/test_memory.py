@@ -68,7 +68,7 @@ def test_on_a_cpu_a_tied_embedding_is_held_once(dtype, tmp_path):
     model = TargetModel.open(str(folder), dtype, devices=jax.devices("cpu"))
     assert model.params["embedding"] is model.params["lm_head"]["kernel"]
     assert loaded_bytes(model.config, model.compute) == pytest.approx(
-        count_bytes(model.params), rel=0.12
+        count_bytes(model.params), rel=0.15
     )
     stored = load_file(folder / "model.safetensors")["model.embed_tokens.weight"]
     rows = model.compute.backend.embed(model.params["embedding"], np.arange(len(stored)), dtype)
@@ -140,3 +140,10 @@ def test_an_adapters_factors_count(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "free_bytes", lambda mesh: needed - 1)
     with pytest.raises(SpecformerError, match="The weights of"):
         ModelSource.open(str(adapter))
+
+
+def test_a_model_that_caps_its_logits_gets_no_copy_of_its_lm_head(tmp_path):
+    """The cap can make unequal logits equal, which bounds on them cannot foresee."""
+    folder = write_tiny_model(tmp_path, "gemma3_text", final_logit_softcapping=5.0)
+    model = TargetModel.open(str(folder), devices=jax.devices("cpu"))
+    assert model.compute.backend.int8_copy_of(model.params["lm_head"]["kernel"]) is None

@@ -28,7 +28,7 @@ struct AmxWord {
 };
 
 template <typename Word, int kTerms>
-inline constexpr int kTileRowsOf<AmxWord<Word, kTerms>> = 2 * kTileSide / kTerms;
+inline constexpr int kTileRowsOf<AmxWord<Word, kTerms>, Word> = 2 * kTileSide / kTerms;
 
 template <int kTerms, typename Word>
 Rows<AmxWord<Word, kTerms>> for_amx(Rows<Word> terms) {
@@ -103,7 +103,7 @@ void amx_tile(int rows, Rows<Word> x, const Word* panel, int64_t depth, Rows<> s
 template <typename Word, int kTerms>
 void tiles(int64_t rows, Rows<AmxWord<Word, kTerms>> x, const Word* panel, int64_t depth, Rows<> y,
            int columns, const Word* later) {
-  const int count = ceil_div(rows, kTileRowsOf<AmxWord<Word, kTerms>>), height = ceil_div(rows, count);
+  const int count = ceil_div(rows, kTileRowsOf<AmxWord<Word, kTerms>, Word>), height = ceil_div(rows, count);
   shape_registers(kTerms * height);
   for (int t = 0; t < count; ++t) {
     const int64_t begin = std::min<int64_t>(t * height, rows - height);

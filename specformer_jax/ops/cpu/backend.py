@@ -1,7 +1,6 @@
 """The Python side of the CPU kernels: layouts and calls."""
 
 import contextlib
-import ctypes
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -29,14 +28,17 @@ from specformer_jax.ops.backend import (
 from specformer_jax.ops.cache import KVCache
 from specformer_jax.ops.cpu.arena import ARENA
 from specformer_jax.ops.cpu.attention import CpuAttention
-from specformer_jax.ops.cpu.build import load_kernels
+from specformer_jax.ops.cpu.build import load_kernels, pointer_to
 from specformer_jax.ops.cpu.quantized import as_quantized_panels, suits_kernels
+from specformer_jax.ops.cpu.twelve_bits import TWELVE_BIT_ITEMSIZE, in_twelve_bits
 from specformer_jax.ops.experts import Router
 from specformer_jax.ops.flat_batch import AttentionMetadata
 from specformer_jax.ops.quantized import Quantized
 from specformer_jax.ops.rope import Rotation
 
 VNNI_WEIGHT_OFFSET = 128
+# By the type that names a panel's format: floats, pairs of bfloat16, twelve bits, and bytes.
+INPUTS_PER_LINE = {"float32": 1, "uint32": 2, "uint16": 4, "int32": 4}
 
 
 @struct.dataclass
@@ -45,8 +47,8 @@ class Panels:
 
     data: Shaped[Array, "panel depth column"]
     columns: int = struct.field(pytree_node=False)
-    # Only with 8-bit weights: each column's unit. See int8.h.
-    scales: Float[Array, "1 columns"] | None = None
+    # Only with weights of 8 or 12 bits. See int8.h and twelve_bits.h.
+    scales: Float[Array, "#panel scales"] | None = None
     # Only with a LoRA: its A, the panels of its B, and their starts. See low_rank.h.
     update: tuple[Array, ...] = ()
     # Only of an LM head: the same in 8 bits. See argmax.h.
@@ -55,9 +57,13 @@ class Panels:
     inputs: int = struct.field(pytree_node=False, default=0)
 
     @property
+    def operands(self) -> tuple[Array, Array]:
+        return self.data, _or_empty(self.scales)
+
+    @property
     def width(self) -> int:
         """Of a row, if it serves as an embedding."""
-        return self.inputs or self.data.shape[1] * (2 if self.data.dtype == jnp.uint32 else 1)
+        return self.inputs or self.data.shape[1] * INPUTS_PER_LINE[self.data.dtype.name]
 
 
 @dataclass(frozen=True)
@@ -72,7 +78,6 @@ class CpuBackend(Backend):
     allocates_lazily: ClassVar[bool] = True
     skips_padding: ClassVar[bool] = True
     is_batch_invariant: ClassVar[bool] = True
-    keeps_bfloat16: ClassVar[bool] = True
     embeds_from_packed: ClassVar[bool] = True
     in_bfloat16: bool = False
     caches_float16: bool = False
@@ -105,6 +110,13 @@ class CpuBackend(Backend):
     def fused_sampler(self) -> Callable[..., tuple[Array, Array]] | None:
         return self._sample
 
+    def bfloat16_itemsize(self, dtype: DTypeLike) -> float:
+        return TWELVE_BIT_ITEMSIZE if self._reads_twelve_bits else 2
+
+    @property
+    def _reads_twelve_bits(self) -> bool:
+        return not self.in_bfloat16 and bool(load_kernels().has_twelve_bits())
+
     def for_drafts(self) -> Backend:
         return replace(self, in_bfloat16=True)
 
@@ -118,15 +130,18 @@ class CpuBackend(Backend):
     def embed(
         self, table: Matrix, tokens: Int[Array, "*shape"], dtype: DTypeLike
     ) -> Float[Array, "*shape width"]:
-        data, width = (
-            (table.data, table.width) if isinstance(table, Panels) else (table, table.shape[1])
-        )
-        return _call("embed", (*tokens.shape, width), data, tokens.astype(jnp.int32))
+        if not isinstance(table, Panels):
+            table = Panels(table, len(table), inputs=table.shape[1])
+        arguments = *table.operands, tokens.astype(jnp.int32)
+        return _call("embed", (*tokens.shape, table.width), *arguments)
 
     def pack(self, matrix: Float[Array, "out in"], dtype: DTypeLike) -> Matrix:
         # bfloat16 stays as stored, which halves the traffic. Nothing wider is rounded unasked.
         paired = (self.in_bfloat16 or matrix.dtype == jnp.bfloat16) and matrix.shape[1] % 2 == 0
         words = np.ascontiguousarray(matrix, jnp.bfloat16 if paired else np.float32)
+        if paired and self._reads_twelve_bits and (arrays := in_twelve_bits(words)):
+            data, scales = jax.device_put(arrays, matrix.sharding, may_alias=True)
+            return Panels(data, len(words), scales)
         return _as_panels(words.view(np.uint32 if paired else np.float32), matrix.sharding)
 
     def pack_int8(self, matrix: Float[Array, "out in"], dtype: DTypeLike) -> Matrix:
@@ -148,8 +163,10 @@ class CpuBackend(Backend):
         return width % 4 == 0 and load_kernels().byte_weight_offset() == VNNI_WEIGHT_OFFSET
 
     def pack_lm_head(self, matrix: Float[Array, "out in"], dtype: DTypeLike) -> Matrix:
-        copy = self.pack_int8(matrix, dtype) if self.copies_lm_head(matrix.shape[1]) else None
-        return replace(self.pack(matrix, dtype), int8_copy=copy)
+        return replace(self.pack(matrix, dtype), int8_copy=self.pack_int8(matrix, dtype))
+
+    def int8_copy_of(self, lm_head: Matrix) -> Matrix | None:
+        return lm_head.int8_copy if isinstance(lm_head, Panels) else None
 
     def pack_quantized(self, parts: Sequence[Quantized]) -> Matrix | None:
         if not all(map(suits_kernels, parts)):
@@ -184,7 +201,7 @@ class CpuBackend(Backend):
     ) -> Float[Array, "*rows out"]:
         if not isinstance(matrix, Panels):
             return super().linear(x, matrix, dtype)
-        arguments = x, _rows_used(x, used), matrix.data, _or_empty(matrix.scales), *matrix.update
+        arguments = x, _rows_used(x, used), *matrix.operands, *matrix.update
         return _call(
             "linear", (*x.shape[:-1], matrix.columns), *arguments, in_bfloat16=self.in_bfloat16
         )
@@ -198,7 +215,7 @@ class CpuBackend(Backend):
     ) -> Float[Array, "*rows out"]:
         if not isinstance(matrix, Panels) or not (copy := matrix.int8_copy):
             return super().linear_for_argmax(x, matrix, used, only_argmax)
-        matrices = matrix.data, copy.data, _or_empty(copy.scales)
+        matrices = *matrix.operands, *copy.operands
         arguments = x, _rows_used(x, used), only_argmax.astype(jnp.int32), *matrices
         shape = *x.shape[:-1], matrix.columns
         return _call("linear_for_argmax", shape, *arguments, in_bfloat16=self.in_bfloat16)
@@ -213,10 +230,9 @@ class CpuBackend(Backend):
         activation: Activation,
         used: Int[Array, ""] | None,
     ) -> Float[Array, "tokens width"]:
-        matrices = gate_up.data, _or_empty(gate_up.scales), down.data, _or_empty(down.scales)
         arrays, routing = _router_arguments(router)
         options = {"gelu": activation == "gelu_tanh", "in_bfloat16": self.in_bfloat16, **routing}
-        arguments = x, routed_by, _rows_used(x, used), *arrays, *matrices
+        arguments = x, routed_by, _rows_used(x, used), *arrays, *gate_up.operands, *down.operands
         return _call("experts", x.shape, *arguments, **options)
 
     def rms_norm(
@@ -330,8 +346,7 @@ def _router_arguments(router: Router | None) -> tuple[list[Array], dict[str, Any
 def _as_panels(words: Shaped[np.ndarray, "columns depth"], sharding: Sharding) -> Panels:
     (columns, depth), width = words.shape, panel_width()
     panels = ARENA.empty((-(-columns // width), depth, width), words.dtype)
-    pointers = (ctypes.c_void_p(array.ctypes.data) for array in (words, panels))
-    load_kernels().pack_panels(*pointers, columns, depth)
+    load_kernels().pack_panels(pointer_to(words), pointer_to(panels), columns, depth)
     return Panels(jax.device_put(panels, sharding, may_alias=True), columns)
 
 

@@ -13,23 +13,15 @@ from pathlib import Path
 
 import jax
 import jaxlib
+import numpy as np
 from filelock import FileLock
 
 from specformer_jax.files.cache import cache_dir
 from specformer_jax.platform.machine import machine_key, thread_count
 
 SOURCES = Path(__file__).parent
-HANDLERS = ["embed", "pack", "linear", "byte_product", "rms_norm", "rotate", "swiglu"]
-HANDLERS += [
-    "zeros",
-    "write",
-    "attend",
-    "layer",
-    "experts",
-    "sample",
-    "softmax",
-    "linear_for_argmax",
-]
+HANDLERS = ["embed", "pack", "linear", "linear_for_argmax", "byte_product", "rms_norm", "rotate"]
+HANDLERS += ["softmax", "swiglu", "zeros", "write", "attend", "layer", "experts", "sample"]
 # No -ffast-math: reordering a sum would make a row's result depend on its batch.
 FLAGS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fPIC", "-pthread", "-w"]
 FLAGS += ["-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"]
@@ -52,6 +44,10 @@ def load_kernels() -> ctypes.CDLL:
     for name in (f"specformer_{handler}" for handler in HANDLERS):
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
     return library
+
+
+def pointer_to(array: np.ndarray | None) -> ctypes.c_void_p:
+    return ctypes.c_void_p(None if array is None else array.ctypes.data)
 
 
 def _build_key() -> str:

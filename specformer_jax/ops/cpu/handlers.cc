@@ -69,11 +69,12 @@ const QuantizedPanels* if_quantized(Any array) {
   return array.element_type() == ffi::U8 ? static_cast<const QuantizedPanels*>(array.untyped_data()) : nullptr;
 }
 
-// Panels of pairs come as uint32, and panels of bytes as int32.
+// Panels of pairs come as uint32, those of twelve bits as uint16, and those of bytes as int32.
 Matrix matrix_of(Any panels, F32 scales, int64_t outputs) {
   if (const QuantizedPanels* matrix = if_quantized(panels)) return {matrix, 0, nullptr, matrix->inputs(), outputs};
-  const int per_word = panels.element_type() == ffi::S32 ? 4 : panels.element_type() == ffi::U32 ? 2 : 1;
-  return {panels.untyped_data(), per_word, or_null(scales), panels.dimensions()[1] * per_word, outputs};
+  const auto type = panels.element_type();
+  const int bits = type == ffi::S32 ? 8 : type == ffi::U16 ? 12 : type == ffi::U32 ? 16 : 32;
+  return {panels.untyped_data(), bits, or_null(scales), panels.dimensions()[1] * (bits == 12 ? 4 : 32 / bits), outputs};
 }
 
 // A LoRA's A, B and starts are the operands from `first` on, if there are any and they are not empty.
@@ -101,7 +102,7 @@ void read_column(Any panels, int64_t column, float* y) {
 }
 
 // A table of bfloat16 comes as uint16, or as the panels of a tied LM head. A token outside it gets the nearest row.
-ffi::Error embed_rows(Any table, I32 tokens, ffi::Result<F32> y) {
+ffi::Error embed_rows(Any table, F32 scales, I32 tokens, ffi::Result<F32> y) {
   const QuantizedPanels* quantized = if_quantized(table);
   const bool is_packed = table.dimensions().size() == 3;
   const int64_t rows = quantized ? quantized->parts()->columns : table.dimensions()[0] * (is_packed ? kPanel : 1);
@@ -111,6 +112,8 @@ ffi::Error embed_rows(Any table, I32 tokens, ffi::Result<F32> y) {
     float* out = y->typed_data() + row * width;
     if (quantized) {
       widen_column(*quantized, offset / width, out);
+    } else if (is_packed && scales.element_count()) {
+      widen_column(static_cast<const Twelves*>(table.untyped_data()), scales.typed_data(), width, offset / width, out);
     } else if (is_packed) {
       read_column(table, offset / width, out);
     } else if (table.element_type() == ffi::U16) {
@@ -129,14 +132,14 @@ ffi::Error linear(F32 x, I32 used, Any panels, F32 scales, Rest update, ffi::Res
   return ffi::Error::Success();
 }
 
-// `bytes` and `scales` are the matrix in 8 bits. Unless `only_argmax` is set, this is `linear`.
-ffi::Error linear_for_argmax(F32 x, I32 used, I32 only_argmax, Any panels, Any bytes, F32 scales,
+// `bytes` and `units` are the matrix in 8 bits. Unless `only_argmax` is set, this is `linear`.
+ffi::Error linear_for_argmax(F32 x, I32 used, I32 only_argmax, Any panels, F32 scales, Any bytes, F32 units,
                              ffi::Result<F32> y, bool in_bfloat16) {
   const int64_t rows = rows_used(x, used), outputs = y->dimensions().back();
   const Matrix matrix = matrix_of(panels, scales, outputs);
 #if defined(HAS_BYTE_PRODUCTS)
   if (*only_argmax.typed_data() && rows) {
-    multiply_for_argmax(*pool, rows_of(x), rows, matrix, matrix_of(bytes, scales, outputs), rows_of(*y), in_bfloat16);
+    multiply_for_argmax(*pool, rows_of(x), rows, matrix, matrix_of(bytes, units, outputs), rows_of(*y), in_bfloat16);
     return ffi::Error::Success();
   }
 #endif
@@ -327,6 +330,19 @@ extern "C" int byte_weight_offset() { return kWeightOffset; }
 
 extern "C" void pack_panels(const uint32_t* words, uint32_t* panels, int columns, int depth) {
   pack(*pool, words, panels, columns, depth);
+}
+
+extern "C" int has_twelve_bits() { return kHasTwelveBits; }
+
+extern "C" int panel_scales_size(int inputs) { return PanelScales::floats(inputs); }
+
+extern "C" int find_panel_scales(const uint16_t* bfloat16s, float* scales, int columns, int inputs) {
+  return find_scales(*pool, bfloat16s, scales, columns, inputs);
+}
+
+extern "C" void pack_twelve_bits(const uint16_t* bfloat16s, const float* scales, Twelves* panels, int columns,
+                                 int inputs) {
+  pack_twelves(*pool, bfloat16s, scales, panels, columns, inputs);
 }
 
 extern "C" int64_t quantized_bytes(const Part* part) { return part->panels() * part->panel_bytes(); }

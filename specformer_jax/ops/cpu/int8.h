@@ -42,7 +42,7 @@ inline Ints broadcast(const Quad* quad) { return load<int32_t>(quad) - Ints{}; }
 
 // Without VNNI a product needs registers of its own, and AVX2 has few.
 template <>
-inline constexpr int kTileRowsOf<Quad> = kRegisters == 32 ? kTileRows : 4;
+inline constexpr int kTileRowsOf<Quad, Quad> = kRegisters == 32 ? kTileRows : 4;
 
 struct Rounding {
   float scale;

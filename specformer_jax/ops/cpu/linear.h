@@ -3,17 +3,18 @@
 #include "int8.h"
 #include "low_rank.h"
 #include "quantized.h"
+#include "twelve_bits.h"
 
 struct Matrix {
   const void* panels;
-  int per_word;         // 1 for floats, 2 for bfloat16, 4 for bytes, 0 for a `QuantizedPanels`.
-  const float* scales;  // Only with bytes: each column's unit.
+  int bits;             // Of a weight: 32, 16, 12 or 8. It is 0 for a `QuantizedPanels`.
+  const float* scales;  // With 8 bits, each column's unit. With 12, each panel's `PanelScales`.
   int64_t inputs, outputs;
   LowRank update;
   PanelRange range;  // Only of a `QuantizedPanels`.
 
   int64_t bytes() const {
-    if (per_word) return ceil_div(outputs, kPanel) * (inputs / per_word) * kLineBytes;
+    if (bits) return ceil_div(outputs, kPanel) * kPanel * inputs * bits / 8;
     const auto& matrix = *static_cast<const QuantizedPanels*>(panels);
     const Part& last = matrix.parts()[matrix.part_count - 1];
     return last.start + last.panels() * last.panel_bytes();
@@ -21,9 +22,9 @@ struct Matrix {
 
   // Without the update. `first` is the first column of a panel, and the last panel may come whole.
   Matrix columns(int64_t first, int64_t count) const {
-    if (!per_word) return {panels, 0, nullptr, inputs, count, {}, {first / kPanel, ceil_div(count, kPanel)}};
-    const auto* words = static_cast<const uint32_t*>(panels) + first * (inputs / per_word);
-    return {words, per_word, scales ? scales + first : nullptr, inputs, count};
+    if (!bits) return {panels, 0, nullptr, inputs, count, {}, {first / kPanel, ceil_div(count, kPanel)}};
+    const float* own = bits == 12 ? PanelScales::of(scales, inputs, first).scales : scales ? scales + first : nullptr;
+    return {static_cast<const char*>(panels) + first * inputs * bits / 8, bits, own, inputs, count};
   }
 };
 

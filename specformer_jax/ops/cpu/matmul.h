@@ -22,7 +22,7 @@ struct Float16s {
 
 constexpr int kTileRows = kRegisters == 32 ? 12 : 6;  // Two sums a row must stay in registers.
 
-template <typename Input>
+template <typename Input, typename Weight>
 constexpr int kTileRowsOf = kTileRows;
 
 template <int kRows>
@@ -95,7 +95,7 @@ inline void add_line(Sums<kRows>& sums, Rows<Pair> x, int64_t k, const Pair* lin
 #endif
 
 // y[rows][columns] = x[rows] * panel, for at most kRows rows and kPanel columns.
-template <typename Input, typename Weight, int kRows = kTileRowsOf<Input>>
+template <typename Input, typename Weight, int kRows = kTileRowsOf<Input, Weight>>
 void tile(int rows, Rows<Input> x, const Weight* panel, int64_t depth, Rows<> y, int columns,
           Prefetch ahead) {
   if constexpr (kRows > 1) {
@@ -123,25 +123,32 @@ void tile(int rows, Rows<Input> x, const Weight* panel, int64_t depth, Rows<> y,
 template <typename Input, typename Weight>
 void tiles(int64_t rows, Rows<Input> x, const Weight* panel, int64_t depth, Rows<> y, int columns,
            const Weight* later) {
-  if (rows <= kTileRowsOf<Input>) return tile(rows, x, panel, depth, y, columns, just_ahead(panel, depth));
-  const int count = ceil_div(rows, kTileRowsOf<Input>);
+  const int count = ceil_div(rows, kTileRowsOf<Input, Weight>);
+  if (count == 1) return tile(rows, x, panel, depth, y, columns, just_ahead(panel, depth));
   for (int t = 0; t < count; ++t) {
     const int64_t begin = rows * t / count, end = rows * (t + 1) / count;
     tile(end - begin, x.from(begin), panel, depth, y.from(begin), columns, share_of(later, depth, t, count));
   }
 }
 
+// Calls body(first row, rows, first column, columns) for each panel and each block of rows.
+template <typename Body>
+void for_each_panel(Pool& pool, int64_t rows, int tile_rows, int64_t columns, const Body& body) {
+  const int64_t panels = ceil_div(columns, kPanel);
+  const int64_t blocks = ceil_div(rows, 8 * std::max(kTileRows, tile_rows));  // Each stays in L2.
+  pool.for_each(blocks * panels, [&](int64_t item) {
+    const int64_t block = item / panels, column = item % panels * kPanel, first = rows * block / blocks;
+    body(first, rows * (block + 1) / blocks - first, column, std::min<int64_t>(kPanel, columns - column));
+  });
+}
+
 template <typename Input, typename Weight>
 void matmul(Pool& pool, Rows<Input> x, int64_t rows, const Weight* matrix, int64_t depth, Rows<> y,
-            int64_t columns) {
-  const int64_t panels = ceil_div(columns, kPanel), size = depth * kPanel;
-  const int64_t blocks = ceil_div(rows, 8 * std::max(kTileRows, kTileRowsOf<Input>));  // Each stays in L2.
-  pool.for_each(blocks * panels, [&](int64_t item) {
-    const int64_t block = item / panels, column = item % panels * kPanel;
-    const int64_t first = rows * block / blocks, count = rows * (block + 1) / blocks - first;
-    const Weight* panel = matrix + item % panels * size;
-    tiles(count, x.from(first), panel, depth, y.from(first, column),
-          std::min<int64_t>(kPanel, columns - column), panel + size);
+            int64_t outputs) {
+  for_each_panel(pool, rows, kTileRowsOf<Input, Weight>, outputs,
+                 [&](int64_t first, int64_t count, int64_t column, int columns) {
+    const Weight* panel = matrix + column * depth;
+    tiles(count, x.from(first), panel, depth, y.from(first, column), columns, panel + depth * kPanel);
   });
 }
 

@@ -3,7 +3,9 @@
 #include "rows.h"
 
 constexpr int kPanel = 2 * kLanes;
-constexpr int kLineBytes = 4 * kPanel;
+template <typename Word>
+constexpr int kLineBytesOf = sizeof(Word) * kPanel;
+constexpr int kLineBytes = kLineBytesOf<float>;
 constexpr int kPageBytes = 4096;
 
 constexpr int kIntoL1 = 3, kIntoL2 = 2;
@@ -36,8 +38,9 @@ template <int kLocality>
 
 // What is `ahead` comes from memory, and what closely follows `line` from L2. A share of a later
 // panel, which has a shorter step, would not stay in L1.
-template <int kRows>
-[[gnu::always_inline]] inline void prefetch_line(Prefetch ahead, const void* line) {
+template <int kRows, typename Word>
+[[gnu::always_inline]] inline void prefetch_line(Prefetch ahead, const Word* line) {
+  constexpr int kLineBytes = kLineBytesOf<Word>;
   const uintptr_t address = uintptr_t(ahead.from);
   if (kRows <= kMostRowsIntoL1 && (kRows == 1 || ahead.step == kLineBytes)) return fetch<kIntoL1>(address, kLineBytes);
   constexpr uintptr_t kBlockBytes = kPagesAtOnce * kPageBytes;
@@ -56,15 +59,18 @@ inline void start_stream(const char* start, int64_t size, int ahead) {
 }
 
 // For a panel of so many lines.
-inline Prefetch just_ahead(const void* panel, int64_t lines) {
-  const char* start = static_cast<const char*>(panel);
-  start_stream(start, lines * kLineBytes, kFarBytes);
-  return {start + kFarBytes, kLineBytes};
+template <typename Word>
+Prefetch just_ahead(const Word* panel, int64_t lines) {
+  const char* start = reinterpret_cast<const char*>(panel);
+  start_stream(start, lines * kLineBytesOf<Word>, kFarBytes);
+  return {start + kFarBytes, kLineBytesOf<Word>};
 }
 
 // Several tiles of one panel share the loading of a later one, which hides it behind their work.
-inline Prefetch share_of(const void* later, int64_t lines, int tile, int tiles) {
-  return {static_cast<const char*>(later) + lines * kLineBytes * tile / tiles, ceil_div(kLineBytes, tiles)};
+template <typename Word>
+Prefetch share_of(const Word* later, int64_t lines, int tile, int tiles) {
+  constexpr int kLineBytes = kLineBytesOf<Word>;
+  return {reinterpret_cast<const char*>(later) + lines * kLineBytes * tile / tiles, ceil_div(kLineBytes, tiles)};
 }
 
 // Another core may hold a tile's lines, and the pool's next atomic would wait for the stores.

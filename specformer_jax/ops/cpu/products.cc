@@ -13,16 +13,20 @@ void multiply_quads(Pool& pool, Rows<Quad> x, int64_t rows, const Quad* matrix, 
 #endif
 
 static void multiply_panels(Pool& pool, Rows<> x, int64_t rows, Matrix matrix, Rows<> y, bool in_bfloat16) {
-  if (!matrix.per_word) {
+  if (!matrix.bits) {
     return multiply_quantized(pool, x, rows, *static_cast<const QuantizedPanels*>(matrix.panels), y, matrix.range);
   }
-  const int64_t depth = matrix.inputs / matrix.per_word;
+  if (kHasTwelveBits && matrix.bits == 12) {
+    const auto* panels = static_cast<const Twelves*>(matrix.panels);
+    return multiply_twelves(pool, x, rows, panels, matrix.scales, matrix.inputs, y, matrix.outputs);
+  }
+  const int64_t depth = matrix.inputs * matrix.bits / 32;
   const auto over = [&](auto inputs, auto* panels) {
     matmul(pool, inputs, rows, panels, depth, y, matrix.outputs);
   };
   thread_local Scratch scratch;
 #if defined(HAS_BYTE_PRODUCTS)
-  if (matrix.per_word == 4) {
+  if (matrix.bits == 8) {
     const Rows<Quad> quads = scratch.rows<Quad>(rows, depth);
     std::vector<Rounding> roundings(rows);
     pool.for_each_row(rows, matrix.inputs, [&](int64_t row) {
@@ -34,7 +38,7 @@ static void multiply_panels(Pool& pool, Rows<> x, int64_t rows, Matrix matrix, R
     });
   }
 #endif
-  if (matrix.per_word == 1) return over(x, static_cast<const float*>(matrix.panels));
+  if (matrix.bits == 32) return over(x, static_cast<const float*>(matrix.panels));
   const Pair* pairs = static_cast<const Pair*>(matrix.panels);
 #if defined(__AVX512BF16__)
   const auto rounded = [&] {

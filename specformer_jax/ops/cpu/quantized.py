@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float, UInt8
 
 from specformer_jax.ops.cpu.arena import ALIGNMENT, ARENA
-from specformer_jax.ops.cpu.build import load_kernels
+from specformer_jax.ops.cpu.build import load_kernels, pointer_to
 from specformer_jax.ops.quantized import Quantized
 
 # So many activations share a scale.
@@ -86,7 +86,7 @@ def as_quantized_panels(matrices: Sequence[Quantized]) -> UInt8[np.ndarray, " by
     for m, part in zip(matrices, parts, strict=True):
         fields = m.codes, m.scales, m.offsets, m.group_scales, m.group_offsets
         arrays = [None if x is None else np.ascontiguousarray(x) for x in fields]
-        kernels.pack_quantized(part.as_struct(), *map(_pointer, [*arrays, packed[part.start :]]))
+        kernels.pack_quantized(part.as_struct(), *map(pointer_to, [*arrays, packed[part.start :]]))
     return packed
 
 
@@ -97,9 +97,5 @@ def in_four_bits(matrix: Float[np.ndarray, "out in"]) -> Quantized:
     scales, offsets = np.empty((2, rows, 1), np.float32)
     group_scales, group_offsets = np.empty((2, rows, inputs // GROUP), np.int8)
     arrays = weights, codes, scales, offsets, group_scales, group_offsets
-    load_kernels().round_rows(*map(_pointer, arrays), rows, inputs)
+    load_kernels().round_rows(*map(pointer_to, arrays), rows, inputs)
     return Quantized(codes, 4, inputs, scales, offsets, 0, group_scales, group_offsets)
-
-
-def _pointer(array: np.ndarray | None) -> ctypes.c_void_p:
-    return ctypes.c_void_p(None if array is None else array.ctypes.data)

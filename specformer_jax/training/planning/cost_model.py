@@ -94,7 +94,7 @@ class CostModel:
     hosts: int
     # Of activations, and of the target model's matrices.
     itemsize: int
-    matrix_itemsize: int
+    matrix_itemsize: float
     rewrites_history: bool = False
     records_states: bool = False
 
