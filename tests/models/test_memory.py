@@ -144,6 +144,6 @@ def test_an_adapters_factors_count(tiny_model, tmp_path, monkeypatch):
 
 def test_a_model_that_caps_its_logits_gets_no_copy_of_its_lm_head(tmp_path):
     """The cap can make unequal logits equal, which bounds on them cannot foresee."""
-    folder = write_tiny_model(tmp_path, "gemma3_text", final_logit_softcapping=5.0)
+    folder = write_tiny_model(tmp_path, "gemma4_text", final_logit_softcapping=5.0)
     model = TargetModel.open(str(folder), devices=jax.devices("cpu"))
     assert model.compute.backend.int8_copy_of(model.params["lm_head"]["kernel"]) is None
