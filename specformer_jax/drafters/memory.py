@@ -8,8 +8,8 @@ from specformer_jax.errors import SpecformerError, setting
 from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.loader import ModelSource, TargetModel
 from specformer_jax.models.memory import (
+    BFLOAT16,
     FLOAT32,
-    NARROWEST,
     free_bytes,
     matrix_itemsize,
     weight_bytes,
@@ -24,7 +24,7 @@ def model_bytes(config: ModelConfig, target: ModelSource) -> int:
 def head_bytes(params: PyTree[np.ndarray], target: ModelSource) -> int:
     """Likewise. Only its matrices are narrow, and split over the model axis."""
     return sum(
-        x.size * NARROWEST // target.compute.shards if path[-1] == "kernel" else x.size * FLOAT32
+        x.size * BFLOAT16 // target.compute.shards if path[-1] == "kernel" else x.size * FLOAT32
         for path, x in flatten_dict(params).items()
     )
 

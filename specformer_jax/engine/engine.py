@@ -188,10 +188,7 @@ class Engine:
             model = with_weights(core.model, weights)
             if core.replace_weights(model):
                 return
-            log.warning(
-                "The new weights need another layout than the old, so the programs are compiled "
-                "once more. Later updates of these tensors compile nothing."
-            )
+            log.warning("The new weights need another layout, so the programs are compiled again.")
             config = replace(self.config, max_length=self.max_length)
             self._batch.core = EngineCore(model, self.tokenizer, config)
 

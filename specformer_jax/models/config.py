@@ -122,7 +122,7 @@ class ModelConfig:
     logit_scale: float = 1.0
     # Logits are squashed into plus or minus this.
     logit_cap: float | None = None
-    # Tables, and matrices on the CPU kernels, stay bfloat16. Any other type becomes float32.
+    # Then tables, and matrices on the CPU kernels, are not widened. Other types become float32.
     stored_in_bfloat16: bool = True
     # Of a quantised model: the mean size of a weight in its matrices, scales included.
     bits_per_weight: float | None = None

@@ -17,7 +17,7 @@ from specformer_jax.models.mesh import model_axes
 from specformer_jax.models.weights import Weight, embedding_weight, weight_table
 from specformer_jax.platform.cgroup import memory_left
 
-NARROWEST, FLOAT32 = 2, 4  # Bytes a weight.
+BFLOAT16, FLOAT32 = 2, 4  # Bytes a weight.
 # The share of a GPU that JAX takes by default, and the most that leaves room for CUDA itself.
 DEFAULT_GPU_SHARE, MAX_GPU_SHARE = 0.75, 0.95
 
@@ -80,7 +80,7 @@ def _itemsize_of(weight: Weight, config: ModelConfig, itemsize: float) -> float:
         return config.bits_per_weight / 8
     if weight.is_kernel:
         return itemsize
-    return NARROWEST if weight.is_table and config.stored_in_bfloat16 else FLOAT32
+    return BFLOAT16 if weight.is_table and config.stored_in_bfloat16 else FLOAT32
 
 
 def _is_packed(weight: Weight, config: ModelConfig) -> bool:
@@ -121,7 +121,7 @@ def check_weights_fit(
     if needed <= free:
         return
     remedies = ["Use a machine with more memory"]
-    if total(compute.shards, NARROWEST) <= free:
+    if total(compute.shards, BFLOAT16) <= free:
         remedies.append("set the dtype to bfloat16")
     axes = [n for n in model_axes(config) if total(n, itemsize) <= free]
     if axes and mesh.devices.flat[0].platform != "cpu":

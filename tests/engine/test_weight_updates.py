@@ -171,7 +171,7 @@ def test_steps_too_small_for_bfloat16_are_kept_at_the_cost_of_one_compilation(tm
             engine.update_weights(weights)
             answers = engine.generate(PROMPTS[2:3], SHORT)
     assert tokens_of(answers) == expected
-    assert not events and caplog.text.count("once more") == 1
+    assert not events and caplog.text.count("compiled again") == 1
 
 
 def test_an_engine_in_bfloat16_rounds_its_matrices(tiny_model, tmp_path):

@@ -65,6 +65,12 @@ def test_so_does_one_with_a_weight_that_dwarfs_its_column(backend):
     assert_unchanged(backend, matrix, False)
 
 
+def test_and_one_with_a_column_of_subnormals(backend):
+    matrix = weights()
+    matrix[5] = 1e-39
+    assert not is_in_twelve_bits(packed(backend, matrix))
+
+
 @pytest.mark.parametrize(("zeros", "fits"), [(INPUTS // 8, True), (INPUTS // 8 + 1, False)])
 def test_the_list_of_small_weights_is_never_overrun(backend, zeros, fits):
     matrix = np.ones((OUTPUTS, INPUTS), np.float32)

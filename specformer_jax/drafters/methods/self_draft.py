@@ -16,7 +16,7 @@ from specformer_jax.drafters.four_bits import (
 from specformer_jax.drafters.memory import check_fits_beside, model_bytes
 from specformer_jax.drafters.methods.draft_model import DEPTH, DraftModel, DraftModelState
 from specformer_jax.models.loader import ModelSource, TargetModel
-from specformer_jax.models.memory import NARROWEST, weight_bytes
+from specformer_jax.models.memory import BFLOAT16, weight_bytes
 from specformer_jax.models.weight_loading import load_weights, loading_order
 from specformer_jax.models.weights import weight_specs
 from specformer_jax.sampling.sampler import Draft
@@ -87,4 +87,4 @@ def self_drafting_pays(model: ModelSource) -> bool:
         or not is_faster_in_four_bits(config, model.compute.backend)
     ):
         return False
-    return weight_bytes(config, 1, NARROWEST) >= MIN_BYTES
+    return weight_bytes(config, 1, BFLOAT16) >= MIN_BYTES

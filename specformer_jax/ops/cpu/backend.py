@@ -37,8 +37,8 @@ from specformer_jax.ops.quantized import Quantized
 from specformer_jax.ops.rope import Rotation
 
 VNNI_WEIGHT_OFFSET = 128
-# By the type that names a panel's format: floats, pairs of bfloat16, twelve bits, and bytes.
-INPUTS_PER_LINE = {"float32": 1, "uint32": 2, "uint16": 4, "int32": 4}
+# Of an embedding's panels, by the type that they come as: floats, pairs or twelve bits.
+INPUTS_PER_LINE = {"float32": 1, "uint32": 2, "uint16": 4}
 
 
 @struct.dataclass
@@ -47,13 +47,13 @@ class Panels:
 
     data: Shaped[Array, "panel depth column"]
     columns: int = struct.field(pytree_node=False)
-    # Only with weights of 8 or 12 bits. See int8.h and twelve_bits.h.
+    # With 8 bits, each column's unit (int8.h). With 12, the `PanelScales` of twelve_bits.h.
     scales: Float[Array, "#panel scales"] | None = None
     # Only with a LoRA: its A, the panels of its B, and their starts. See low_rank.h.
     update: tuple[Array, ...] = ()
     # Only of an LM head: the same in 8 bits. See argmax.h.
     int8_copy: "Panels | None" = None
-    # Only of a quantised matrix, whose data is a stream of bytes. See quantized.h.
+    # Only if the data is no panels: a plain table, or a quantised matrix's stream of bytes.
     inputs: int = struct.field(pytree_node=False, default=0)
 
     @property
@@ -136,7 +136,7 @@ class CpuBackend(Backend):
         return _call("embed", (*tokens.shape, table.width), *arguments)
 
     def pack(self, matrix: Float[Array, "out in"], dtype: DTypeLike) -> Matrix:
-        # bfloat16 stays as stored, which halves the traffic. Nothing wider is rounded unasked.
+        # bfloat16 is never widened, which would double the traffic. Nothing is rounded unasked.
         paired = (self.in_bfloat16 or matrix.dtype == jnp.bfloat16) and matrix.shape[1] % 2 == 0
         words = np.ascontiguousarray(matrix, jnp.bfloat16 if paired else np.float32)
         if paired and self._reads_twelve_bits and (arrays := in_twelve_bits(words)):

@@ -112,7 +112,7 @@ ffi::Error embed_rows(Any table, F32 scales, I32 tokens, ffi::Result<F32> y) {
     float* out = y->typed_data() + row * width;
     if (quantized) {
       widen_column(*quantized, offset / width, out);
-    } else if (is_packed && scales.element_count()) {
+    } else if (is_packed && table.element_type() == ffi::U16) {
       widen_column(static_cast<const Twelves*>(table.untyped_data()), scales.typed_data(), width, offset / width, out);
     } else if (is_packed) {
       read_column(table, offset / width, out);

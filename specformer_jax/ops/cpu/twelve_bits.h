@@ -70,7 +70,8 @@ inline void add_line(Sums<kRows>& sums, Rows<> x, int64_t k, const Twelves* line
   add_line(sums, x, 2 * k + 1, reinterpret_cast<const Pair*>(pairs + 2));
 }
 
-// Turns a panel's products with its codes into those with its weights.
+// Turns a panel's products with its codes into those with its weights. A listed weight's term is
+// rounded as if that weight were `kLeastCode`.
 inline void scale_and_correct(const PanelScales& panel, Rows<> x, int64_t rows, Rows<> y, int columns) {
   for (int64_t row = 0; row < rows; ++row) {
     along(columns, [&](int64_t c, int n) { store(y[row] + c, load(y[row] + c, n) * load(panel.scales + c), n); });
@@ -125,10 +126,10 @@ inline bool find_scales(Pool& pool, const uint16_t* weights, float* scales, int6
       const auto sizes = [&](int64_t i, int n) { return (Ints)load_halves(column + i, n) & 0x7fff; };
       Ints peaks{};
       along(inputs, [&](int64_t i, int n) { peaks = peaks > sizes(i, n) ? peaks : sizes(i, n); });
-      int32_t exponent = 0;
-      for (int lane = 0; lane < kLanes; ++lane) exponent = std::max(exponent, peaks[lane] >> 7);
-      if (exponent == 255) suits = false;
-      const int32_t scale = exponent ? std::max(exponent, 16) << 23 : 0;
+      int32_t peak = 0;
+      for (int lane = 0; lane < kLanes; ++lane) peak = std::max(peak, peaks[lane]);
+      if (peak >> 7 == 255) suits = false;  // It is not finite.
+      const int32_t scale = peak ? std::max(peak >> 7, 16) << 23 : 0;
       const int32_t least = least_bits(panel.scales[c] = load<float>(&scale));
       along(inputs, [&](int64_t first, int n) {
         if (!any(sizes(first, n) < least)) return;
@@ -158,7 +159,8 @@ inline void pack_twelves(Pool& pool, const uint16_t* weights, const float* scale
     Twelves* line = panels + index * inputs / 4 * kPanel;
     const auto codes = [&](int vector) {
       const Shorts halves = (Shorts)pairs[vector];
-      return (Bits)((halves - least[vector % 2]) & ((halves & 0x7fff) >= least[vector % 2]));
+      const Shorts sizes = (halves & 0x7fff) - least[vector % 2];
+      return (Bits)((sizes | (halves & INT16_MIN)) & (sizes >= 0));
     };
     for (int64_t k = 0; k < inputs / 4; ++k, pairs += 4, line += kPanel) {
       store_codes(line, codes(0), codes(1), codes(2), codes(3));

@@ -25,8 +25,8 @@ from specformer_jax.models.compute import Compute
 from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.loader import ModelSource
 from specformer_jax.models.memory import (
+    BFLOAT16,
     FLOAT32,
-    NARROWEST,
     count_bytes,
     matrix_itemsize,
     matrix_weights,
@@ -139,7 +139,7 @@ class CostModel:
 
     def cache_bytes(self, answers: int) -> float:
         """Of the hidden states of a whole corpus, on disk."""
-        a_token = len(self._drafter.aux_layers) * self.model.width * NARROWEST
+        a_token = len(self._drafter.aux_layers) * self.model.width * BFLOAT16
         return answers * self.tokens_an_answer_token * a_token
 
     def distillation(self) -> dict[str, float]:
