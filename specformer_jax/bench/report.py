@@ -107,7 +107,12 @@ def _verdicts(timed: Sequence[tuple[Result, Timing]]) -> str:
             verdict = "plain decoding is fastest, which `--head none` selects."
         else:
             verdict = f"{name} is fastest, at {speedup.median:.2f}x plain decoding."
-            verdict += " It lost a round, so the gain may be noise." if speedup.low < 1 else ""
+            if speedup.low == speedup.high:
+                verdict += " One round cannot tell that from noise."
+            elif speedup.low < 1:
+                verdict += " It lost a round, so the gain may be noise."
+            if (overall := timing.end_to_end_speedup.median) < 1:
+                verdict += f" With the prompts' time counted it is slower, at {overall:.2f}x."
         lines.append(f"- At batch {size}, {verdict}\n")
     return "".join(["\n## Verdict\n\n", *lines]) if lines else ""
 

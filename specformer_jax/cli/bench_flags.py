@@ -93,13 +93,13 @@ class SubjectFlags(PromptFlags):
         flag(
             "FILE",
             "Read prompts from here, and report on each file separately. Can be repeated. "
-            "Default: 16 built-in prompts.",
+            "Default: four built-in sets of four.",
         ),
     ] = None
     suite: Annotated[
         str | None, flag("paper", "Take the SpecFormer paper's six benchmarks from --input.")
     ] = None
-    limit: Annotated[int, flag("N", "The most prompts to take from each file.", min=1)] = 80
+    limit: Annotated[int, flag("N", "The most prompts to take from each file or set.", min=1)] = 80
     skip_loops: Annotated[
         bool, typer.Option("--skip-loops", help="Leave out prompts whose answer repeats itself.")
     ] = False

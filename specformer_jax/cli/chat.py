@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from specformer_jax.engine.engine import Engine
     from specformer_jax.engine.sequence import Sequence
 
-HELP = "Type /drafts to colour accepted drafts, /clear to start again, or Ctrl-D to leave."
+HELP = "Type /drafts to switch colours on or off, /clear to start again, or Ctrl-D to leave."
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ from specformer_jax.training.output.checkpoints import Checkpoints
 from specformer_jax.training.output.folder import RunFolder
 from specformer_jax.training.output.privacy import keep_prompts_private
 from specformer_jax.training.planning.growth import Growth, save_growth
-from specformer_jax.training.planning.plan import COMPARISON_SHARE
+from specformer_jax.training.planning.plan import comparison_seconds
 from specformer_jax.training.planning.preflight import (
     check_fits,
     check_pack_length,
@@ -51,9 +51,6 @@ from specformer_jax.training.quantization import quantised
 from specformer_jax.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
-
-# In seconds.
-SHORTEST_COMPARED_RUN = 120
 
 
 @dataclass(frozen=True)
@@ -172,14 +169,11 @@ def _save(head: Head, folder: RunFolder) -> None:
 def _seconds_to_compare(
     config: TrainConfig, elapsed: float, metrics: Sequence[Mapping[str, Any]]
 ) -> float:
-    """The same on every host. Zero for a run so short that compiling would outweigh it."""
-    if config.train.compare_seconds is not None:
-        return config.train.compare_seconds
+    """The same on every host."""
     if metrics:  # A resumed run has worked for longer than this attempt.
         pace = statistics.median(line["step_seconds"] for line in metrics)
         elapsed = max(elapsed, pace * metrics[-1]["step"])
-    whole = largest_of_all_hosts(round(elapsed))
-    return COMPARISON_SHARE * whole if whole >= SHORTEST_COMPARED_RUN else 0
+    return comparison_seconds(config, largest_of_all_hosts(round(elapsed)))
 
 
 @contextlib.contextmanager

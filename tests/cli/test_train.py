@@ -141,7 +141,9 @@ def test_a_dry_run_fits_the_corpus_to_a_time(specformer, tiny_model, monkeypatch
     assert 75 <= int(re.search(r"Time +(\d+) min", plan)[1]) <= 90
     _, _, *again = shlex.split(plan.splitlines()[-1])
     assert plan.startswith(specformer("train", "--dry-run", *again).stdout.partition("Memory")[0])
-    assert "No run" in specformer("train", "--dry-run", "--minutes", "0.01", *keys).last_line
+    refusal = specformer("train", "--dry-run", "--minutes", "0.01", *keys).last_line
+    shortest = re.search(r"No run .* about (\d+)\.", refusal)[1]
+    assert "To start it" in specformer("train", "--dry-run", "--minutes", shortest, *keys).stdout
     for flags in (["--minutes=9"], ["--dry-run", "--minutes=nan"], ["--dry-run", "--minutes=0"]):
         assert "--minutes takes" in specformer("train", *flags, *keys).last_line
 

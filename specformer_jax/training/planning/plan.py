@@ -1,5 +1,6 @@
 """What a run would take on this machine, worked out with no weights."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -17,6 +18,8 @@ from specformer_jax.training.planning.preflight import check_fits, check_without
 
 # Of the time that a run has taken, for comparing its head with the model's default drafter.
 COMPARISON_SHARE = 0.1
+# In seconds. In a shorter run, compiling for the comparison would outweigh the rest.
+SHORTEST_COMPARED_RUN = 120
 # For fitting a corpus to a time, of which the run should take at least this share.
 CLOSE_ENOUGH = 0.85
 FIRST_GUESS, MAX_GUESSES, FEWEST_ANSWER_TOKENS = 100_000, 8, 500
@@ -58,9 +61,8 @@ class Plan:
         phases = self.costs.seconds(written, rates)
         phases["distillation"] *= 1 + set_aside * data.max_new_tokens / written
         phases = {name: seconds / self.model.mesh.size for name, seconds in phases.items()}
-        given = self.costs.config.train.compare_seconds
-        share = COMPARISON_SHARE * sum(phases.values())
-        return phases | {"comparison": share if given is None else given}
+        comparison = comparison_seconds(self.costs.config, sum(phases.values()))
+        return phases | ({"comparison": comparison} if comparison else {})
 
     def fits_shipped_head(self) -> bool:
         head = replace(Head.load(SHIPPED_FOLDER), base_fingerprint=None)
@@ -71,22 +73,32 @@ class Plan:
         return True
 
 
+def comparison_seconds(config: TrainConfig, run_seconds: float) -> float:
+    if config.train.compare_seconds is not None:
+        return config.train.compare_seconds
+    return COMPARISON_SHARE * run_seconds if run_seconds >= SHORTEST_COMPARED_RUN else 0
+
+
 def answer_tokens_within(seconds: float, plan_for: Callable[[int], Plan], limits: Limits) -> int:
     """The size of corpus whose run is modelled to take so long, to two digits.
 
     The settings follow the size, so the time is only nearly in proportion to it.
     """
-    size = FIRST_GUESS
+    size, fitting = FIRST_GUESS, FEWEST_ANSWER_TOKENS
+    if (shortest := sum(plan_for(fitting).seconds(fitting, limits).values())) > seconds:
+        raise SpecformerError(
+            f"No run of these settings fits into {seconds / 60:g} minutes. The shortest takes "
+            f"about {math.ceil(shortest / 60)}. Give more, or lower train.epochs or "
+            "train.compare_seconds."
+        )
     for _ in range(MAX_GUESSES):
         plan = plan_for(size)
         reached = plan.answer_tokens or size
         needed = sum(plan.seconds(reached, limits).values())
-        if needed <= seconds and (reached < size or needed > CLOSE_ENOUGH * seconds):
-            return size
-        size = int(float(f"{reached * seconds / needed * (1 + CLOSE_ENOUGH) / 2:.1e}"))
-        if size < FEWEST_ANSWER_TOKENS:
-            break
-    raise SpecformerError(
-        f"No run of these settings fits into {seconds / 60:g} minutes. Give more, or lower "
-        "train.epochs or train.compare_seconds."
-    )
+        if needed <= seconds:
+            fitting = max(fitting, size)
+            if reached < size or needed > CLOSE_ENOUGH * seconds:
+                break
+        guess = reached * seconds / needed * (1 + CLOSE_ENOUGH) / 2
+        size = max(int(float(f"{guess:.1e}")), FEWEST_ANSWER_TOKENS)
+    return fitting
