@@ -37,6 +37,7 @@ from specformer_jax.ops.quantized import Quantized
 from specformer_jax.ops.rope import Rotation
 
 VNNI_WEIGHT_OFFSET = 128
+ROWS_ROUNDED_AT_ONCE = 128
 # Of an embedding's panels, by the type that they come as: floats, pairs or twelve bits.
 INPUTS_PER_LINE = {"float32": 1, "uint32": 2, "uint16": 4}
 
@@ -148,13 +149,7 @@ class CpuBackend(Backend):
         offset = load_kernels().byte_weight_offset()
         if matrix.shape[1] % 4 or not offset:
             return self.pack(matrix, dtype)
-        weights = np.array(matrix, np.float32, order="C")
-        peaks = np.maximum(weights.max(axis=1), -weights.min(axis=1))
-        scales = np.maximum(peaks, np.finfo(np.float32).eps) / (offset - 1)
-        with np.errstate(invalid="ignore"):  # A damaged weight shows in its scale.
-            weights /= scales[:, None]
-            weights += offset + 0.5
-            quads = weights.astype(np.uint8).view(np.int32)
+        quads, scales = _in_bytes(np.asarray(matrix), offset)
         panels = _as_panels(quads, matrix.sharding)
         return replace(panels, scales=jax.device_put(scales[None], matrix.sharding))
 
@@ -348,6 +343,22 @@ def _as_panels(words: Shaped[np.ndarray, "columns depth"], sharding: Sharding) -
     panels = ARENA.empty((-(-columns // width), depth, width), words.dtype)
     load_kernels().pack_panels(pointer_to(words), pointer_to(panels), columns, depth)
     return Panels(jax.device_put(panels, sharding, may_alias=True), columns)
+
+
+def _in_bytes(
+    matrix: Float[np.ndarray, "out in"], offset: int
+) -> tuple[Int[np.ndarray, "out in/4"], Float[np.ndarray, " out"]]:
+    """A few rows at a time, so that their floats stay in the cache."""
+    codes, scales = np.empty(matrix.shape, np.uint8), np.empty(len(matrix), np.float32)
+    for start in range(0, len(matrix), ROWS_ROUNDED_AT_ONCE):
+        rows = slice(start, start + ROWS_ROUNDED_AT_ONCE)
+        weights = matrix[rows].astype(np.float32)
+        peaks = np.maximum(weights.max(axis=1), -weights.min(axis=1))
+        scales[rows] = np.maximum(peaks, np.finfo(np.float32).eps) / (offset - 1)
+        with np.errstate(invalid="ignore"):  # A damaged weight shows in its scale.
+            weights /= scales[rows, None]
+            codes[rows] = weights + (offset + 0.5)
+    return codes.view(np.int32), scales
 
 
 def _bands(
