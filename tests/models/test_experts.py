@@ -194,11 +194,11 @@ def test_experts_that_cannot_be_one_matrix_are_refused(wide, formats, message):
 
 def test_rounding_leaves_the_router_alone(wide):
     exact, rounded = (
-        TargetModel.open(wide, quantization=kind).params["layer_0"]["experts"]
+        TargetModel.open(wide, "bfloat16", quantization=kind).params["layer_0"]["experts"]
         for kind in (None, "q4_0")
     )
     np.testing.assert_array_equal(rounded["router"], exact["router"])
-    assert count_bytes(rounded) < count_bytes(exact) / 2
+    assert count_bytes(rounded) < count_bytes(exact) / 3
 
 
 def test_a_lora_on_all_but_the_experts_matches_peft(tmp_path):
@@ -237,9 +237,9 @@ def test_all_experts_must_fit_and_a_pass_reads_some(tmp_path, monkeypatch):
     stored, one_expert_a_layer = matrix_weights(config), 2 * 3 * 48 * 96
     assert stored - matrix_weights(config, 1) == 2 * one_expert_a_layer
     assert stored - matrix_weights(config, 2) == one_expert_a_layer
-    monkeypatch.setattr("specformer_jax.models.memory.free_bytes", lambda mesh: 1.5 * stored)
+    monkeypatch.setattr("specformer_jax.models.memory.free_bytes", lambda mesh: 2 * stored - 1)
     with pytest.raises(SpecformerError, match=r"All experts count: .* stored, and .* active"):
-        ModelSource.open(str(tmp_path))
+        ModelSource.open(str(tmp_path), "bfloat16")
 
 
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.json")), ids=lambda path: path.stem)

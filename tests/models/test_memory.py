@@ -64,11 +64,12 @@ def test_each_stored_type_takes_what_was_foreseen_on_a_cpu(storage, config_lies,
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_on_a_cpu_a_tied_embedding_is_held_once(dtype, tmp_path):
-    folder = write_tiny_model(tmp_path, storage="bfloat16", tie_word_embeddings=True)
+    # The estimate leaves out the padding of panels, of which this width needs none.
+    folder = write_tiny_model(tmp_path, hidden_size=64, tie_word_embeddings=True)
     model = TargetModel.open(str(folder), dtype, devices=jax.devices("cpu"))
     assert model.params["embedding"] is model.params["lm_head"]["kernel"]
     assert loaded_bytes(model.config, model.compute) == pytest.approx(
-        count_bytes(model.params), rel=0.15
+        count_bytes(model.params), rel=0.12
     )
     stored = load_file(folder / "model.safetensors")["model.embed_tokens.weight"]
     rows = model.compute.backend.embed(model.params["embedding"], np.arange(len(stored)), dtype)

@@ -101,7 +101,8 @@ def test_padding_changes_no_other_rows_product(kernels, used):
 
 
 def test_bfloat16_weights_stay_narrow_in_memory(kernels):
-    assert kernels.pack(jnp.ones((64, 8), jnp.bfloat16), jnp.float32).data.nbytes <= 64 * 8 * 2
+    packed = kernels.pack(jnp.ones((64, 8), jnp.bfloat16), jnp.float32)
+    assert packed.data.nbytes == 64 * 8 * (1.5 if load_kernels().has_twelve_bits() else 2)
 
 
 @pytest.mark.usefixtures("kernels")
