@@ -18,7 +18,7 @@ from specformer_jax.engine.speculation.step_costs import Estimate, StepCosts, Wo
 from specformer_jax.engine.state import NO_TOKEN, StepOutput
 from specformer_jax.files.cache import cache_dir, read_cached, write_cached
 
-FORMAT_VERSION = 8
+FORMAT_VERSION = 9
 # Up to four batch sizes. Each further one adds a program.
 MAX_PROGRAMS = 7
 # Drafts must promise this much more than plain decoding, even if they cost a standard error more
@@ -207,13 +207,8 @@ class AutoPolicy(Policy):
         probe = probe._replace(is_single_step=True, is_probe=True)
         doubt = 1 + error / seconds
         # Plain steps say nothing about drafts, so a short stretch of hard text must not end them.
-        hope = self._acceptance.sampling_error
-        return Candidate(
-            speed * (1 + hope) if hope else speed / doubt,
-            speed * doubt,
-            plan(speed, shape.k),
-            probe,
-        )
+        hope = 1 + self._acceptance.sampling_error
+        return Candidate(speed * hope / doubt, speed * doubt, plan(speed, shape.k), probe)
 
 
 def _name(running: int, probed: StepShape | None = None) -> str:

@@ -125,7 +125,8 @@ def _prior(seconds: float, tokens: float) -> Estimate:
     means_and_errors = [
         *[(token * share, 1.5 * token) for share in shares],
         (token * (IDLE_TOKENS + 1), seconds),  # Reading the weights.
-        (0, 0.03 * seconds),  # A call.
+        # A call. A probe is a whole call for one step, and must not make its program seem dear.
+        (0.05 * seconds, 0.15 * seconds),
         (0, 0.03 * token),  # A place in the flat batch, used or not.
         (0.3 * token, token),  # Reading 1,000 positions of a sequence's cache.
         (0, 0.2 * token),  # A draft's attention to them.
