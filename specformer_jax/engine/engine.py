@@ -10,6 +10,7 @@ import shlex
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Self
+from weakref import WeakSet
 
 import jax.numpy as jnp
 import numpy as np
@@ -45,6 +46,7 @@ from specformer_jax.tokenizer.tokenizer import PromptTooLongError, Tokenizer
 log = logging.getLogger(__name__)
 
 _GREEDY = Sampling()
+_CORES: WeakSet[EngineCore] = WeakSet()
 
 
 class Engine:
@@ -56,6 +58,7 @@ class Engine:
 
     def __init__(self, model: TargetModel, tokenizer: Tokenizer, config: EngineConfig) -> None:
         core = EngineCore(model, tokenizer, config)
+        _CORES.add(core)
         self._batch, self._last_stats = SharedBatch(core), core.stats
         self.tokenizer, self.config = tokenizer, core.config
         # The limits in force: the user's, or else what the pool holds.
@@ -106,7 +109,8 @@ class Engine:
         """
         refuse_forked_child()
         check_limits(k, draft_budget, batch_size, kv_cache_gb, max_num_batched_tokens)
-        gc.collect()  # An engine that was dropped without `close` holds its memory until then.
+        if _CORES:
+            gc.collect()  # An engine that was dropped without `close` holds its memory until then.
         named = resolve.NamedDrafter.open(head, draft_model)
         if head is not None:
             EngineConfig(named.head, k, draft_budget)  # Refuses a `k` that it cannot give.

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,10 +18,12 @@ from specformer_jax.files.checkpoint import WEIGHTS, indexed_files
 from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.expert_layouts import ExpertView, common_name, expert_views
 from specformer_jax.ops.quantized import Quantized
+from specformer_jax.platform.host_arrays import aligned_empty
 
 Shape = tuple[int, ...]
 EMBEDDING, LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
 FLOAT_TYPES = ("BF16", "F16", "F32")
+WEIGHTS_PER_READ = 2**20
 
 
 class Factors(NamedTuple):
@@ -131,7 +133,7 @@ class SafetensorsCheckpoint(StoredCheckpoint):
                     "the config of one model."
                 )
             self._check_shape(name, tuple(tensor.get_shape()), shape)
-            return tensor[part]
+            return _read_in_blocks(tensor, shape, part)
 
     def read_integers(self, name: str, shape: Shape) -> Int[np.ndarray, "..."]:
         """A whole tensor of indices."""
@@ -146,6 +148,21 @@ class SafetensorsCheckpoint(StoredCheckpoint):
                 f"{name} in {self._folder} has the shape {list(found)}, and config.json "
                 f"calls for {list(wanted)}. Use the weights and the config of one model."
             )
+
+
+def _read_in_blocks(tensor: Any, shape: Shape, part: tuple[slice, ...]) -> np.ndarray:
+    """A large read would get new small pages, whose faults cost more than this second copy."""
+    if math.prod(shape) <= WEIGHTS_PER_READ:
+        return tensor[part]
+    rows, step = range(shape[0])[part[0]], max(WEIGHTS_PER_READ // math.prod(shape[1:]), 1)
+    if len(rows) <= step:
+        return tensor[part]
+    first = tensor[rows.start : rows.start + 1, *part[1:]]
+    whole = aligned_empty((len(rows), *first.shape[1:]), first.dtype)
+    for start in range(0, len(rows), step):
+        block = rows[start : start + step]
+        whole[start : start + step] = tensor[block.start : block.stop, *part[1:]]
+    return whole
 
 
 @dataclass(frozen=True)

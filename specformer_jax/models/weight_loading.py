@@ -22,6 +22,7 @@ from specformer_jax.models.mesh import MODEL
 from specformer_jax.models.weights import Piece, Weight, embedding_weight, weight_table
 from specformer_jax.ops.backend import Matrix, Reordered, join
 from specformer_jax.ops.quantized import Quantized
+from specformer_jax.platform.host_arrays import concatenate
 
 
 def load_weights(
@@ -111,7 +112,7 @@ def load_experts(
 def _as_one_piece(weight: Weight, pieces: list[Piece]) -> Piece:
     quantized = [piece for piece in pieces if isinstance(piece, Quantized)]
     if not quantized:
-        return np.concatenate(pieces)  # type: ignore[arg-type]
+        return concatenate(pieces)  # type: ignore[arg-type]
     first, name = quantized[0], next(iter(weight.tensors))
     if len(quantized) < len(pieces) or any(piece.format != first.format for piece in quantized):
         raise SpecformerError(
@@ -151,7 +152,7 @@ def _packs_with(piece: Piece) -> object:
 
 def _pack_run(run: list[Piece], compute: Compute, splits_inputs: bool) -> Matrix:
     def pack_plain(arrays: Sequence[Piece]) -> Matrix:
-        return compute.backend.pack(jnp.asarray(np.concatenate(arrays)), compute.dtype)  # type: ignore[arg-type]
+        return compute.backend.pack(jnp.asarray(concatenate(arrays)), compute.dtype)  # type: ignore[arg-type]
 
     quantized = [piece for piece in run if isinstance(piece, Quantized)]
     if not quantized:

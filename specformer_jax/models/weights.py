@@ -15,6 +15,7 @@ from specformer_jax.models.config import DeltaNetSpec, ExpertsSpec, LayerSpec, M
 from specformer_jax.models.layers.basic import as_table
 from specformer_jax.models.mesh import MODEL
 from specformer_jax.ops.quantized import Quantized
+from specformer_jax.platform.host_arrays import concatenate
 
 # A shard's part of one stored matrix.
 Piece = Quantized | np.ndarray
@@ -74,7 +75,7 @@ class Weight:
             _padded(checkpoint.read(name, self.tensors[name], part), axis, size)
             for name, part, size in self._parts(shard, shards)
         ]
-        whole = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+        whole = concatenate(pieces)
         if self.is_kernel:
             return whole
         if self.is_table:

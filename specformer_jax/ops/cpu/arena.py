@@ -9,9 +9,9 @@ import threading
 
 import numpy as np
 
+from specformer_jax.platform.host_arrays import ALIGNMENT, aligned_empty
+
 BLOCK_BYTES = 64 * 2**20
-# XLA uses a host buffer in place if it has this alignment.
-ALIGNMENT = 64
 
 
 class Arena:
@@ -24,10 +24,9 @@ class Arena:
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         size = math.prod(shape) * dtype.itemsize
         with self._lock:
-            if len(self._rest) < size + ALIGNMENT:
-                self._rest = np.empty(max(size + ALIGNMENT, BLOCK_BYTES), np.uint8)
-            start = -self._rest.ctypes.data % ALIGNMENT
-            taken, self._rest = self._rest[start : start + size], self._rest[start + size :]
+            if len(self._rest) < size:
+                self._rest = aligned_empty((max(size, BLOCK_BYTES),), self._rest.dtype)
+            taken, self._rest = self._rest[:size], self._rest[size + -size % ALIGNMENT :]
         return taken.view(dtype).reshape(shape)
 
 

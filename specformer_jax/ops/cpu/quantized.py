@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, UInt8
 
-from specformer_jax.ops.cpu.arena import ALIGNMENT, ARENA
+from specformer_jax.ops.cpu.arena import ARENA
 from specformer_jax.ops.cpu.build import load_kernels, pointer_to
 from specformer_jax.ops.quantized import Quantized
+from specformer_jax.platform.host_arrays import ALIGNMENT
 
 # So many activations share a scale.
 GROUP = 32
