@@ -47,6 +47,7 @@ def load_weights(
             pieces = functools.partial(weight.read_pieces, checkpoint, shards=shards)
             return place_pieces(pieces, weight.split if shards > 1 else None, compute, mesh)
         has_copy = weight.is_lm_head and compute.copies_lm_head(config)
+        has_copy = has_copy and not any(map(checkpoint.factors, weight.tensors))
         pack = backend.pack_int8 if in_int8 else backend.pack_lm_head if has_copy else backend.pack
         return pack(_load_array(checkpoint, weight, shards, mesh), compute.dtype)
 

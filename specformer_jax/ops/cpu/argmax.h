@@ -46,10 +46,10 @@ inline void bound_outputs(Pool& pool, Rows<> x, int64_t rows, Matrix bytes, Rows
     multiply_quads(Pool::alone(), terms, 2 * rows, static_cast<const Quad*>(part.panels), part.inputs / 4, sums, count);
     for (int64_t row = 0; row < rows; ++row) {
       float *first = sums[2 * row], *second = sums[2 * row + 1];
-      to_floats(first, inputs[row].first, part.scales, count);
-      to_floats(second, inputs[row].second, part.scales, count);
+      to_floats(first, inputs[row].first, part.scales.data, count);
+      to_floats(second, inputs[row].second, part.scales.data, count);
       along(count, [&](int64_t c, int n) {
-        const Floats error = inputs[row].error * load(part.scales + c, n);
+        const Floats error = inputs[row].error * load(part.scales.data + c, n);
         store(y[row] + column + c, load(first + c, n) + load(second + c, n) + error, n);
       });
     }

@@ -38,33 +38,28 @@ from specformer_jax.ops.rope import Rotation
 
 VNNI_WEIGHT_OFFSET = 128
 ROWS_ROUNDED_AT_ONCE = 128
-# Of an embedding's panels, by the type that they come as: floats, pairs or twelve bits.
-INPUTS_PER_LINE = {"float32": 1, "uint32": 2, "uint16": 4}
 
 
 @struct.dataclass
 class Panels:
-    """A matrix cut into strips of columns, each contiguous in memory. See matmul.h."""
+    """A matrix cut into strips of columns, each contiguous in memory. See matmul.h.
+
+    Its data may also be a plain table, or a quantised matrix's stream of bytes.
+    """
 
     data: Shaped[Array, "panel depth column"]
     columns: int = struct.field(pytree_node=False)
+    inputs: int = struct.field(pytree_node=False)
     # With 8 bits, each column's unit (int8.h). With 12, the `PanelScales` of twelve_bits.h.
-    scales: Float[Array, "#panel scales"] | None = None
+    scales: Float[Array, "panel scales"] | None = None
     # Only with a LoRA: its A, the panels of its B, and their starts. See low_rank.h.
     update: tuple[Array, ...] = ()
     # Only of an LM head: the same in 8 bits. See argmax.h.
     int8_copy: "Panels | None" = None
-    # Only if the data is no panels: a plain table, or a quantised matrix's stream of bytes.
-    inputs: int = struct.field(pytree_node=False, default=0)
 
     @property
     def operands(self) -> tuple[Array, Array]:
         return self.data, _or_empty(self.scales)
-
-    @property
-    def width(self) -> int:
-        """Of a row, if it serves as an embedding."""
-        return self.inputs or self.data.shape[1] * INPUTS_PER_LINE[self.data.dtype.name]
 
 
 @dataclass(frozen=True)
@@ -132,9 +127,9 @@ class CpuBackend(Backend):
         self, table: Matrix, tokens: Int[Array, "*shape"], dtype: DTypeLike
     ) -> Float[Array, "*shape width"]:
         if not isinstance(table, Panels):
-            table = Panels(table, len(table), inputs=table.shape[1])
+            table = Panels(table, len(table), table.shape[1])
         arguments = *table.operands, tokens.astype(jnp.int32)
-        return _call("embed", (*tokens.shape, table.width), *arguments)
+        return _call("embed", (*tokens.shape, table.inputs), *arguments)
 
     def pack(self, matrix: Float[Array, "out in"], dtype: DTypeLike) -> Matrix:
         # bfloat16 is never widened, which would double the traffic. Nothing is rounded unasked.
@@ -142,16 +137,19 @@ class CpuBackend(Backend):
         words = np.ascontiguousarray(matrix, jnp.bfloat16 if paired else np.float32)
         if paired and self._reads_twelve_bits and (arrays := in_twelve_bits(words)):
             data, scales = jax.device_put(arrays, matrix.sharding, may_alias=True)
-            return Panels(data, len(words), scales)
-        return _as_panels(words.view(np.uint32 if paired else np.float32), matrix.sharding)
+        else:
+            lines = words.view(np.uint32 if paired else np.float32)
+            data, scales = _as_panels(lines, matrix.sharding), None
+        return Panels(data, len(matrix), matrix.shape[1], scales)
 
     def pack_int8(self, matrix: Float[Array, "out in"], dtype: DTypeLike) -> Matrix:
         offset = load_kernels().byte_weight_offset()
         if matrix.shape[1] % 4 or not offset:
             return self.pack(matrix, dtype)
         quads, scales = _in_bytes(np.asarray(matrix), offset)
-        panels = _as_panels(quads, matrix.sharding)
-        return replace(panels, scales=jax.device_put(scales[None], matrix.sharding))
+        scales = np.pad(scales, (0, -len(scales) % panel_width())).reshape(-1, panel_width())
+        data, units = _as_panels(quads, matrix.sharding), jax.device_put(scales, matrix.sharding)
+        return Panels(data, len(matrix), matrix.shape[1], units)
 
     def copies_lm_head(self, width: int) -> bool:
         """Without VNNI, two products of bytes are slower than one of floats."""
@@ -167,7 +165,7 @@ class CpuBackend(Backend):
         if not all(map(suits_kernels, parts)):
             return None
         columns = sum(part.shape[0] for part in parts)
-        return Panels(as_quantized_panels(parts)[None], columns, inputs=parts[0].shape[1])  # type: ignore[arg-type]
+        return Panels(as_quantized_panels(parts)[None], columns, parts[0].shape[1])  # type: ignore[arg-type]
 
     def add_low_rank(
         self,
@@ -182,7 +180,7 @@ class CpuBackend(Backend):
         bands, starts = _bands(np.asarray(b))
         update = (
             jax.device_put(rows, a.sharding),
-            _as_panels(bands, b.sharding).data,
+            _as_panels(bands, b.sharding),
             jax.device_put(starts, b.sharding),
         )
         return replace(matrix, update=update, int8_copy=None)
@@ -338,11 +336,13 @@ def _router_arguments(router: Router | None) -> tuple[list[Array], dict[str, Any
     return [router.matrix, _or_empty(router.scales)], attributes
 
 
-def _as_panels(words: Shaped[np.ndarray, "columns depth"], sharding: Sharding) -> Panels:
+def _as_panels(
+    words: Shaped[np.ndarray, "columns depth"], sharding: Sharding
+) -> Shaped[Array, "panel depth column"]:
     (columns, depth), width = words.shape, panel_width()
     panels = ARENA.empty((-(-columns // width), depth, width), words.dtype)
     load_kernels().pack_panels(pointer_to(words), pointer_to(panels), columns, depth)
-    return Panels(jax.device_put(panels, sharding, may_alias=True), columns)
+    return jax.device_put(panels, sharding, may_alias=True)
 
 
 def _in_bytes(

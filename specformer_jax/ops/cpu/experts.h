@@ -1,18 +1,11 @@
 // A mixture of experts, as ops/experts.py defines it.
 //
 // All experts are one matrix, in which each has a range of columns. The rows are sorted by expert,
-// so a chosen expert is read once, and the others not at all.
+// so a chosen expert is read once, and the others not at all. Only products.cc includes this.
 #pragma once
 #include <numeric>
 
-#include "linear.h"
-
-struct Router {
-  const float* matrix;  // [experts][width]. Null: the layer has no experts.
-  const float* scales;  // Of each expert's weight, or null.
-  int64_t experts, per_token;
-  bool renormalises;
-};
+#include "layer.h"
 
 struct Choice {
   int64_t expert;
@@ -89,9 +82,8 @@ inline void multiply_groups(Pool& pool, Rows<> x, const std::vector<ExpertRows>&
   });
 }
 
-// `y` is the weighted sum of each row's experts, added up by rank.
-inline void mix_experts(Pool& pool, const Router& router, Matrix gate_up, Matrix down, Rows<> routed_by,
-                        Rows<> x, int64_t rows, Rows<> y, bool gelu, bool in_bfloat16) {
+void mix_experts(Pool& pool, const Router& router, Matrix gate_up, Matrix down, Rows<> routed_by,
+                 Rows<> x, int64_t rows, Rows<> y, bool gelu, bool in_bfloat16) {
   if (!rows) return;
   const int64_t width = gate_up.inputs, hidden = down.inputs, experts = router.experts;
   std::vector<Choice> choices(rows * router.per_token);

@@ -71,10 +71,10 @@ const QuantizedPanels* if_quantized(Any array) {
 
 // Panels of pairs come as uint32, those of twelve bits as uint16, and those of bytes as int32.
 Matrix matrix_of(Any panels, F32 scales, int64_t outputs) {
-  if (const QuantizedPanels* matrix = if_quantized(panels)) return {matrix, 0, nullptr, matrix->inputs(), outputs};
+  if (const QuantizedPanels* matrix = if_quantized(panels)) return {matrix, 0, {}, matrix->inputs(), outputs};
   const auto type = panels.element_type();
   const int bits = type == ffi::S32 ? 8 : type == ffi::U16 ? 12 : type == ffi::U32 ? 16 : 32;
-  return {panels.untyped_data(), bits, or_null(scales), panels.dimensions()[1] * (bits == 12 ? 4 : 32 / bits), outputs};
+  return {panels.untyped_data(), bits, rows_of(scales), panels.dimensions()[1] * (bits == 12 ? 4 : 32 / bits), outputs};
 }
 
 // A LoRA's A, B and starts are the operands from `first` on, if there are any and they are not empty.
@@ -90,32 +90,32 @@ int64_t rows_used(F32 x, I32 used) {
   return std::clamp<int64_t>(*used.typed_data(), 0, x.element_count() / x.dimensions().back());
 }
 
-// The weights of one output, of panels of floats or of pairs.
-void read_column(Any panels, int64_t column, float* y) {
-  const int64_t depth = panels.dimensions()[1];
-  const auto* word = static_cast<const uint32_t*>(panels.untyped_data()) + column / kPanel * depth * kPanel + column % kPanel;
+// The weights of one output. Panels of bytes never serve as an embedding.
+void read_column(Matrix matrix, int64_t column, float* y) {
+  if (!matrix.bits) return widen_column(*static_cast<const QuantizedPanels*>(matrix.panels), column, y);
+  if (matrix.bits == 12) {
+    return widen_column(static_cast<const Twelves*>(matrix.panels), matrix.scales.data, matrix.inputs, column, y);
+  }
+  const int64_t depth = matrix.inputs * matrix.bits / 32;
+  const auto* word = static_cast<const uint32_t*>(matrix.panels) + column / kPanel * depth * kPanel + column % kPanel;
   thread_local std::vector<uint32_t> words;
   words.resize(depth);
   for (int64_t k = 0; k < depth; ++k) words[k] = word[k * kPanel];
-  if (panels.element_type() == ffi::U32) return widen(reinterpret_cast<const uint16_t*>(words.data()), y, 2 * depth);
+  if (matrix.bits == 16) return widen(reinterpret_cast<const uint16_t*>(words.data()), y, 2 * depth);
   std::memcpy(y, words.data(), depth * sizeof *y);
 }
 
 // A table of bfloat16 comes as uint16, or as the panels of a tied LM head. A token outside it gets the nearest row.
 ffi::Error embed_rows(Any table, F32 scales, I32 tokens, ffi::Result<F32> y) {
   const QuantizedPanels* quantized = if_quantized(table);
-  const bool is_packed = table.dimensions().size() == 3;
+  const bool is_packed = quantized || table.dimensions().size() == 3;
   const int64_t rows = quantized ? quantized->parts()->columns : table.dimensions()[0] * (is_packed ? kPanel : 1);
   const int64_t width = y->dimensions().back();
   pool->for_each_row(tokens.element_count(), width, [&](int64_t row) {
     const int64_t offset = std::clamp<int64_t>(tokens.typed_data()[row], 0, rows - 1) * width;
     float* out = y->typed_data() + row * width;
-    if (quantized) {
-      widen_column(*quantized, offset / width, out);
-    } else if (is_packed && table.element_type() == ffi::U16) {
-      widen_column(static_cast<const Twelves*>(table.untyped_data()), scales.typed_data(), width, offset / width, out);
-    } else if (is_packed) {
-      read_column(table, offset / width, out);
+    if (is_packed) {
+      read_column(matrix_of(table, scales, rows), offset / width, out);
     } else if (table.element_type() == ffi::U16) {
       widen(static_cast<const uint16_t*>(table.untyped_data()) + offset, out, width);
     } else {

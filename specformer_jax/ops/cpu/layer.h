@@ -3,7 +3,18 @@
 // Between separate calls, XLA's bookkeeping would leave all threads but one idle for a fifth of a step.
 #pragma once
 #include "attention.h"
-#include "experts.h"
+#include "linear.h"
+
+struct Router {
+  const float* matrix;  // [experts][width]. Null: the layer has no experts.
+  const float* scales;  // Of each expert's weight, or null.
+  int64_t experts, per_token;
+  bool renormalises;
+};
+
+// `y` is the weighted sum of each row's experts, added up by rank. See experts.h.
+void mix_experts(Pool& pool, const Router& router, Matrix gate_up, Matrix down, Rows<> routed_by,
+                 Rows<> x, int64_t rows, Rows<> y, bool gelu, bool in_bfloat16);
 
 // Biases, and all but the first two scales, are null where the model has none.
 struct Layer {

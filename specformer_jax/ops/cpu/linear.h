@@ -7,8 +7,8 @@
 
 struct Matrix {
   const void* panels;
-  int bits;             // Of a weight: 32, 16, 12 or 8. It is 0 for a `QuantizedPanels`.
-  const float* scales;  // With 8 bits, each column's unit. With 12, each panel's `PanelScales`.
+  int bits;       // Of a weight: 32, 16, 12 or 8. It is 0 for a `QuantizedPanels`.
+  Rows<> scales;  // A row for each panel. With 8 bits it holds the columns' units, and with 12 a `PanelScales`.
   int64_t inputs, outputs;
   LowRank update;
   PanelRange range;  // Only of a `QuantizedPanels`.
@@ -22,9 +22,8 @@ struct Matrix {
 
   // Without the update. `first` is the first column of a panel, and the last panel may come whole.
   Matrix columns(int64_t first, int64_t count) const {
-    if (!bits) return {panels, 0, nullptr, inputs, count, {}, {first / kPanel, ceil_div(count, kPanel)}};
-    const float* own = bits == 12 ? PanelScales::of(scales, inputs, first).scales : scales ? scales + first : nullptr;
-    return {static_cast<const char*>(panels) + first * inputs * bits / 8, bits, own, inputs, count};
+    if (!bits) return {panels, 0, {}, inputs, count, {}, {first / kPanel, ceil_div(count, kPanel)}};
+    return {static_cast<const char*>(panels) + first * inputs * bits / 8, bits, scales.from(first / kPanel), inputs, count};
   }
 };
 

@@ -131,6 +131,9 @@ void tiles(int64_t rows, Rows<Input> x, const Weight* panel, int64_t depth, Rows
   }
 }
 
+// See products.cc.
+extern template void tiles(int64_t, Rows<>, const float*, int64_t, Rows<>, int, const float*);
+
 // Calls body(first row, rows, first column, columns) for each panel and each block of rows.
 template <typename Body>
 void for_each_panel(Pool& pool, int64_t rows, int tile_rows, int64_t columns, const Body& body) {

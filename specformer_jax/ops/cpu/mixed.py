@@ -68,7 +68,7 @@ def _bfloat16_dot(a: Array, a_axis: int, b: Array, b_axis: int) -> Float[Array, 
     bits = _padded(_padded(bits, b_axis, 2), 1 - b_axis, width)
     shape = bits.shape[1 - b_axis] // width, bits.shape[b_axis] // 2, width
     pack = jax.ffi.ffi_call("specformer_pack", jax.ShapeDtypeStruct(shape, jnp.uint32))
-    panels = Panels(pack(bits, transposed=b_axis == 1), columns)
+    panels = Panels(pack(bits, transposed=b_axis == 1), columns, bits.shape[b_axis])
     rows = _padded(jnp.moveaxis(a, a_axis, 1).astype(jnp.float32), 1, 2)
     return CpuBackend(in_bfloat16=True).linear(rows, panels, jnp.float32)
 

@@ -40,15 +40,15 @@ template <int kLocality>
 // panel, which has a shorter step, would not stay in L1.
 template <int kRows, typename Word>
 [[gnu::always_inline]] inline void prefetch_line(Prefetch ahead, const Word* line) {
-  constexpr int kLineBytes = kLineBytesOf<Word>;
+  constexpr int kBytes = kLineBytesOf<Word>;
   const uintptr_t address = uintptr_t(ahead.from);
-  if (kRows <= kMostRowsIntoL1 && (kRows == 1 || ahead.step == kLineBytes)) return fetch<kIntoL1>(address, kLineBytes);
+  if (kRows <= kMostRowsIntoL1 && (kRows == 1 || ahead.step == kBytes)) return fetch<kIntoL1>(address, kBytes);
   constexpr uintptr_t kBlockBytes = kPagesAtOnce * kPageBytes;
-  const uintptr_t turn = address % kBlockBytes / kLineBytes;
-  const uintptr_t in_turns = turn % kPagesAtOnce * kPageBytes + turn / kPagesAtOnce * kLineBytes;
+  const uintptr_t turn = address % kBlockBytes / kBytes;
+  const uintptr_t in_turns = turn % kPagesAtOnce * kPageBytes + turn / kPagesAtOnce * kBytes;
   const uintptr_t wanted = kPagesAtOnce > 1 ? address - address % kBlockBytes + in_turns : address;
-  fetch<kIntoL2>(wanted, kLineBytes);
-  if (kNearBytes) fetch<kIntoL1>(uintptr_t(line) + kNearBytes, kLineBytes);
+  fetch<kIntoL2>(wanted, kBytes);
+  if (kNearBytes) fetch<kIntoL1>(uintptr_t(line) + kNearBytes, kBytes);
 }
 
 // Fetches the first `ahead` bytes of a panel now, unless this thread has just read up to it.
@@ -69,8 +69,8 @@ Prefetch just_ahead(const Word* panel, int64_t lines) {
 // Several tiles of one panel share the loading of a later one, which hides it behind their work.
 template <typename Word>
 Prefetch share_of(const Word* later, int64_t lines, int tile, int tiles) {
-  constexpr int kLineBytes = kLineBytesOf<Word>;
-  return {reinterpret_cast<const char*>(later) + lines * kLineBytes * tile / tiles, ceil_div(kLineBytes, tiles)};
+  constexpr int kBytes = kLineBytesOf<Word>;
+  return {reinterpret_cast<const char*>(later) + lines * kBytes * tile / tiles, ceil_div(kBytes, tiles)};
 }
 
 // Another core may hold a tile's lines, and the pool's next atomic would wait for the stores.

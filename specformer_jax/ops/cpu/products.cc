@@ -1,5 +1,6 @@
 // All that multiplies matrices. It is half of the build, and is compiled beside handlers.cc.
 #include "amx.h"
+#include "experts.h"
 #include "layer.h"
 
 #if defined(HAS_BYTE_PRODUCTS)
@@ -18,7 +19,7 @@ static void multiply_panels(Pool& pool, Rows<> x, int64_t rows, Matrix matrix, R
   }
   if (kHasTwelveBits && matrix.bits == 12) {
     const auto* panels = static_cast<const Twelves*>(matrix.panels);
-    return multiply_twelves(pool, x, rows, panels, matrix.scales, matrix.inputs, y, matrix.outputs);
+    return multiply_twelves(pool, x, rows, panels, matrix.scales.data, matrix.inputs, y, matrix.outputs);
   }
   const int64_t depth = matrix.inputs * matrix.bits / 32;
   const auto over = [&](auto inputs, auto* panels) {
@@ -34,7 +35,7 @@ static void multiply_panels(Pool& pool, Rows<> x, int64_t rows, Matrix matrix, R
     });
     multiply_quads(pool, quads, rows, static_cast<const Quad*>(matrix.panels), depth, y, matrix.outputs);
     return pool.for_each_row(rows, matrix.outputs, [&](int64_t row) {
-      to_floats(y[row], roundings[row], matrix.scales, matrix.outputs);
+      to_floats(y[row], roundings[row], matrix.scales.data, matrix.outputs);
     });
   }
 #endif
@@ -81,6 +82,7 @@ void multiply(Pool& pool, Rows<> x, int64_t rows, Matrix matrix, Rows<> y, bool 
   add_low_rank(pool, x, rows, matrix.update, y);
 }
 
+template void tiles(int64_t, Rows<>, const float*, int64_t, Rows<>, int, const float*);
 template void attend(Pool&, const Cache<float>&, const Runs&, int64_t, Rows<>, Rows<>);
 template void attend(Pool&, const Cache<Pair>&, const Runs&, int64_t, Rows<>, Rows<>);
 template void decoder_layer(Pool&, const Layer&, const Cache<float>&, const Runs&, Angles, Rows<>);
