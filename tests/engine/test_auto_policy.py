@@ -189,6 +189,16 @@ def test_a_process_that_is_paused_for_an_hour_drafts_as_well_as_ever(paused):
     assert gain > 0.9 * machine.best_fixed_gain(1)
 
 
+def test_what_a_call_costs_is_not_held_against_plain_steps_that_only_run_as_probes():
+    costs, call = StepCosts(spares_padding=True), 2.2e-3
+    plain = Work(StepShape(8), 8, context=80, has_masks=False)
+    drafting = plain._replace(shape=StepShape(8, K, 32), drafts=7, turns=1)
+    for _ in range(5):
+        for work, seconds, steps in [(plain, 7e-3, 1), (drafting, 13e-3, 1), (drafting, 13e-3, 32)]:
+            costs.observe(work._replace(steps=steps), seconds + call / steps)
+    assert costs.seconds(plain) / costs.seconds(drafting) == pytest.approx(7 / 13, rel=0.08)
+
+
 def test_drafts_start_where_a_long_context_makes_them_pay():
     machine = Machine(8)
     machine.seconds_a_position = 2e-5

@@ -11,6 +11,7 @@ import transformers
 from jax.experimental.mesh_utils import create_device_mesh
 
 from specformer_jax import SpecformerError
+from specformer_jax.models import checkpoint
 from specformer_jax.models.families.registry import parse_model_config, read_model_config
 from specformer_jax.models.loader import TargetModel
 from specformer_jax.models.mesh import make_mesh
@@ -187,3 +188,25 @@ def test_each_device_holds_only_its_share_of_a_matrix(tiny_model):
     for path, array in jax.tree.leaves_with_path(model.params):
         if path[-1].key == "kernel":
             assert {shard.data.size for shard in array.addressable_shards} == {array.size // 3}
+
+
+@pytest.mark.parametrize(
+    ("shape", "part"),
+    [
+        ((37, 16), np.s_[:,]),
+        ((37, 16), np.s_[5:30,]),
+        ((37, 16), np.s_[:, 4:12]),
+        ((9, 128), np.s_[:,]),
+        ((500,), np.s_[3:,]),
+        ((4, 9, 16), np.s_[1:, 2:7]),
+    ],
+)
+def test_a_large_tensor_is_read_in_blocks_to_where_jax_needs_no_copy(
+    shape, part, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(checkpoint, "WEIGHTS_PER_READ", 100)
+    stored = np.random.default_rng(0).normal(size=shape).astype(jax.numpy.bfloat16)
+    safetensors.numpy.save_file({"tensor": stored}, tmp_path / "model.safetensors")
+    read = checkpoint.SafetensorsCheckpoint(tmp_path).read("tensor", shape, part)
+    np.testing.assert_array_equal(read, stored[part], strict=True)
+    assert jax.device_put(read, jax.devices("cpu")[0]).unsafe_buffer_pointer() == read.ctypes.data
