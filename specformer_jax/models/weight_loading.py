@@ -39,6 +39,10 @@ def load_weights(
     """
     weights = loading_order(config) if only is None else only
     embedding, backend = embedding_weight(config), compute.backend
+    lm_head = weight_table(config)[-1]
+    shares_table = compute.embeds_from_lm_head(config) and lm_head in weights and not in_int8
+    has_factors = any(map(checkpoint.factors, lm_head.tensors))
+    has_int8_copy = compute.copies_lm_head(config) and not has_factors
 
     def load_matrix(weight: Weight, shards: int) -> Matrix:
         if weight.experts:
@@ -46,17 +50,19 @@ def load_weights(
         if weight.is_quantized_in(checkpoint):
             pieces = functools.partial(weight.read_pieces, checkpoint, shards=shards)
             return place_pieces(pieces, weight.split if shards > 1 else None, compute, mesh)
-        has_copy = weight.is_lm_head and compute.copies_lm_head(config)
-        has_copy = has_copy and not any(map(checkpoint.factors, weight.tensors))
-        pack = backend.pack_int8 if in_int8 else backend.pack_lm_head if has_copy else backend.pack
+        pack = backend.pack
+        if in_int8:
+            pack = backend.pack_int8
+        elif weight.is_lm_head and has_int8_copy:
+            pack = backend.pack_lm_head
+        elif weight.is_lm_head and shares_table:
+            pack = backend.pack_table
         return pack(_load_array(checkpoint, weight, shards, mesh), compute.dtype)
 
     @functools.cache
     def packed_embedding() -> Matrix | None:
         table = load_packed_table(checkpoint, embedding, compute, mesh)
-        if table is None and compute.embeds_from_lm_head(config) and not in_int8:
-            return load_matrix(weight_table(config)[-1], 1)
-        return table
+        return load_matrix(lm_head, 1) if table is None and shares_table else table
 
     def load(weight: Weight) -> PyTree[Array]:
         shards = compute.shards if weight.split else 1

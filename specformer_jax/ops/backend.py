@@ -77,6 +77,13 @@ class Reordered:
     axis: str | None = struct.field(pytree_node=False)
 
 
+@struct.dataclass
+class Transposed:
+    """A tied LM head, which keeps the embedding's layout and so serves as both."""
+
+    table: Float[Array, "out in"]
+
+
 def join(parts: Sequence[Matrix]) -> Matrix:
     return parts[0] if len(parts) == 1 else Joined(tuple(parts))
 
@@ -94,8 +101,6 @@ class Backend:
     skips_padding: ClassVar[bool] = False
     # Whether a row's result has the same bits in any batch.
     is_batch_invariant: ClassVar[bool] = False
-    # Whether `embed` takes a matrix from `pack`, so that a tied LM head can serve as the table.
-    embeds_from_packed: ClassVar[bool] = False
 
     def compile(self, program: Lowered, has_large_loops: bool) -> Compiled:
         """`has_large_loops`: some heavy work has no kernel, as a recurrent layer's has none."""
@@ -131,10 +136,10 @@ class Backend:
     def embed(
         self, table: Matrix, tokens: Int[Array, "*shape"], dtype: DTypeLike
     ) -> Float[Array, "*shape width"]:
-        """Rows of a table of float32, or of the bits of bfloat16, or from `pack_quantized`."""
+        """The table is float32, the bits of bfloat16, or from `pack_table` or `pack_quantized`."""
         if isinstance(table, QuantizedMatrix):
             return table.columns(tokens).astype(dtype)
-        rows = table[tokens]
+        rows = (table.table if isinstance(table, Transposed) else table)[tokens]
         if rows.dtype == jnp.uint16:
             rows = lax.bitcast_convert_type(rows, jnp.bfloat16)
         return rows.astype(dtype)
@@ -142,6 +147,10 @@ class Backend:
     def pack(self, matrix: Float[Array, "out in"], dtype: DTypeLike) -> Matrix:
         """Lays out a frozen matrix for `linear`."""
         return matrix.T.astype(dtype)
+
+    def pack_table(self, matrix: Float[Array, "out in"], dtype: DTypeLike) -> Matrix:
+        """`pack` for `embed` too."""
+        return Transposed(matrix.astype(dtype))
 
     def pack_int8(self, matrix: Float[Array, "out in"], dtype: DTypeLike) -> Matrix:
         """`pack` for a drafter, whose rounding can cost a draft but never change a token."""
@@ -152,8 +161,8 @@ class Backend:
         return False
 
     def pack_lm_head(self, matrix: Float[Array, "out in"], dtype: DTypeLike) -> Matrix:
-        """`pack` for `linear_for_argmax` too."""
-        return self.pack(matrix, dtype)
+        """`pack_table` for `linear_for_argmax` too."""
+        return self.pack_table(matrix, dtype)
 
     def int8_copy_of(self, lm_head: Matrix) -> Matrix | None:
         """What `pack_lm_head` added, which is what `pack_int8` would make."""
@@ -202,6 +211,8 @@ class Backend:
             )
         if isinstance(matrix, QuantizedMatrix):
             return matrix.product(x, dtype)
+        if isinstance(matrix, Transposed):
+            matrix = matrix.table.T
         precision = EXACT if x.dtype == jnp.float32 else None
         return jnp.dot(x, matrix.astype(x.dtype), precision=precision, preferred_element_type=dtype)
 

@@ -63,7 +63,9 @@ def test_each_stored_type_takes_what_was_foreseen_on_a_cpu(storage, config_lies,
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_on_a_cpu_a_tied_embedding_is_held_once(dtype, tmp_path):
+@pytest.mark.parametrize("backend", ["auto", "xla"])
+def test_a_tied_embedding_is_held_once(backend, dtype, tmp_path, monkeypatch):
+    monkeypatch.setenv("SPECFORMER_BACKEND", backend)
     # The estimate leaves out the padding of panels, of which this width needs none.
     folder = write_tiny_model(tmp_path, hidden_size=64, tie_word_embeddings=True)
     model = TargetModel.open(str(folder), dtype, devices=jax.devices("cpu"))

@@ -74,7 +74,6 @@ class CpuBackend(Backend):
     allocates_lazily: ClassVar[bool] = True
     skips_padding: ClassVar[bool] = True
     is_batch_invariant: ClassVar[bool] = True
-    embeds_from_packed: ClassVar[bool] = True
     in_bfloat16: bool = False
     caches_float16: bool = False
 
@@ -141,6 +140,9 @@ class CpuBackend(Backend):
             lines = words.view(np.uint32 if paired else np.float32)
             data, scales = _as_panels(lines, matrix.sharding), None
         return Panels(data, len(matrix), matrix.shape[1], scales)
+
+    def pack_table(self, matrix: Float[Array, "out in"], dtype: DTypeLike) -> Matrix:
+        return self.pack(matrix, dtype)
 
     def pack_int8(self, matrix: Float[Array, "out in"], dtype: DTypeLike) -> Matrix:
         offset = load_kernels().byte_weight_offset()
