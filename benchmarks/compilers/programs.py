@@ -30,8 +30,8 @@ from specformer_jax.models.compute import Compute
 from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.mesh import DATA, MODEL
 from specformer_jax.models.transformer import Transformer
-from specformer_jax.models.weights import Weight, weight_table
-from specformer_jax.ops.backend import Backend, Columns, Transposed
+from specformer_jax.models.weights import Weight, embeds_from_lm_head, weight_table
+from specformer_jax.ops.backend import Backend, Columns, TiedTable
 from specformer_jax.training.config import TrainConfig
 from specformer_jax.training.optimizer import make_optimizer
 from specformer_jax.training.packing import empty_packs
@@ -146,8 +146,8 @@ class Steps:
             else:
                 dtype = jnp.uint16 if weight.is_table else jnp.float32
                 weights[weight.path] = self._array(shape, dtype, weight.spec)
-        if self._model.compute.embeds_from_lm_head(self.base):
-            table = Transposed(self._array(weights["embedding"].shape))
+        if embeds_from_lm_head(self.base, self.mesh.shape[MODEL]):
+            table = TiedTable(self._array(weights["embedding"].shape))
             weights |= {"embedding": table, "lm_head/kernel": table}
         return unflatten_dict(weights, sep="/")
 

@@ -11,13 +11,14 @@ from specformer_jax.models.memory import (
     BFLOAT16,
     FLOAT32,
     free_bytes,
+    loaded_bytes,
     matrix_itemsize,
     weight_bytes,
 )
 
 
 def model_bytes(config: ModelConfig, target: ModelSource) -> int:
-    """On each of the target's devices."""
+    """Of a draft model, on each of the target's devices."""
     return weight_bytes(config, target.compute.shards, matrix_itemsize(config, target.compute))
 
 
@@ -32,7 +33,7 @@ def head_bytes(params: PyTree[np.ndarray], target: ModelSource) -> int:
 def check_fits_beside(target: ModelSource, what: str, needed: int) -> None:
     free = free_bytes(target.mesh)
     if not isinstance(target, TargetModel):  # Its weights are yet to be loaded.
-        free -= model_bytes(target.config, target)
+        free -= loaded_bytes(target.config, target.compute)
     if needed > free:
         raise SpecformerError(
             f"{what} needs {needed / 1e9:.1f} GB a device, and {target.name} leaves "

@@ -10,7 +10,6 @@ import shlex
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Self
-from weakref import WeakSet
 
 import jax.numpy as jnp
 import numpy as np
@@ -46,7 +45,6 @@ from specformer_jax.tokenizer.tokenizer import PromptTooLongError, Tokenizer
 log = logging.getLogger(__name__)
 
 _GREEDY = Sampling()
-_CORES: WeakSet[EngineCore] = WeakSet()
 
 
 class Engine:
@@ -56,9 +54,11 @@ class Engine:
     Any threads may call them, and then share the batch.
     """
 
+    _any_was_made = False
+
     def __init__(self, model: TargetModel, tokenizer: Tokenizer, config: EngineConfig) -> None:
+        Engine._any_was_made = True
         core = EngineCore(model, tokenizer, config)
-        _CORES.add(core)
         self._batch, self._last_stats = SharedBatch(core), core.stats
         self.tokenizer, self.config = tokenizer, core.config
         # The limits in force: the user's, or else what the pool holds.
@@ -109,7 +109,7 @@ class Engine:
         """
         refuse_forked_child()
         check_limits(k, draft_budget, batch_size, kv_cache_gb, max_num_batched_tokens)
-        if _CORES:
+        if Engine._any_was_made:
             gc.collect()  # An engine that was dropped without `close` holds its memory until then.
         named = resolve.NamedDrafter.open(head, draft_model)
         if head is not None:

@@ -110,6 +110,12 @@ class SafetensorsCheckpoint(StoredCheckpoint):
     def has_changed(self) -> bool:
         return any(_stamp(path) != stamp for path, stamp in self._stamps.items())
 
+    def tie_tables(self) -> None:
+        """`safetensors.torch.save_model` keeps a tied table under the LM head's name alone."""
+        if EMBEDDING not in self and LM_HEAD in self:
+            self._places[EMBEDDING] = self._places.pop(LM_HEAD)
+            self.shapes[EMBEDDING] = self.shapes.pop(LM_HEAD)
+
     def stored_name(self, name: str) -> str:
         return self._places[name][1]
 
@@ -151,7 +157,10 @@ class SafetensorsCheckpoint(StoredCheckpoint):
 
 
 def _read_in_blocks(tensor: Any, shape: Shape, part: tuple[slice, ...]) -> np.ndarray:
-    """A large read would get new small pages, whose faults cost more than this second copy."""
+    """A large tensor goes into an aligned array, through blocks that reuse their memory.
+
+    Read whole, it would get new small pages, whose faults cost more than the extra copy.
+    """
     if math.prod(shape) <= WEIGHTS_PER_READ:
         return tensor[part]
     rows, step = range(shape[0])[part[0]], max(WEIGHTS_PER_READ // math.prod(shape[1:]), 1)

@@ -23,11 +23,6 @@ class Compute:
         """Of activations and caches."""
         return self.backend.activation_dtype(self.precision)
 
-    def embeds_from_lm_head(self, config: ModelConfig) -> bool:
-        """Of a model that is not quantised. Packing must round nothing, and split nothing."""
-        is_exact = config.stored_in_bfloat16 and not config.bits_per_weight
-        return config.tied and is_exact and self.shards == 1
-
     def copies_lm_head(self, config: ModelConfig) -> bool:
         """Of an LM head that is not quantised. A cap can make unequal logits equal."""
         is_whole = self.shards == 1

@@ -80,7 +80,7 @@ class ModelFiles:
         return self.lora.weights_beside if self.lora else 0
 
     def open(self) -> tuple[Checkpoint, ModelConfig]:
-        stored = self.gguf or open_safetensors(self.base)
+        stored = self.gguf or open_safetensors(self.base, self.base_config.tied)
         adapted = self.lora and AdaptedCheckpoint(stored, self.base_config, self.lora)
         config = adapted.config if adapted else fit_config(self.base_config, stored)
         checkpoint: Checkpoint = adapted or stored

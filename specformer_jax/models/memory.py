@@ -14,7 +14,12 @@ from specformer_jax.errors import SpecformerError
 from specformer_jax.models.compute import Compute
 from specformer_jax.models.config import ExpertsSpec, ModelConfig
 from specformer_jax.models.mesh import model_axes
-from specformer_jax.models.weights import Weight, embedding_weight, weight_table
+from specformer_jax.models.weights import (
+    Weight,
+    embedding_weight,
+    embeds_from_lm_head,
+    weight_table,
+)
 from specformer_jax.platform.cgroup import memory_left
 
 BFLOAT16, FLOAT32 = 2, 4  # Bytes a weight.
@@ -46,7 +51,8 @@ def matrix_itemsize(config: ModelConfig, compute: Compute) -> float:
 def loaded_bytes(config: ModelConfig, compute: Compute) -> int:
     """On each device."""
     itemsize, lm_head = matrix_itemsize(config, compute), weight_table(config)[-1]
-    size = weight_bytes(config, compute.shards, itemsize, compute.embeds_from_lm_head(config))
+    shares_table = embeds_from_lm_head(config, compute.shards)
+    size = weight_bytes(config, compute.shards, itemsize, shares_table)
     has_copy = compute.copies_lm_head(config) and not _is_packed(lm_head, config)
     return size + (config.vocab_size * config.width if has_copy else 0)
 
@@ -114,7 +120,8 @@ def check_weights_fit(
     """Of a LoRA's factors, one is sharded and one is not. Both count as whole, in float32."""
 
     def total(shards: int, itemsize: float) -> int:
-        return weight_bytes(config, shards, itemsize) + lora_weights * FLOAT32
+        shares_table = embeds_from_lm_head(config, shards)
+        return weight_bytes(config, shards, itemsize, shares_table) + lora_weights * FLOAT32
 
     itemsize, free = matrix_itemsize(config, compute), free_bytes(mesh)
     needed = loaded_bytes(config, compute) + lora_weights * FLOAT32

@@ -19,7 +19,13 @@ from specformer_jax.models.checkpoint import Checkpoint
 from specformer_jax.models.compute import Compute
 from specformer_jax.models.config import ModelConfig
 from specformer_jax.models.mesh import MODEL
-from specformer_jax.models.weights import Piece, Weight, embedding_weight, weight_table
+from specformer_jax.models.weights import (
+    Piece,
+    Weight,
+    embedding_weight,
+    embeds_from_lm_head,
+    weight_table,
+)
 from specformer_jax.ops.backend import Matrix, Reordered, join
 from specformer_jax.ops.quantized import Quantized
 from specformer_jax.platform.host_arrays import concatenate
@@ -40,9 +46,9 @@ def load_weights(
     weights = loading_order(config) if only is None else only
     embedding, backend = embedding_weight(config), compute.backend
     lm_head = weight_table(config)[-1]
-    shares_table = compute.embeds_from_lm_head(config) and lm_head in weights and not in_int8
-    has_factors = any(map(checkpoint.factors, lm_head.tensors))
-    has_int8_copy = compute.copies_lm_head(config) and not has_factors
+    shares_table = embeds_from_lm_head(config, compute.shards) and lm_head in weights
+    is_lm_head_adapted = any(map(checkpoint.factors, lm_head.tensors))
+    has_int8_copy = compute.copies_lm_head(config) and not is_lm_head_adapted
 
     def load_matrix(weight: Weight, shards: int) -> Matrix:
         if weight.experts:
@@ -62,7 +68,9 @@ def load_weights(
     @functools.cache
     def packed_embedding() -> Matrix | None:
         table = load_packed_table(checkpoint, embedding, compute, mesh)
-        return load_matrix(lm_head, 1) if table is None and shares_table else table
+        if table is None and shares_table and not in_int8:
+            return load_matrix(lm_head, 1)
+        return table
 
     def load(weight: Weight) -> PyTree[Array]:
         shards = compute.shards if weight.split else 1

@@ -288,5 +288,11 @@ def weight_specs(config: ModelConfig) -> PyTree[P]:
     return unflatten_dict({weight.path: weight.spec for weight in weight_table(config)}, sep="/")
 
 
+def embeds_from_lm_head(config: ModelConfig, shards: int) -> bool:
+    """Of a model that is not quantised. Packing must round nothing, and split nothing."""
+    is_exact = config.stored_in_bfloat16 and not config.bits_per_weight
+    return config.tied and is_exact and shards == 1
+
+
 def embedding_weight(config: ModelConfig) -> Weight:
     return next(weight for weight in weight_table(config) if weight.is_table)

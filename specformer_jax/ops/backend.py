@@ -11,7 +11,7 @@ from flax import struct
 from jax import lax, nn
 from jax.stages import Compiled, Lowered
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from specformer_jax.ops.attention.xla import EXACT, AttentionBackend
 from specformer_jax.ops.cache import KVCache
@@ -78,14 +78,19 @@ class Reordered:
 
 
 @struct.dataclass
-class Transposed:
+class TiedTable:
     """A tied LM head, which keeps the embedding's layout and so serves as both."""
 
-    table: Float[Array, "out in"]
+    # On a CPU, bfloat16 is held as its bits, or XLA would widen all of it for a lookup.
+    table: Shaped[Array, "out in"]
 
 
 def join(parts: Sequence[Matrix]) -> Matrix:
     return parts[0] if len(parts) == 1 else Joined(tuple(parts))
+
+
+def _as_floats(x: Shaped[Array, "*shape"]) -> Float[Array, "*shape"]:
+    return lax.bitcast_convert_type(x, jnp.bfloat16) if x.dtype == jnp.uint16 else x
 
 
 @dataclass(frozen=True)
@@ -139,10 +144,8 @@ class Backend:
         """The table is float32, the bits of bfloat16, or from `pack_table` or `pack_quantized`."""
         if isinstance(table, QuantizedMatrix):
             return table.columns(tokens).astype(dtype)
-        rows = (table.table if isinstance(table, Transposed) else table)[tokens]
-        if rows.dtype == jnp.uint16:
-            rows = lax.bitcast_convert_type(rows, jnp.bfloat16)
-        return rows.astype(dtype)
+        rows = (table.table if isinstance(table, TiedTable) else table)[tokens]
+        return _as_floats(rows).astype(dtype)
 
     def pack(self, matrix: Float[Array, "out in"], dtype: DTypeLike) -> Matrix:
         """Lays out a frozen matrix for `linear`."""
@@ -150,7 +153,8 @@ class Backend:
 
     def pack_table(self, matrix: Float[Array, "out in"], dtype: DTypeLike) -> Matrix:
         """`pack` for `embed` too."""
-        return Transposed(matrix.astype(dtype))
+        table, is_on_cpu = matrix.astype(dtype), next(iter(matrix.devices())).platform == "cpu"
+        return TiedTable(table.view(jnp.uint16) if is_on_cpu and table.itemsize == 2 else table)
 
     def pack_int8(self, matrix: Float[Array, "out in"], dtype: DTypeLike) -> Matrix:
         """`pack` for a drafter, whose rounding can cost a draft but never change a token."""
@@ -211,8 +215,8 @@ class Backend:
             )
         if isinstance(matrix, QuantizedMatrix):
             return matrix.product(x, dtype)
-        if isinstance(matrix, Transposed):
-            matrix = matrix.table.T
+        if isinstance(matrix, TiedTable):
+            matrix = _as_floats(matrix.table).T
         precision = EXACT if x.dtype == jnp.float32 else None
         return jnp.dot(x, matrix.astype(x.dtype), precision=precision, preferred_element_type=dtype)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import jax.numpy as jnp
 import numpy as np
 
 ALIGNMENT = 64
@@ -19,4 +20,4 @@ def concatenate(arrays: Sequence[np.ndarray]) -> np.ndarray:
     if len(arrays) == 1:
         return arrays[0]
     shape = sum(map(len, arrays)), *arrays[0].shape[1:]
-    return np.concatenate(arrays, out=aligned_empty(shape, np.result_type(*arrays)))
+    return np.concatenate(arrays, out=aligned_empty(shape, jnp.result_type(*arrays)))

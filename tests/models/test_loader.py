@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 import safetensors.numpy
+import safetensors.torch
 import transformers
 from jax.experimental.mesh_utils import create_device_mesh
 
@@ -210,3 +211,25 @@ def test_a_large_tensor_is_read_in_blocks_to_where_jax_needs_no_copy(
     read = checkpoint.SafetensorsCheckpoint(tmp_path).read("tensor", shape, part)
     np.testing.assert_array_equal(read, stored[part], strict=True)
     assert jax.device_put(read, jax.devices("cpu")[0]).unsafe_buffer_pointer() == read.ctypes.data
+
+
+def test_a_tied_table_may_be_stored_under_the_lm_heads_name_alone(tmp_path):
+    folder = write_tiny_model(tmp_path, tie_word_embeddings=True)
+    usual = TargetModel.open(str(folder))
+    fingerprint = usual.fingerprint
+    weights = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="auto")
+    safetensors.torch.save_model(weights, folder / "other.safetensors")
+    (folder / "other.safetensors").replace(folder / "model.safetensors")
+    assert checkpoint.EMBEDDING not in checkpoint.SafetensorsCheckpoint(folder)
+    model = TargetModel.open(str(folder))
+    assert (model.config, model.fingerprint) == (usual.config, fingerprint)
+    jax.tree.map(np.testing.assert_array_equal, model.params, usual.params)
+
+
+def test_matrices_that_are_fused_may_be_stored_in_different_types(tmp_path):
+    folder, name = write_tiny_model(tmp_path), "model.layers.0.self_attn.k_proj.weight"
+    loaded = []
+    for dtype in (np.float16, np.float32):
+        edit_tensors(folder, lambda x, dtype=dtype: x.update({name: x[name].astype(dtype)}))
+        loaded.append(TargetModel.open(str(folder)).params)
+    jax.tree.map(np.testing.assert_array_equal, *loaded)

@@ -61,10 +61,15 @@ class _Tensor(NamedTuple):
         return self.map_bytes().view(_TYPES[self.dtype]).reshape(self.shape)
 
 
-def open_safetensors(folder: Path) -> SafetensorsCheckpoint:
+def open_safetensors(folder: Path, is_tied: bool = False) -> SafetensorsCheckpoint:
     """Of a model whose config has been accepted."""
     scheme = parse_scheme(with_side_file(read_json(folder / "config.json"), folder))
-    return QuantizedCheckpoint(folder, scheme) if scheme else SafetensorsCheckpoint(folder)
+    if scheme:
+        return QuantizedCheckpoint(folder, scheme)
+    checkpoint = SafetensorsCheckpoint(folder)
+    if is_tied:
+        checkpoint.tie_tables()
+    return checkpoint
 
 
 class QuantizedCheckpoint(SafetensorsCheckpoint):
