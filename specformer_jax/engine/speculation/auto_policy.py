@@ -24,6 +24,8 @@ MAX_PROGRAMS = 7
 # Drafts must promise this much more than plain decoding, even if they cost a standard error more
 # than they seem to. The best of many promises errs high.
 MIN_GAIN = 1.01
+# Up to so many rows are spared that error. Their probes tell so little that it would end drafting.
+NARROW_BATCH = 2
 # A stored rate may be this far off, as when other programs shared the machine then.
 ERROR_OF_A_RECORD = 0.1
 # This share of the time goes to probes: single steps with each program in turn. A probe takes
@@ -208,7 +210,8 @@ class AutoPolicy(Policy):
         doubt = 1 + error / seconds
         # Plain steps say nothing about drafts, so a short stretch of hard text must not end them.
         hope = 1 + self._acceptance.sampling_error
-        return Candidate(speed * hope / doubt, speed * doubt, plan(speed, shape.k), probe)
+        caution = doubt if running > NARROW_BATCH else 1
+        return Candidate(speed * hope / caution, speed * doubt, plan(speed, shape.k), probe)
 
 
 def _name(running: int, probed: StepShape | None = None) -> str:
