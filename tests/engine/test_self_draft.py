@@ -8,12 +8,12 @@ import jax
 import pytest
 
 from specformer_jax import Engine, Sampling, SpecformerError
-from specformer_jax.drafters.memory import model_bytes
 from specformer_jax.drafters.methods import self_draft
 from specformer_jax.drafters.methods.lookup import LOOKUP
 from specformer_jax.drafters.resolve import NamedDrafter, default_drafter
 from specformer_jax.engine.config import EngineConfig
 from specformer_jax.models.loader import ModelSource, TargetModel
+from specformer_jax.models.memory import loaded_bytes
 from specformer_jax.ops.cpu.quantized import has_integer_products
 from specformer_jax.tokenizer.tokenizer import Tokenizer
 from tests.support.checkpoints import FAMILY_CONFIG, write_tiny_model
@@ -73,7 +73,7 @@ def test_it_is_the_default_only_for_a_large_unquantised_model_that_has_room(
     monkeypatch.setattr(self_draft, "MIN_BYTES", 1000)
     assert default(model) == (SOURCE if has_integer_products() else LOOKUP)
     assert default(replace(model, config=replace(model.config, bits_per_weight=8.5))) is LOOKUP
-    just_the_model = model_bytes(model.config, model) + 1000
+    just_the_model = loaded_bytes(model.config, model.compute) + 1000
     monkeypatch.setattr("specformer_jax.drafters.memory.free_bytes", lambda mesh: just_the_model)
     assert default(model) is LOOKUP
     with pytest.raises(SpecformerError, match=r"The 4-bit copy of .* needs"):
